@@ -1,0 +1,1 @@
+//! Text generation for Sconce: chat templates, sampling and batching.

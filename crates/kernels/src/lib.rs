@@ -1,0 +1,1 @@
+//! Internal to Sconce: CPU and CUDA arithmetic.

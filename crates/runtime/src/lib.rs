@@ -1,0 +1,1 @@
+//! Devices, GEMM probing, precision policy, launch-safe batches and weight files for candle.

@@ -1,0 +1,1 @@
+//! Image data, training, evaluation and checkpoints for Sconce.
