@@ -1,1 +1,4 @@
-//! ViT-MAE, DINOv2, RAE decoders and Qwen3 over Sconce's guarded runtime.
+//! ViT-MAE, DINOv2, RAE decoders and Qwen3 over the guarded runtime.
+#![forbid(unsafe_code)]
+
+pub mod source;

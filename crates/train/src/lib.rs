@@ -1,1 +1,5 @@
-//! Image data, training, evaluation and checkpoints for Sconce.
+//! Image data, training, evaluation and checkpoints.
+
+pub mod data;
+pub mod metrics;
+pub mod output;

@@ -1,0 +1,164 @@
+//! The one error type of every Sconce crate.
+
+use std::fmt;
+use std::path::Path;
+
+/// `Result` with Sconce's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for callers that react differently to different failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, config or input file is missing or malformed.
+    Input,
+    /// No route computes correctly, or a fallback was needed in strict mode.
+    NoSafeRoute,
+    /// The device or the host ran out of memory. A smaller batch may fit.
+    OutOfMemory,
+    /// A launch was refused for its size. A smaller batch may pass.
+    LaunchLimit,
+    /// A kernel faulted, and the device cannot be used again in this process.
+    DeviceFault,
+    /// A result is NaN or infinite, and computing in f32 does not cure it.
+    NonFinite,
+    /// Loss-scaled f16 gradients overflowed. A smaller scale may pass.
+    GradientOverflow,
+    /// The caller asked for the work to stop.
+    Cancelled,
+    /// Anything else, such as a full disk or a failed download.
+    Failed,
+}
+
+/// A failure, with a message that says what happened, where, and what to do.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// An error of any kind.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// An [`ErrorKind::Input`] error.
+    pub fn input(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    /// An [`ErrorKind::Failed`] error.
+    pub fn failed(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    /// An input at `path` could not be read or understood.
+    pub fn reading(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::input(format!("cannot read {}: {cause}", path.display()))
+    }
+
+    /// An output at `path` could not be written.
+    pub fn writing(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::failed(format!("cannot write {}: {cause}", path.display()))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Puts the file or module where it happened in front of the message.
+    #[must_use]
+    pub fn within(self, place: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+
+    /// Adds what to do about it after the message.
+    #[must_use]
+    pub fn advise(self, advice: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{}. {advice}", self.message.trim_end_matches('.')))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Driver errors after which every call on the context fails.
+const CONTEXT_ENDING: [&str; 13] = [
+    "CUDA_ERROR_ECC_UNCORRECTABLE",
+    "CUDA_ERROR_CONTAINED",
+    "CUDA_ERROR_ILLEGAL_ADDRESS",
+    "CUDA_ERROR_LAUNCH_TIMEOUT",
+    "CUDA_ERROR_ASSERT",
+    "CUDA_ERROR_HARDWARE_STACK_ERROR",
+    "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+    "CUDA_ERROR_MISALIGNED_ADDRESS",
+    "CUDA_ERROR_INVALID_ADDRESS_SPACE",
+    "CUDA_ERROR_INVALID_PC",
+    "CUDA_ERROR_LAUNCH_FAILED",
+    "CUDA_ERROR_TENSOR_MEMORY_LEAK",
+    "CUDA_ERROR_EXTERNAL_DEVICE",
+];
+
+/// candle boxes CUDA's errors, so their names in the text are all there is to go by.
+fn kind_of_device_message(message: &str) -> ErrorKind {
+    let names = |list: &[&str]| list.iter().any(|name| message.contains(name));
+    if names(&CONTEXT_ENDING) || names(&["CUDA_ERROR_MPS_CLIENT_TERMINATED"]) {
+        ErrorKind::DeviceFault
+    } else if names(&["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"]) {
+        ErrorKind::OutOfMemory
+    } else if names(&["CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "invalid configuration"]) {
+        ErrorKind::LaunchLimit
+    } else {
+        ErrorKind::Failed
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        let mut cause = &error;
+        while let candle_core::Error::WithBacktrace { inner, .. } = cause {
+            cause = inner;
+        }
+        if let candle_core::Error::Io(io) = cause
+            && let Some(ours) = io.get_ref().and_then(|inner| inner.downcast_ref::<Self>())
+        {
+            return ours.clone();
+        }
+        let message = cause.to_string();
+        Self::new(kind_of_device_message(&message), message)
+    }
+}
+
+/// Lets `?` pass Sconce's errors through candle code. `Io` is the one variant whose payload can be taken out again.
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        Self::Io(std::io::Error::other(error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kind_survives_a_trip_through_candle() {
+        let back = Error::from(candle_core::Error::from(Error::new(ErrorKind::NoSafeRoute, "broken")).bt());
+        assert_eq!((back.kind(), back.to_string().as_str()), (ErrorKind::NoSafeRoute, "broken"));
+    }
+
+    #[test]
+    fn driver_errors_are_classified_by_name() {
+        let kind = |text: &str| Error::from(candle_core::Error::Msg(text.into())).kind();
+        assert_eq!(kind("DriverError(CUDA_ERROR_ILLEGAL_ADDRESS, \"...\")"), ErrorKind::DeviceFault);
+        assert_eq!(kind("DriverError(CUDA_ERROR_OUT_OF_MEMORY, \"...\")"), ErrorKind::OutOfMemory);
+        assert_eq!(kind("DriverError(CUDA_ERROR_INVALID_VALUE, \"...\")"), ErrorKind::LaunchLimit);
+        assert_eq!(kind("shape mismatch"), ErrorKind::Failed);
+    }
+}
