@@ -1,1 +1,3 @@
 //! Sconce.
+
+pub use sconce_runtime as runtime;
