@@ -1,1 +1,26 @@
-//! data.
+//! Images, the places people keep them, and the threads that feed them to a model.
+//!
+//! Every source is reduced to one operation, "load image *i*", and every random choice is derived from a sample's
+//! position in the run. What a model sees therefore depends on neither the container, nor the number of workers, nor
+//! the step at which a run was resumed.
+
+mod batches;
+mod dataset;
+mod decode;
+mod image;
+mod npy;
+mod prefetch;
+mod resize;
+mod samples;
+mod sources;
+#[cfg(test)]
+pub(crate) mod testing;
+mod transform;
+
+pub use self::image::Image;
+pub use batches::{Batch, TrainingBatches};
+pub use dataset::{Dataset, Skipped};
+pub use npy::read_npy_f32;
+pub use resize::Filter;
+pub use samples::{Sample, Samples};
+pub use transform::Transform;

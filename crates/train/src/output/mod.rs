@@ -1,1 +1,16 @@
-//! output.
+//! What a run leaves for people and other tools: TensorBoard events, picture sheets, arrays and tables.
+//!
+//! Everything is streamed, so memory does not grow with the run. A file that is useless when half written is made
+//! under a hidden name and appears at its path only when finished.
+
+mod csv;
+mod npz;
+mod sheet;
+mod staged;
+mod tensorboard;
+
+pub use csv::ScoresCsv;
+pub use npz::NpzWriter;
+pub use sheet::sheet;
+pub(crate) use staged::StagedFile;
+pub use tensorboard::TensorBoard;

@@ -1,0 +1,127 @@
+//! Random access to a collection of images, wherever it is kept.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sconce_runtime::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Image;
+use super::sources::{self, Encoded, Files, Source};
+
+/// An image that could not be read and was left out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skipped {
+    /// Where it is: a file, `shard.tar/member.jpg`, or `table.parquet[row]`.
+    pub path: String,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+/// A numbered collection of images. It holds an index and no pixels, and clones share it.
+#[derive(Clone)]
+pub struct Dataset {
+    /// The folder that names are relative to.
+    root: Arc<Path>,
+    source: Arc<dyn Source>,
+    /// For a subset, the source's index of each image.
+    chosen: Option<Arc<[usize]>>,
+}
+
+impl Dataset {
+    /// Opens an image, a WebDataset `.tar`, a `.parquet`, `.npy` or `.npz` file, or a folder of any depth of those.
+    ///
+    /// Files are taken in bytewise order of their paths. Hidden files and files of other kinds are ignored.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (root, source) = sources::open(path.as_ref())?;
+        Ok(Self { root: root.into(), source: source.into(), chosen: None })
+    }
+
+    /// These image files, in this order, named by their paths as given.
+    pub fn from_files(paths: Vec<PathBuf>) -> Self {
+        Self::rootless(Files { root: PathBuf::new(), paths })
+    }
+
+    /// Image files that are already in memory, each with its name.
+    pub fn from_encoded(files: Vec<(String, Cow<'static, [u8]>)>) -> Self {
+        Self::rootless(Encoded(files))
+    }
+
+    fn rootless(source: impl Source + 'static) -> Self {
+        Self { root: Path::new("").into(), source: Arc::new(source), chosen: None }
+    }
+
+    /// How many images there are, counting any damaged ones.
+    pub fn len(&self) -> usize {
+        self.chosen.as_ref().map_or_else(|| self.source.len(), |chosen| chosen.len())
+    }
+
+    /// Whether there are no images. [`Dataset::open`] never returns such a set.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The name of an image, relative to the folder that was opened.
+    pub fn name(&self, index: usize) -> String {
+        self.locate(index).map_or_else(|| format!("image {index}"), |index| self.source.name(index))
+    }
+
+    /// Reads and decodes an image.
+    pub fn load(&self, index: usize) -> Result<Image> {
+        self.load_or_skip(index)?.map_err(|skipped| skipped.to_error())
+    }
+
+    /// A digest of the number of images and their names. Moving the data keeps it; adding or renaming changes it.
+    pub fn fingerprint(&self) -> String {
+        let mut hasher = Sha256::new();
+        for index in 0..self.len() {
+            hasher.update(self.name(index));
+            hasher.update([0]);
+        }
+        let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{}-{digest}", self.len())
+    }
+
+    /// The images at `indices`, renumbered from zero. An index out of range is an error when it is loaded.
+    #[must_use]
+    pub fn subset(&self, indices: Vec<usize>) -> Self {
+        let chosen = indices.into_iter().map(|index| self.locate(index).unwrap_or(usize::MAX)).collect();
+        Self { chosen: Some(chosen), ..self.clone() }
+    }
+
+    /// The inner error is a fault of this one image. The outer one, such as a full disk, is no reason to skip it.
+    pub(super) fn load_or_skip(&self, index: usize) -> Result<Result<Image, Skipped>> {
+        let inner = self.locate(index).ok_or_else(|| Error::input(format!("the data set has no image {index}")))?;
+        match self.source.load(inner) {
+            Err(error) if error.kind() == ErrorKind::Input => {
+                let path = self.root.join(self.source.name(inner)).display().to_string();
+                Ok(Err(Skipped { path, reason: error.to_string() }))
+            }
+            other => other.map(Ok),
+        }
+    }
+
+    fn locate(&self, index: usize) -> Option<usize> {
+        let inner = self.chosen.as_ref().map_or(Some(index), |chosen| chosen.get(index).copied());
+        inner.filter(|&inner| inner < self.source.len())
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dataset").field("root", &self.root).field("len", &self.len()).finish()
+    }
+}
+
+impl Skipped {
+    pub(super) fn to_error(&self) -> Error {
+        Error::reading(Path::new(&self.path), &self.reason)
+    }
+
+    pub(super) fn to_strict_error(&self) -> Error {
+        self.to_error().advise("Remove it, or turn strict mode off to skip damaged images")
+    }
+}

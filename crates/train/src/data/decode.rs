@@ -1,0 +1,98 @@
+//! From the bytes of an image file to upright RGB. Errors give the cause; callers add the place.
+
+use std::fs::File;
+use std::io::{Cursor, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+use sconce_runtime::{Error, Result};
+
+use super::Image;
+
+/// Room for the largest allowed image as uncompressed 16-bit RGBA, with its metadata.
+const MAX_BYTES: u64 = Image::MAX_PIXELS as u64 * 9;
+
+/// How many leading bytes [`format_of`] looks at.
+pub(super) const SIGNATURE_BYTES: u64 = 18;
+
+/// The supported format that a file starting with `head` is in.
+pub(super) fn format_of(head: &[u8]) -> Option<ImageFormat> {
+    match image::guess_format(head).ok()? {
+        // Text can start with "BM" too, so look for one of the known header sizes as well.
+        ImageFormat::Bmp => matches!(head.get(14..18)?, [12..=124, 0, 0, 0]).then_some(ImageFormat::Bmp),
+        format @ (ImageFormat::Jpeg | ImageFormat::Png | ImageFormat::WebP | ImageFormat::Tiff) => Some(format),
+        _ => None,
+    }
+}
+
+/// A zeroed buffer for a stored image, unless no allowed image can be that long.
+pub(super) fn buffer(length: u64) -> Result<Vec<u8>> {
+    if length > MAX_BYTES {
+        return Err(Error::input(format!("{length} bytes are past the limit of {MAX_BYTES} for one image")));
+    }
+    Ok(vec![0; length as usize])
+}
+
+/// Keeps a panic in a third-party parser, which damaged files do provoke, from ending a long run.
+pub(super) fn contained<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(parse)).unwrap_or_else(|_| Err(Error::input("the data is damaged")))
+}
+
+pub(super) fn file(path: &Path) -> Result<Image> {
+    let metadata = path.metadata().map_err(Error::input)?;
+    if !metadata.is_file() {
+        return Err(Error::input("it is not a file"));
+    }
+    let mut encoded = buffer(metadata.len())?;
+    File::open(path).and_then(|mut file| file.read_exact(&mut encoded)).map_err(Error::input)?;
+    bytes(&encoded)
+}
+
+pub(super) fn bytes(encoded: &[u8]) -> Result<Image> {
+    if encoded.is_empty() {
+        return Err(Error::input("the file is empty"));
+    }
+    let format = format_of(encoded).ok_or_else(|| Error::input("not a JPEG, PNG, WebP, BMP or TIFF image"))?;
+    if format == ImageFormat::Jpeg && !jpeg_is_whole(encoded) {
+        return Err(Error::input("the JPEG is truncated: its end marker is missing"));
+    }
+    contained(|| {
+        let damaged = |cause| Error::input(format!("the image cannot be decoded: {cause}").trim_end());
+        let mut limits = Limits::no_limits();
+        limits.max_alloc = Some(2 * MAX_BYTES);
+        let mut reader = ImageReader::with_format(Cursor::new(encoded), format);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder().map_err(damaged)?;
+        let (width, height) = decoder.dimensions();
+        Image::check_size(width as usize, height as usize)?;
+        // Viewers show a picture whose EXIF block is unreadable as it is stored.
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+        picture.apply_orientation(orientation);
+        let rgb = picture.into_rgb8();
+        Image::new(rgb.width() as usize, rgb.height() as usize, rgb.into_raw())
+    })
+}
+
+/// Whether the end-of-image marker is there: the decoder fills a missing tail with grey and reports success.
+///
+/// Segments are stepped over, because an EXIF thumbnail has an end marker of its own. Cameras append data after the
+/// real one, so the last two bytes tell nothing.
+fn jpeg_is_whole(mut rest: &[u8]) -> bool {
+    while let Some(start) = rest.iter().position(|&byte| byte == 0xff) {
+        rest = &rest[start + 1..];
+        match *rest {
+            [0xd9, ..] => return true,
+            // A stuffed byte, padding, or a marker without a payload.
+            [0x00 | 0x01 | 0xd0..=0xd8 | 0xff, ..] => {}
+            [_, high, low, ..] => rest = rest.get(1 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or(&[]),
+            _ => break,
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,153 @@
+//! NumPy's `.npy` format: a Python dict that describes the array, then its values.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use sconce_runtime::{Error, Result};
+
+/// NumPy itself refuses headers far shorter than this.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+/// A type of value that can be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Element {
+    U8,
+    F32 { big_endian: bool },
+    F64 { big_endian: bool },
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::F32 { .. } => 4,
+            Self::F64 { .. } => 8,
+        }
+    }
+
+    pub fn to_f32(self, data: &[u8]) -> Vec<f32> {
+        fn each<const N: usize>(data: &[u8], value: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+            data.as_chunks().0.iter().copied().map(value).collect()
+        }
+        match self {
+            Self::U8 => each(data, |[byte]| byte.into()),
+            Self::F32 { big_endian: false } => each(data, f32::from_le_bytes),
+            Self::F32 { big_endian: true } => each(data, f32::from_be_bytes),
+            Self::F64 { big_endian: false } => each(data, |bytes| f64::from_le_bytes(bytes) as f32),
+            Self::F64 { big_endian: true } => each(data, |bytes| f64::from_be_bytes(bytes) as f32),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Header {
+    /// NumPy's name for the type, such as `<f4`.
+    pub descr: String,
+    pub fortran_order: bool,
+    pub shape: Vec<usize>,
+    /// Where the values start.
+    pub data_start: u64,
+}
+
+impl Header {
+    /// Reads up to the first value.
+    pub fn read(reader: &mut impl Read) -> Result<Self> {
+        Self::parse(reader).ok_or_else(|| Error::input("it is not a NumPy array, or its header is damaged"))
+    }
+
+    fn parse(reader: &mut impl Read) -> Option<Self> {
+        let (mut magic, mut length) = ([0; 8], [0; 4]);
+        reader.read_exact(&mut magic).ok()?;
+        let length_bytes = match magic.strip_prefix(b"\x93NUMPY")? {
+            [1, _] => 2,
+            [2 | 3, _] => 4,
+            _ => return None,
+        };
+        reader.read_exact(&mut length[..length_bytes]).ok()?;
+        let length = Some(u64::from(u32::from_le_bytes(length))).filter(|&length| length <= MAX_HEADER_BYTES)?;
+        let mut text = vec![0; length as usize];
+        reader.read_exact(&mut text).ok()?;
+        let text = String::from_utf8_lossy(&text).replace('"', "'");
+        let after = |key: &str| Some(text.split_once(key)?.1.trim_start().strip_prefix(':')?.trim_start());
+        let sides = after("'shape'")?.strip_prefix('(')?.split_once(')')?.0.split(',');
+        // Python 2 wrote its integers with an L.
+        let sides = sides.map(|side| side.trim().trim_end_matches('L')).filter(|side| !side.is_empty());
+        let descr = after("'descr'")?.strip_prefix('\'').and_then(|rest| rest.split('\'').next());
+        Some(Self {
+            descr: descr.unwrap_or("structured").to_owned(),
+            fortran_order: after("'fortran_order'")?.starts_with("True"),
+            shape: sides.map(|side| side.parse().ok()).collect::<Option<_>>()?,
+            data_start: 8 + length_bytes as u64 + length,
+        })
+    }
+
+    pub fn element(&self) -> Option<Element> {
+        let big_endian = self.descr.starts_with('>');
+        match self.descr.trim_start_matches(['<', '>', '|', '=']) {
+            "u1" => Some(Element::U8),
+            "f4" => Some(Element::F32 { big_endian }),
+            "f8" => Some(Element::F64 { big_endian }),
+            _ => None,
+        }
+    }
+
+    /// The bytes that the values take, checked against the length of the whole file.
+    pub fn data_bytes(&self, element: Element, file_bytes: u64) -> Result<u64> {
+        let bytes = self.shape.iter().try_fold(element.bytes() as u64, |bytes, &side| bytes.checked_mul(side as u64));
+        bytes.filter(|&bytes| bytes <= file_bytes.saturating_sub(self.data_start)).ok_or_else(|| {
+            Error::input(format!("it is truncated: {file_bytes} bytes cannot hold an array of shape {:?}", self.shape))
+        })
+    }
+}
+
+/// The shape and the row-major values of a `.npy` file of `float32` or `float64`, in C or Fortran order.
+pub fn read_npy_f32(path: impl AsRef<Path>) -> Result<(Vec<usize>, Vec<f32>)> {
+    let path = path.as_ref();
+    read_floats(path).map_err(|cause| Error::reading(path, cause))
+}
+
+fn read_floats(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
+    let mut file = File::open(path).map_err(Error::input)?;
+    let header = Header::read(&mut file)?;
+    let element = header.element().filter(|&element| element != Element::U8).ok_or_else(|| {
+        Error::input(format!("its values are of type {}", header.descr)).advise("Save them as float32 or float64")
+    })?;
+    let mut data = vec![0; header.data_bytes(element, file.metadata().map_err(Error::input)?.len())? as usize];
+    file.read_exact(&mut data).map_err(Error::input)?;
+    let mut values = element.to_f32(&data);
+    if header.fortran_order {
+        values = (0..values.len()).map(|index| values[column_major(index, &header.shape)]).collect();
+    }
+    Ok((header.shape, values))
+}
+
+/// Where Fortran order keeps the value whose row-major position is `index`.
+fn column_major(index: usize, shape: &[usize]) -> usize {
+    shape.iter().rev().fold((0, index), |(position, rest), side| (position * side + rest % side, rest / side)).0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::testing::{fixture, input_error};
+
+    #[test]
+    fn floats_of_either_width_and_order_are_read_row_major() {
+        let expected = (vec![2, 3, 4], (0..24).map(|value| value as f32 / 4.0).collect());
+        for name in ["f32.npy", "f64_fortran.npy", "f32_big_endian_v2.npy"] {
+            assert_eq!(read_npy_f32(fixture("floats").join(name)).unwrap(), expected, "{name}");
+        }
+    }
+
+    #[test]
+    fn other_types_and_every_truncation_are_refused() {
+        assert!(input_error(read_npy_f32(fixture("sources/nhwc.npy"))).contains("|u1"));
+        let whole = std::fs::read(fixture("floats/f32.npy")).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for length in 0..whole.len() {
+            std::fs::write(&file, &whole[..length]).unwrap();
+            assert!(input_error(read_npy_f32(&file)).contains(if length < 128 { "header" } else { "truncated" }));
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The published recipes that turn a photo of any shape into a square.
+
+use std::borrow::Cow;
+
+use sconce_runtime::{Error, Result, Rng};
+use serde::{Deserialize, Serialize};
+
+use super::image::Area;
+use super::{Filter, Image};
+
+/// The widest aspect ratio of a random resized crop. The tallest is its inverse.
+const MAX_RATIO: f64 = 4.0 / 3.0;
+const CROP_ATTEMPTS: usize = 10;
+
+/// How a picture becomes `size` pixels square.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Transform {
+    /// Squashes the whole picture, as transformers' ViT image processor does.
+    Resize {
+        /// The side of the result.
+        size: usize,
+        /// The resampling filter.
+        filter: Filter,
+    },
+    /// RAE's evaluation: box-filtered halving, a bicubic resize of the short side to `size`, and the centre square.
+    AdmCentreCrop {
+        /// The side of the result.
+        size: usize,
+    },
+    /// RAE's training: a bicubic resize of the short side to 1.5 times `size`, and a random square.
+    RaeRandomCrop {
+        /// The side of the result.
+        size: usize,
+    },
+    /// MAE's training: torchvision's `RandomResizedCrop`, bicubic, with aspect ratios from 3/4 to 4/3.
+    RandomResizedCrop {
+        /// The side of the result.
+        size: usize,
+        /// The smallest share of the area that a crop covers. MAE uses 0.2.
+        min_scale: f64,
+        /// Whether half of the results are mirrored.
+        flip: bool,
+    },
+}
+
+impl Transform {
+    /// The side of the squares that [`apply`](Self::apply) returns.
+    pub fn size(&self) -> usize {
+        let (Self::Resize { size, .. }
+        | Self::AdmCentreCrop { size }
+        | Self::RaeRandomCrop { size }
+        | Self::RandomResizedCrop { size, .. }) = *self;
+        size
+    }
+
+    /// Transforms `image`. Only the random crops draw from `rng`.
+    pub fn apply(&self, image: &Image, rng: &mut Rng) -> Image {
+        let size = self.size().max(1);
+        match *self {
+            Self::Resize { filter, .. } => image.resize(size, size, filter),
+            Self::AdmCentreCrop { .. } => adm_centre_crop(image, size),
+            Self::RaeRandomCrop { .. } => rae_crop(image, size, |spare| rng.below(spare + 1)),
+            Self::RandomResizedCrop { min_scale, flip, .. } => {
+                let area = random_area(image.width(), image.height(), min_scale, rng);
+                let mut square = image.crop(area).resize(size, size, Filter::Bicubic);
+                if flip && rng.uniform() < 0.5 {
+                    square.mirror();
+                }
+                square
+            }
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        Image::check_size(self.size(), self.size()).map_err(|error| error.within("the transform's size"))?;
+        match self {
+            Self::RandomResizedCrop { min_scale, .. } if !(0.0..=1.0).contains(min_scale) => {
+                Err(Error::input(format!("a crop's min_scale must be between 0 and 1, not {min_scale}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Python's `round`.
+fn round(value: f64) -> usize {
+    value.round_ties_even() as usize
+}
+
+/// A square of the picture as resized to `[width, height]`. `place` turns an axis's spare pixels into an offset.
+fn bicubic_square(
+    image: &Image,
+    [width, height]: [usize; 2],
+    size: usize,
+    mut place: impl FnMut(usize) -> usize,
+) -> Image {
+    let square = Area { top: place(height - size), left: place(width - size), width: size, height: size };
+    image.resize_and_crop(width, height, Filter::Bicubic, square)
+}
+
+fn adm_centre_crop(image: &Image, size: usize) -> Image {
+    let mut image = Cow::Borrowed(image);
+    while image.width().min(image.height()) / 2 >= size {
+        image = Cow::Owned(image.resize(image.width() / 2, image.height() / 2, Filter::Box));
+    }
+    let scale = size as f64 / image.width().min(image.height()) as f64;
+    let resized = [image.width(), image.height()].map(|side| round(side as f64 * scale));
+    bicubic_square(&image, resized, size, |spare| spare / 2)
+}
+
+fn rae_crop(image: &Image, size: usize, place: impl FnMut(usize) -> usize) -> Image {
+    let short = image.width().min(image.height());
+    let resized = [image.width(), image.height()].map(|side| size * 3 / 2 * side / short);
+    bicubic_square(image, resized, size, place)
+}
+
+fn random_area(full_width: usize, full_height: usize, min_scale: f64, rng: &mut Rng) -> Area {
+    for _ in 0..CROP_ATTEMPTS {
+        let area = (full_width * full_height) as f64 * (min_scale + (1.0 - min_scale) * rng.uniform());
+        let ratio = MAX_RATIO.powf(2.0 * rng.uniform() - 1.0);
+        let (width, height) = (round((area * ratio).sqrt()), round((area / ratio).sqrt()));
+        if (1..=full_width).contains(&width) && (1..=full_height).contains(&height) {
+            let (top, left) = (rng.below(full_height - height + 1), rng.below(full_width - width + 1));
+            return Area { left, top, width, height };
+        }
+    }
+    let width = full_width.min(round(full_height as f64 * MAX_RATIO));
+    let height = full_height.min(round(full_width as f64 * MAX_RATIO));
+    Area { left: (full_width - width) / 2, top: (full_height - height) / 2, width, height }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::testing::{digest, input_error, noise, reference};
+
+    #[test]
+    fn fixed_transforms_equal_the_python_recipes() {
+        let cases: Vec<([usize; 2], Transform, u32)> = reference("transforms");
+        assert!(!cases.is_empty());
+        for ([width, height], transform, expected) in cases {
+            let square = transform.apply(&noise(width, height, 0), &mut Rng::new(0));
+            assert_eq!(digest(&square), expected, "{width}x{height}, {transform:?}");
+        }
+    }
+
+    #[test]
+    fn the_rae_crop_equals_torchvision_at_the_same_offset() {
+        let cases: Vec<([usize; 3], u32)> = reference("rae_crops");
+        assert!(!cases.is_empty());
+        for ([width, height, size], expected) in cases {
+            assert_eq!(digest(&rae_crop(&noise(width, height, 0), size, |spare| spare / 3)), expected);
+        }
+    }
+
+    #[test]
+    fn random_areas_are_distributed_as_torchvisions() {
+        const DRAWS: usize = 20_000;
+        type MeanAndDeviation = [f64; 2];
+        let cases: Vec<([usize; 2], [MeanAndDeviation; 4])> = reference("random_areas");
+        assert!(!cases.is_empty());
+        let mut rng = Rng::new(0);
+        for ([width, height], moments) in cases {
+            let areas: Vec<_> = (0..DRAWS)
+                .map(|_| random_area(width, height, 0.2, &mut rng))
+                .map(|area| [area.top, area.left, area.height, area.width])
+                .collect();
+            for (field, [mean, deviation]) in moments.into_iter().enumerate() {
+                let ours = areas.iter().map(|area| area[field]).sum::<usize>() as f64 / DRAWS as f64;
+                let four_standard_errors = 4.0 * deviation * (2.0 / DRAWS as f64).sqrt();
+                assert!((ours - mean).abs() <= four_standard_errors, "{width}x{height} {field}: {ours} for {mean}");
+            }
+        }
+    }
+
+    #[test]
+    fn about_half_of_the_crops_are_mirrored() {
+        let image = Image::new(2, 2, [[1, 2, 3, 4, 5, 6]; 2].concat()).unwrap();
+        let mirrored = |flip| {
+            let transform = Transform::RandomResizedCrop { size: 2, min_scale: 1.0, flip };
+            let squares = (0..400).map(|seed| transform.apply(&image, &mut Rng::new(seed)));
+            squares.filter(|square| square.pixels()[..6] == [4, 5, 6, 1, 2, 3]).count()
+        };
+        assert_eq!(mirrored(false), 0);
+        assert!((160..240).contains(&mirrored(true)));
+    }
+
+    #[test]
+    fn extreme_shapes_keep_their_colour() {
+        let size = 32;
+        for (width, height) in [(1, 1), (1, 60_000), (60_000, 1), (2, 3)] {
+            let image = Image::new(width, height, [10, 120, 250].repeat(width * height)).unwrap();
+            for transform in [
+                Transform::Resize { size, filter: Filter::Bilinear },
+                Transform::AdmCentreCrop { size },
+                Transform::RaeRandomCrop { size },
+                Transform::RandomResizedCrop { size, min_scale: 0.2, flip: true },
+            ] {
+                let square = transform.apply(&image, &mut Rng::new(3));
+                assert!(square.pixels() == [10, 120, 250].repeat(size * size), "{width}x{height}, {transform:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn senseless_settings_are_refused() {
+        assert!(input_error(Transform::AdmCentreCrop { size: 0 }.check()).contains("no pixels"));
+        let transform = Transform::RandomResizedCrop { size: 8, min_scale: f64::NAN, flip: false };
+        assert!(input_error(transform.check()).contains("min_scale"));
+    }
+}
