@@ -1,5 +1,6 @@
 //! Devices, GEMM probing, precision policy, launch-safe batches and weight files for candle.
 
+pub mod gguf;
 pub mod placement;
 pub mod sanitize;
 pub mod stream;
