@@ -1,4 +1,5 @@
 //! ViT-MAE, DINOv2, RAE decoders and Qwen3 over the guarded runtime.
 #![forbid(unsafe_code)]
 
+pub mod qwen3;
 pub mod source;

@@ -1,0 +1,160 @@
+//! The shape of a model, whichever file it was read from.
+
+mod gguf;
+mod json;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Display;
+
+use sconce_runtime::{Error, Result};
+
+use super::Rope;
+
+// Far above any real model, and low enough that the parameter count fits 64 bits.
+const MAX_WIDTH: usize = 1 << 18;
+const MAX_VOCAB: usize = 1 << 24;
+const MAX_COUNT: usize = 1 << 12;
+
+/// A Qwen3, Qwen3-MoE or Llama architecture. Fields have the names that `config.json` gives them.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Qwen3Config {
+    /// The number of logits, which may be more than the number of tokens.
+    pub vocab_size: usize,
+    /// The width of the residual stream.
+    pub hidden_size: usize,
+    /// The inner width of a dense MLP.
+    pub intermediate_size: usize,
+    /// The number of blocks.
+    pub num_hidden_layers: usize,
+    /// The number of query heads.
+    pub num_attention_heads: usize,
+    /// The number of key and value heads, which divides the number of query heads.
+    pub num_key_value_heads: usize,
+    /// The width of one head, which need not be `hidden_size / num_attention_heads`.
+    pub head_dim: usize,
+    /// The longest sequence, counting YaRN's stretch.
+    pub max_position_embeddings: usize,
+    /// What every RMSNorm adds to the mean square.
+    pub rms_norm_eps: f64,
+    /// Whether the output head is the embedding matrix.
+    pub tie_word_embeddings: bool,
+    /// Whether each query and key head has an RMSNorm. Llama's have none.
+    pub qk_norm: bool,
+    /// The rotary embedding.
+    pub rope: Rope,
+    /// Whether a head's stored query and key rows pair up as `(2i, 2i + 1)`, as in a Llama GGUF file.
+    /// Otherwise they pair up as `(i, i + head_dim / 2)`.
+    pub interleaved_qk: bool,
+    /// The experts, if the model has any.
+    pub moe: Option<MoeConfig>,
+    /// Whether the checkpoint was quantised by bitsandbytes. Each layer's keys say if and how it is.
+    pub bitsandbytes: bool,
+}
+
+/// The mixture-of-experts MLPs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MoeConfig {
+    /// The number of experts in a layer.
+    pub num_experts: usize,
+    /// How many of them each token goes to.
+    pub num_experts_per_tok: usize,
+    /// The inner width of an expert.
+    pub moe_intermediate_size: usize,
+    /// Whether the chosen experts' probabilities are rescaled to add up to 1.
+    pub norm_topk_prob: bool,
+    decoder_sparse_step: usize,
+    mlp_only_layers: Vec<usize>,
+}
+
+impl Qwen3Config {
+    /// The shape of Qwen3-0.6B or Qwen3-4B, for `size` `"0.6B"` or `"4B"`.
+    pub fn preset(size: &str) -> Result<Self> {
+        let (hidden_size, intermediate_size, num_attention_heads, num_hidden_layers) = match size {
+            "0.6B" => (1024, 3072, 16, 28),
+            "4B" => (2560, 9728, 32, 36),
+            _ => return Err(Error::input(format!("unknown Qwen3 size {size:?}")).advise("Use 0.6B or 4B")),
+        };
+        Ok(Self {
+            vocab_size: 151_936,
+            hidden_size,
+            intermediate_size,
+            num_hidden_layers,
+            num_attention_heads,
+            num_key_value_heads: 8,
+            head_dim: 128,
+            max_position_embeddings: 40_960,
+            rms_norm_eps: 1e-6,
+            tie_word_embeddings: true,
+            qk_norm: true,
+            rope: Rope { theta: 1e6, yarn: None },
+            interleaved_qk: false,
+            moe: None,
+            bitsandbytes: false,
+        })
+    }
+
+    /// The experts of block `layer`, or `None` if its MLP is dense.
+    pub fn experts_in(&self, layer: usize) -> Option<&MoeConfig> {
+        let sparse = |moe: &&MoeConfig| {
+            (layer + 1).is_multiple_of(moe.decoder_sparse_step) && !moe.mlp_only_layers.contains(&layer)
+        };
+        self.moe.as_ref().filter(sparse)
+    }
+
+    /// The number of weights, counting a tied head once.
+    pub fn parameter_count(&self) -> u64 {
+        let [width, head] = [self.hidden_size as u64, self.head_dim as u64];
+        let attention = 2 * width * head * (self.num_attention_heads + self.num_key_value_heads) as u64;
+        let norms = 2 * width + if self.qk_norm { 2 * head } else { 0 };
+        let mlp = |layer| match self.experts_in(layer) {
+            Some(moe) => moe.num_experts as u64 * width * (3 * moe.moe_intermediate_size as u64 + 1),
+            None => 3 * width * self.intermediate_size as u64,
+        };
+        let blocks: u64 = (0..self.num_hidden_layers).map(|layer| attention + norms + mlp(layer)).sum();
+        let embeddings = self.vocab_size as u64 * width * if self.tie_word_embeddings { 1 } else { 2 };
+        embeddings + blocks + width
+    }
+
+    fn validated(self) -> Result<Self> {
+        self.rope.validate()?;
+        let mut sizes = vec![
+            ("vocab_size", self.vocab_size, MAX_VOCAB),
+            ("hidden_size", self.hidden_size, MAX_WIDTH),
+            ("intermediate_size", self.intermediate_size, MAX_WIDTH),
+            ("num_hidden_layers", self.num_hidden_layers, MAX_COUNT),
+            ("num_attention_heads", self.num_attention_heads, MAX_COUNT),
+            ("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads),
+            ("head_dim", self.head_dim, MAX_COUNT),
+            ("max_position_embeddings", self.max_position_embeddings, u32::MAX as usize),
+        ];
+        if let Some(moe) = &self.moe {
+            sizes.extend([
+                ("num_experts", moe.num_experts, MAX_COUNT),
+                ("num_experts_per_tok", moe.num_experts_per_tok, moe.num_experts),
+                ("moe_intermediate_size", moe.moe_intermediate_size, MAX_WIDTH / 4),
+                ("decoder_sparse_step", moe.decoder_sparse_step, MAX_COUNT),
+            ]);
+        }
+        let problem = if let Some((name, size, max)) = sizes.into_iter().find(|&(_, size, max)| size == 0 || size > max)
+        {
+            format!("{name} is {size}, and must be from 1 to {max}")
+        } else if !self.num_attention_heads.is_multiple_of(self.num_key_value_heads) {
+            let (queries, keys) = (self.num_attention_heads, self.num_key_value_heads);
+            format!("num_key_value_heads is {keys}, and must divide num_attention_heads, which is {queries}")
+        } else if !self.head_dim.is_multiple_of(2) {
+            format!("head_dim is {}, and must be even", self.head_dim)
+        } else if !(0.0..1.0).contains(&self.rms_norm_eps) {
+            format!("rms_norm_eps is {}, and must be at least 0 and below 1", self.rms_norm_eps)
+        } else {
+            return Ok(self);
+        };
+        Err(Error::input(problem))
+    }
+}
+
+fn unsupported(setting: &str, value: impl Display, supported: impl Display) -> Error {
+    Error::input(format!("{setting} = {value} is not supported")).advise(format!("Use a model with {supported}"))
+}
