@@ -1,5 +1,10 @@
 //! From the bytes of an image file to upright RGB. Errors give the cause; callers add the place.
 
+#[cfg(test)]
+mod tests;
+mod tiff;
+
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -59,21 +64,29 @@ pub(super) fn bytes(encoded: &[u8]) -> Result<Image> {
         return Err(Error::input("the JPEG is truncated: its end marker is missing"));
     }
     contained(|| {
-        let damaged = |cause| Error::input(format!("the image cannot be decoded: {cause}").trim_end());
-        let mut limits = Limits::no_limits();
-        limits.max_alloc = Some(2 * MAX_BYTES);
-        let mut reader = ImageReader::with_format(Cursor::new(encoded), format);
-        reader.limits(limits);
-        let mut decoder = reader.into_decoder().map_err(damaged)?;
-        let (width, height) = decoder.dimensions();
-        Image::check_size(width as usize, height as usize)?;
-        // Viewers show a picture whose EXIF block is unreadable as it is stored.
-        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+        let unusual = if format == ImageFormat::Tiff { tiff::decode_unusual(encoded)? } else { None };
+        let (mut picture, orientation) = unusual.map_or_else(|| decode_usual(encoded, format), Ok)?;
         picture.apply_orientation(orientation);
         let rgb = picture.into_rgb8();
         Image::new(rgb.width() as usize, rgb.height() as usize, rgb.into_raw())
     })
+}
+
+fn decode_usual(encoded: &[u8], format: ImageFormat) -> Result<(DynamicImage, Orientation)> {
+    let mut limits = Limits::no_limits();
+    limits.max_alloc = Some(2 * MAX_BYTES);
+    let mut reader = ImageReader::with_format(Cursor::new(encoded), format);
+    reader.limits(limits);
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    Image::check_size(width as usize, height as usize)?;
+    // Viewers show a picture whose EXIF block is unreadable as it is stored.
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
+}
+
+fn damaged(cause: impl Display) -> Error {
+    Error::input(format!("the image cannot be decoded: {cause}").trim_end())
 }
 
 /// Whether the end-of-image marker is there: the decoder fills a missing tail with grey and reports success.
@@ -93,6 +106,3 @@ fn jpeg_is_whole(mut rest: &[u8]) -> bool {
     }
     false
 }
-
-#[cfg(test)]
-mod tests;

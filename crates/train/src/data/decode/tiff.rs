@@ -1,0 +1,103 @@
+//! The common kinds of TIFF that the image crate refuses: palette, grey with alpha, and YCbCr, which is how most
+//! JPEG-compressed ones are stored.
+
+use std::io::Cursor;
+
+use image::metadata::Orientation;
+use image::{DynamicImage, RgbImage};
+use sconce_runtime::Result;
+use tiff::decoder::{Decoder, Limits};
+use tiff::tags::Tag;
+use tiff::{ColorType, TiffResult};
+
+use super::damaged;
+use crate::data::Image;
+
+const GREY: u8 = 1;
+const PALETTE: u8 = 3;
+
+type Reader<'a> = Decoder<Cursor<&'a [u8]>>;
+
+fn open(encoded: &[u8]) -> TiffResult<Reader<'_>> {
+    let mut limits = Limits::default();
+    limits.intermediate_buffer_size = encoded.len();
+    Ok(Decoder::new(Cursor::new(encoded))?.with_limits(limits))
+}
+
+/// The picture and its orientation, or `None` if it is of any other kind.
+pub(super) fn decode_unusual(encoded: &[u8]) -> Result<Option<(DynamicImage, Orientation)>> {
+    let mut reader = open(encoded).map_err(damaged)?;
+    let (width, height) = reader.dimensions().map_err(damaged)?;
+    Image::check_size(width as usize, height as usize)?;
+    let orientation = small_tag(&mut reader, Tag::Orientation).and_then(Orientation::from_exif);
+    let pixels = rgb(encoded, &mut reader, width as usize, height as usize).map_err(damaged)?;
+    let picture = pixels.and_then(|pixels| RgbImage::from_raw(width, height, pixels));
+    Ok(picture.map(|picture| (picture.into(), orientation.unwrap_or(Orientation::NoTransforms))))
+}
+
+fn small_tag(reader: &mut Reader, tag: Tag) -> Option<u8> {
+    reader.find_tag_unsigned(tag).ok().flatten()
+}
+
+fn samples(reader: &mut Reader, bytes: usize) -> TiffResult<Vec<u8>> {
+    let mut samples = vec![0; bytes];
+    reader.read_image_bytes(&mut samples)?;
+    Ok(samples)
+}
+
+fn rgb(encoded: &[u8], reader: &mut Reader, width: usize, height: usize) -> TiffResult<Option<Vec<u8>>> {
+    if small_tag(reader, Tag::PhotometricInterpretation) == Some(PALETTE) {
+        let Some(as_grey) = relabel_as_grey(encoded) else { return Ok(None) };
+        return look_up_palette(&mut open(&as_grey)?, width, height);
+    }
+    let interleaved = small_tag(reader, Tag::PlanarConfiguration).is_none_or(|planes| planes == 1);
+    Ok(match reader.colortype()? {
+        ColorType::Multiband { bit_depth: 8, num_samples: 2 } if interleaved => {
+            Some(samples(reader, width * height * 2)?.into_iter().step_by(2).flat_map(|grey| [grey; 3]).collect())
+        }
+        ColorType::YCbCr(8) if interleaved => {
+            Some(samples(reader, width * height * 3)?.as_chunks().0.iter().copied().flat_map(from_ycbcr).collect())
+        }
+        _ => None,
+    })
+}
+
+/// A copy that declares its palette indices to be grey levels, which the tiff crate is willing to read.
+fn relabel_as_grey(encoded: &[u8]) -> Option<Vec<u8>> {
+    // Where the directory starts, and its entry for the photometric interpretation: tag 262, one short.
+    let offset = *encoded.get(4..)?.first_chunk()?;
+    let (directory, entry, value_at) = match encoded.starts_with(b"II") {
+        true => (u32::from_le_bytes(offset), [6, 1, 3, 0, 1, 0, 0, 0, PALETTE, 0], 8),
+        false => (u32::from_be_bytes(offset), [1, 6, 0, 3, 0, 0, 0, 1, 0, PALETTE], 9),
+    };
+    let mut copy = encoded.to_vec();
+    let mut entries = copy.get_mut(directory as usize + 2..)?.chunks_exact_mut(12);
+    entries.find(|bytes| bytes.starts_with(&entry))?[value_at] = GREY;
+    Some(copy)
+}
+
+fn look_up_palette(reader: &mut Reader, width: usize, height: usize) -> TiffResult<Option<Vec<u8>>> {
+    let ColorType::Gray(bits @ (1 | 2 | 4 | 8)) = reader.colortype()? else { return Ok(None) };
+    // All the reds, then the greens, then the blues, as 16-bit values.
+    let (palette, bits) = (reader.get_tag_u16_vec(Tag::ColorMap)?, usize::from(bits));
+    let colours = 1 << bits;
+    if palette.len() != 3 * colours {
+        return Ok(None);
+    }
+    let row_bytes = (width * bits).div_ceil(8);
+    let mut pixels = Vec::with_capacity(width * height * 3);
+    for row in samples(reader, row_bytes * height)?.chunks_exact(row_bytes) {
+        for bit in (0..width * bits).step_by(bits) {
+            let index = usize::from(row[bit / 8] >> (8 - bits - bit % 8)) % colours;
+            pixels.extend([0, 1, 2].map(|channel| (palette[channel * colours + index] >> 8) as u8));
+        }
+    }
+    Ok(Some(pixels))
+}
+
+/// Full-range BT.601, as in JPEG.
+fn from_ycbcr(pixel: [u8; 3]) -> [u8; 3] {
+    let [luma, blue, red] = pixel.map(f32::from);
+    let (blue, red) = (blue - 128.0, red - 128.0);
+    [1.402 * red, -0.344_136 * blue - 0.714_136 * red, 1.772 * blue].map(|chroma| (luma + chroma).round() as u8)
+}
