@@ -1,1 +1,193 @@
-//! weights.
+//! One reader for weight files: safetensors, PyTorch's zip and legacy formats, and shards of any of them.
+//!
+//! Every format is reduced to the same thing when it is opened: a list of named, bounds-checked, strided views of a
+//! memory map. So a file that opens can be read in full, opening reads no tensor data, and a damaged file is an
+//! [`Input`](crate::ErrorKind::Input) error at once. Pickles are parsed as data and never executed.
+//!
+//! ```no_run
+//! use candle_core::{DType, Device};
+//! use sconce_runtime::weights::WeightFile;
+//!
+//! let ema = WeightFile::open("checkpoint.pt")?.under("ema")?;
+//! let weight = ema.var_builder(DType::F32, &Device::Cpu).get((768, 384), "decoder_embed.weight")?;
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
+
+mod detect;
+mod dtype;
+mod output;
+mod safetensors;
+mod shards;
+#[cfg(test)]
+mod tests;
+mod torch;
+mod var_builder;
+mod view;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use candle_core::{Device, Tensor};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+pub use self::detect::Format;
+pub use self::dtype::StoredType;
+pub use self::safetensors::write_safetensors;
+pub use self::shards::{FOLDER_FILES, shard_names};
+pub use self::torch::write_torch;
+use self::view::View;
+use crate::{Error, Result};
+
+/// What a file says about one tensor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Its key. The keys of nested dicts and the positions in lists are joined with dots.
+    pub name: String,
+    /// The type of its elements in the file.
+    pub dtype: StoredType,
+    /// Its dimensions, outermost first.
+    pub shape: Vec<usize>,
+    /// The device it was saved from, such as `cuda:1`, if the file says.
+    pub saved_on: Option<String>,
+}
+
+/// What each format's reader returns.
+struct Contents {
+    format: Format,
+    tensors: Vec<(TensorInfo, View)>,
+    metadata: BTreeMap<String, String>,
+}
+
+/// An open weight file. Clones share its memory map, so the file must not be rewritten in place while any is alive.
+#[derive(Clone)]
+pub struct WeightFile(Arc<Catalog>);
+
+struct Catalog {
+    path: PathBuf,
+    format: Format,
+    infos: Vec<TensorInfo>,
+    views: Vec<View>,
+    positions: HashMap<String, usize>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl WeightFile {
+    /// Opens a weight file, a shard index, or a folder that holds one of [`FOLDER_FILES`].
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let path = if path.is_dir() { shards::file_in_folder(path)? } else { path.to_owned() };
+        let contents = detect::read(&path)?;
+        Self::new(path, contents)
+    }
+
+    fn new(path: PathBuf, Contents { format, tensors, metadata }: Contents) -> Result<Self> {
+        let (infos, views): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
+        let mut positions = HashMap::with_capacity(infos.len());
+        for (position, TensorInfo { name, .. }) in infos.iter().enumerate() {
+            if positions.insert(name.clone(), position).is_some() {
+                return Err(Error::reading(&path, format!("two tensors are named {name:?}")));
+            }
+        }
+        Ok(Self(Arc::new(Catalog { path, format, infos, views, positions, metadata })))
+    }
+
+    /// The file or shard index that was opened.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// The format of the file, or of its shards.
+    pub fn format(&self) -> Format {
+        self.0.format
+    }
+
+    /// Every tensor, in the file's order.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.0.infos
+    }
+
+    /// The tensor of this name, if there is one.
+    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.0.positions.get(name).map(|&position| &self.0.infos[position])
+    }
+
+    /// The `__metadata__` of a safetensors file. Empty for other formats.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.0.metadata
+    }
+
+    /// The tensors whose names begin with `prefix` and a dot, without that beginning. An empty prefix selects all.
+    pub fn under(&self, prefix: &str) -> Result<Self> {
+        if prefix.is_empty() {
+            return Ok(self.clone());
+        }
+        let prefix = format!("{}.", prefix.trim_end_matches('.'));
+        let renamed = |(info, view): (&TensorInfo, &View)| {
+            let name = info.name.strip_prefix(&prefix)?.to_owned();
+            Some((TensorInfo { name, ..info.clone() }, view.clone()))
+        };
+        let tensors: Vec<_> = self.0.infos.iter().zip(&self.0.views).filter_map(renamed).collect();
+        if tensors.is_empty() {
+            return Err(Error::reading(self.path(), format!("no tensor's name begins with {prefix:?}")));
+        }
+        Self::new(self.0.path.clone(), Contents { format: self.format(), tensors, metadata: self.0.metadata.clone() })
+    }
+
+    fn find(&self, name: &str) -> Result<(&TensorInfo, &View)> {
+        let missing = || Error::reading(self.path(), format!("it has no tensor named {name:?}"));
+        let &position = self.0.positions.get(name).ok_or_else(missing)?;
+        Ok((&self.0.infos[position], &self.0.views[position]))
+    }
+
+    /// A tensor's elements, row-major and little-endian. Borrowed from the map if they are stored that way.
+    pub fn bytes(&self, name: &str) -> Result<Cow<'_, [u8]>> {
+        Ok(self.find(name)?.1.bytes())
+    }
+
+    /// Loads a tensor in its stored type, or in the one that [`StoredType::loads_as`] names.
+    pub fn load(&self, name: &str, device: &Device) -> Result<Tensor> {
+        let (info, view) = self.find(name)?;
+        let tensor = view.consume(|bytes| info.dtype.tensor(bytes, &info.shape, device));
+        tensor.map_err(|error| error.within(format_args!("{name} in {}", self.path().display())))
+    }
+}
+
+impl fmt::Debug for WeightFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WeightFile({}, {}, {} tensors)", self.path().display(), self.format(), self.tensors().len())
+    }
+}
+
+/// The SHA-256 of a file, in lower-case hex.
+pub fn sha256(path: impl AsRef<Path>) -> Result<String> {
+    let path = path.as_ref();
+    let mut file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    let (mut hasher, mut block) = (Sha256::new(), vec![0; 1 << 20]);
+    loop {
+        match file.read(&mut block).map_err(|cause| Error::reading(path, cause))? {
+            0 => return Ok(hex(&hasher.finalize())),
+            length => hasher.update(&block[..length]),
+        }
+    }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The error for a file that ends before its contents do.
+fn truncated(detail: impl fmt::Display) -> Error {
+    Error::input(format!("it is truncated or damaged ({detail}). Download or copy it again"))
+}
+
+/// Real tags are short. Cutting the rest keeps a huge one from being copied to every tensor.
+fn device_tag(text: &str) -> String {
+    text.chars().take(64).collect()
+}
