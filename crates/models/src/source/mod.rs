@@ -1,1 +1,122 @@
-//! Source.
+//! Where a model's files come from: a local folder, or the Hugging Face Hub through the cache that Python uses too.
+//!
+//! The cache comes first. A model that is in it opens without the network, and all its files come from the commit
+//! that was cached, so a run gives the same result after the repository has changed.
+//!
+//! ```no_run
+//! use sconce_models::source::{Hub, ModelSource};
+//!
+//! let source = ModelSource::resolve("facebook/dinov2-small", &Hub::from_env())?;
+//! let (config, weights) = (source.json("config.json")?, source.weights()?);
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
+
+#[cfg(feature = "hub")]
+mod download;
+mod hub;
+mod repository;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use sconce_runtime::weights::WeightFile;
+use sconce_runtime::{Error, Result};
+
+pub use self::hub::{Download, Hub};
+use self::repository::{Repository, RepositoryId};
+pub use self::text::{expand_home, read_text};
+
+/// The files of one model. Displayed as its folder or its Hub id.
+#[derive(Clone, Debug)]
+pub struct ModelSource(Location);
+
+#[derive(Clone, Debug)]
+enum Location {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+impl ModelSource {
+    /// Finds the folder `name`, or else the Hub model `owner/name` with an optional `@revision`.
+    ///
+    /// A name that looks like a path is never sent to the Hub.
+    pub fn resolve(name: &str, hub: &Hub) -> Result<Self> {
+        let path = expand_home(Path::new(name));
+        if path.is_dir() {
+            return Ok(Self(Location::Folder(path)));
+        }
+        if path.exists() {
+            return Err(Error::input(format!("{name} is a file, not a model. Give the model's folder or its Hub id")));
+        }
+        let missing = Error::input(format!("the path {name:?} does not exist"));
+        let Some(id) = RepositoryId::parse(name) else {
+            return Err(missing.advise("Give a model's folder, or a Hub id such as facebook/vit-mae-base"));
+        };
+        let beside_a_folder = !name.contains('@') && path.parent().is_some_and(Path::is_dir);
+        if beside_a_folder && id.cached_commit(hub).is_none() {
+            return Err(missing.advise(format!("If the model on the Hub is meant, write {name}@main")));
+        }
+        Ok(Self(Location::Hub(Repository::open(id, hub)?)))
+    }
+
+    /// The local path of a file that the model must have, downloading it if need be.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        let found = match &self.0 {
+            Location::Folder(_) => self.optional_file(name)?,
+            Location::Hub(repository) => repository.file(inside(name)?)?,
+        };
+        found.ok_or_else(|| {
+            Error::input(format!("{self} has no {name}. Check that it is the model you mean, and complete"))
+        })
+    }
+
+    /// The local path of a file that the model may lack.
+    ///
+    /// Without the network, a file that a cached model's cache says nothing about counts as absent.
+    pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let name = inside(name)?;
+        match &self.0 {
+            // A dangling link is present, so that reading it fails and its settings are not silently left out.
+            Location::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
+            Location::Hub(repository) => repository.optional_file(name),
+        }
+    }
+
+    /// Parses a JSON file that the model must have.
+    pub fn json(&self, name: &str) -> Result<serde_json::Value> {
+        text::read_json(&self.file(name)?)
+    }
+
+    /// Parses a JSON file that the model may lack.
+    pub fn optional_json(&self, name: &str) -> Result<Option<serde_json::Value>> {
+        self.optional_file(name)?.map(|path| text::read_json(&path)).transpose()
+    }
+
+    /// Opens the model's weights, downloading every shard that is missing. Prefers safetensors.
+    pub fn weights(&self) -> Result<WeightFile> {
+        match &self.0 {
+            Location::Folder(folder) => WeightFile::open(folder),
+            Location::Hub(repository) => WeightFile::open(repository.weights()?),
+        }
+    }
+}
+
+impl fmt::Display for ModelSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Location::Folder(folder) => folder.display().fmt(f),
+            Location::Hub(repository) => repository.id.fmt(f),
+        }
+    }
+}
+
+/// File names can come from a downloaded config, which must not reach outside the model.
+fn inside(name: &str) -> Result<&str> {
+    if name.is_empty() || !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(Error::input(format!("{name:?} is not the name of a file inside a model")));
+    }
+    Ok(name)
+}
