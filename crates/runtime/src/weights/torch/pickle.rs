@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 const MAX_OPCODES: usize = 1 << 23;
 /// Containers and memo entries together. A tensor takes about fifteen.
-const MAX_OBJECTS: usize = 1 << 22;
+const MAX_OBJECTS: usize = 1 << 21;
 /// Longer strings are never keys or names, and are passed over.
 const MAX_TEXT_BYTES: usize = 1024;
 

@@ -29,7 +29,7 @@ pub(super) fn read(
         storage: &mut storage,
         path: Vec::new(),
         tensors: Vec::new(),
-        steps_left: 8 * pickle.opcodes + (1 << 21),
+        steps_left: 4 * pickle.opcodes + (1 << 21),
         bytes_left: file_length.saturating_mul(MAX_SHARING).saturating_add(MAX_EXPANSION),
         foreign: None,
     };
