@@ -1,0 +1,155 @@
+//! Byte-level BPE tokenizers.
+//!
+//! The `tokenizers` crate encodes. Decoding is done here, token by token into bytes, because only bytes tell an
+//! unfinished character from a real U+FFFD.
+
+mod gguf;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use sconce_models::source::{ModelSource, read_text};
+use sconce_runtime::{Error, Result};
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+const MAX_ID: u32 = 1 << 24;
+
+/// Turns text into token ids and back. Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer {
+    shared: Arc<Vocabulary>,
+    /// A GGUF file's first token. A `tokenizer.json` adds its own.
+    bos: Option<u32>,
+}
+
+struct Vocabulary {
+    encoder: tokenizers::Tokenizer,
+    added: HashMap<u32, AddedToken>,
+    ids: TokenIds,
+}
+
+/// The ids that have a token: all below `end` but for `gaps`.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenIds {
+    pub end: usize,
+    pub gaps: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Reads a model's `tokenizer.json`.
+    pub fn from_source(source: &ModelSource) -> Result<Self> {
+        Self::from_file(source.file("tokenizer.json")?)
+    }
+
+    /// Reads a `tokenizer.json`. Its truncation and padding are turned off.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let json = serde_json::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
+        Self::from_json(&json).map_err(|cause| Error::reading(path, cause))
+    }
+
+    fn from_json(json: &Value) -> Result<Self> {
+        check_byte_level_bpe(json)?;
+        let mut encoder = tokenizers::Tokenizer::deserialize(json).map_err(Error::input)?;
+        encoder.with_padding(None).with_truncation(None).map_err(Error::input)?;
+        let added: HashMap<_, _> = encoder.get_added_tokens_decoder().into_iter().collect();
+        let used: BTreeSet<u32> = encoder.get_vocab(false).into_values().chain(added.keys().copied()).collect();
+        let Some(&last) = used.last().filter(|&&last| last < MAX_ID) else {
+            return Err(Error::input(format!("the vocabulary is empty, or has ids of {MAX_ID} or more")));
+        };
+        let gaps = (0..last).filter(|id| !used.contains(id)).collect();
+        let ids = TokenIds { end: last as usize + 1, gaps };
+        Ok(Self { shared: Arc::new(Vocabulary { encoder, added, ids }), bos: None })
+    }
+
+    /// The tokens of plain text, after a BOS token if the model uses one. Qwen3 and SmolLM2 do not.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.bos.into_iter().chain(self.encode_with(text, true)?).collect())
+    }
+
+    /// The tokens of exactly `text`. This is for a rendered chat, whose template has written any BOS itself.
+    pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, false)
+    }
+
+    fn encode_with(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        match self.shared.encoder.encode_fast(text, add_special_tokens) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(cause) => Err(Error::input(format!("cannot tokenize the text: {cause}"))),
+        }
+    }
+
+    /// The text of `ids`, without control tokens such as `<|im_end|>` and without ids that have no token.
+    /// Bytes that form no character become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut bytes = Vec::new();
+        ids.iter().for_each(|&id| self.append_bytes(id, &mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The id of a token as the vocabulary spells it, such as `</think>`.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.shared.encoder.token_to_id(token)
+    }
+
+    /// One more than the highest id. A model needs at least this many embeddings.
+    pub fn vocab_size(&self) -> usize {
+        self.shared.ids.end
+    }
+
+    pub(crate) fn ids(&self) -> &TokenIds {
+        &self.shared.ids
+    }
+
+    pub(crate) fn append_bytes(&self, id: u32, bytes: &mut Vec<u8>) {
+        if let Some(added) = self.shared.added.get(&id) {
+            if !added.special {
+                bytes.extend(added.content.bytes());
+            }
+        } else if let Some(token) = self.shared.encoder.id_to_token(id) {
+            let spelled: Option<Vec<u8>> = token.chars().map(byte_spelled_by).collect();
+            bytes.extend(spelled.unwrap_or_else(|| token.into_bytes()));
+        }
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
+    }
+}
+
+/// A printable Latin-1 byte spells itself. The other 68 are spelled, in order, from U+0100 on.
+fn byte_spelled_by(letter: char) -> Option<u8> {
+    match u32::from(letter) {
+        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
+        code @ 0x100.. => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(code as usize - 0x100),
+        _ => None,
+    }
+}
+
+/// Also checks the merges, because `tokenizers` panics on one that is longer than every token.
+fn check_byte_level_bpe(json: &Value) -> Result<()> {
+    let model = &json["model"];
+    let has_affix = |key: &str| model[key].as_str().is_some_and(|affix| !affix.is_empty());
+    let is_plain = !has_affix("continuing_subword_prefix") && !has_affix("end_of_word_suffix");
+    let Some(merges) = model["merges"].as_array().filter(|_| is_plain && json["decoder"]["type"] == "ByteLevel") else {
+        let found = format!("its model is {} and its decoder {}", model["type"], json["decoder"]["type"]);
+        return Err(Error::input(format!("only plain byte-level BPE tokenizers are supported, and {found}")));
+    };
+    let merged = |merge: &Value| match merge {
+        Value::String(pair) if pair.starts_with("#version") => None,
+        Value::String(pair) => Some(pair.replacen(' ', "", 1)),
+        _ => Some([merge[0].as_str()?, merge[1].as_str()?].concat()),
+    };
+    match merges.iter().filter_map(merged).find(|token| model["vocab"].get(token).is_none()) {
+        Some(token) => Err(Error::input(format!("a merge makes {token:?}, which is not in the vocabulary"))),
+        None => Ok(()),
+    }
+}
