@@ -8,8 +8,14 @@ use serde_json::{Value, json};
 
 use super::{MoeConfig, Qwen3Config, unsupported};
 use crate::qwen3::rope::{Rope, Yarn};
+use crate::source::ModelSource;
 
 impl Qwen3Config {
+    /// Reads a model's `config.json`.
+    pub fn from_source(source: &ModelSource) -> Result<Self> {
+        Self::from_json(&source.json("config.json")?).map_err(|error| error.within("config.json").within(source))
+    }
+
     /// Reads a parsed `config.json` whose `model_type` is `qwen3`, `qwen3_moe` or `llama`.
     pub fn from_json(config: &Value) -> Result<Self> {
         let model_type: String = required(config, "model_type")?;

@@ -7,6 +7,7 @@ use sconce_runtime::gguf::Gguf;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::source::{Hub, ModelSource};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
@@ -17,7 +18,8 @@ fn read(path: PathBuf) -> Value {
 }
 
 fn saved(model: &str) -> Qwen3Config {
-    Qwen3Config::from_json(&read(fixture("qwen3").join(model).join("config.json"))).unwrap()
+    let source = ModelSource::resolve(fixture("qwen3").join(model).to_str().unwrap(), &Hub::from_env()).unwrap();
+    Qwen3Config::from_source(&source).unwrap()
 }
 
 /// A config in the style of transformers 4, with `changes`.
