@@ -1,0 +1,157 @@
+//! A device and the means to run kernels on it.
+
+use std::sync::Arc;
+
+use candle_core::{Device, Shape, Tensor};
+
+use crate::cpu::Simd;
+use crate::gpu::Gpu;
+use crate::memory::{Buffer, View};
+use crate::{Error, Precision, Result};
+
+#[derive(Clone)]
+pub(crate) enum Engine {
+    Cpu(Simd),
+    Gpu(Arc<Gpu>),
+}
+
+/// Runs kernels on one device. The ops are its methods, each defined in its own folder of [`crate::ops`].
+#[derive(Clone)]
+pub struct Backend {
+    device: Device,
+    pub(crate) engine: Engine,
+    poison_outputs: bool,
+}
+
+impl Backend {
+    /// The CPU, using `simd` or the best below it that the processor has.
+    pub fn cpu(simd: Simd) -> Self {
+        Self { device: Device::Cpu, engine: Engine::Cpu(simd.min(Simd::detect())), poison_outputs: false }
+    }
+
+    /// Opens GPU `ordinal`. With `sync`, every launch is waited for, so that a fault names its kernel.
+    pub fn cuda(ordinal: usize, sync: bool) -> Result<Self> {
+        let (device, gpu) = Gpu::open(ordinal, sync)?;
+        Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), poison_outputs: false })
+    }
+
+    /// The device that tensors must be on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The GPU, if this backend is one.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match &self.engine {
+            Engine::Cpu(_) => None,
+            Engine::Gpu(gpu) => Some(gpu),
+        }
+    }
+
+    /// The instruction set in use, if this backend is the CPU.
+    pub fn simd(&self) -> Option<Simd> {
+        match self.engine {
+            Engine::Cpu(simd) => Some(simd),
+            Engine::Gpu(_) => None,
+        }
+    }
+
+    /// Waits for all submitted work, and reports a fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), Gpu::synchronize)
+    }
+
+    /// The same backend, but new outputs start as NaN, so that an element left unwritten shows.
+    pub(crate) fn poisoning(&self) -> Self {
+        Self { poison_outputs: true, ..self.clone() }
+    }
+
+    /// A tensor for a kernel to fill.
+    pub fn output(&self, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
+        let shape = shape.into();
+        if shape.elem_count() == 0 {
+            // The driver refuses to allocate nothing.
+            return Ok(self.output(1, precision)?.narrow(0, 0, 0)?.reshape(shape)?);
+        }
+        // SAFETY: every bit pattern is a float, and each op writes all of an output before it is read.
+        let tensor = unsafe { Tensor::empty(shape, precision.dtype(), &self.device) }?;
+        if self.poison_outputs {
+            self.poison(&tensor)?;
+        }
+        Ok(tensor)
+    }
+
+    /// Copies host values to the device.
+    pub fn upload(&self, values: Vec<f32>, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
+        if values.is_empty() {
+            return self.output(shape, precision);
+        }
+        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(precision.dtype())?.to_device(&self.device)?)
+    }
+
+    /// Copies a tensor's values to the host.
+    pub fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
+        self.synchronize()?;
+        if tensor.elem_count() == 0 {
+            return Ok(Vec::new());
+        }
+        Ok(self.to_host(tensor)?.to_dtype(candle_core::DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+
+    /// A tensor's values on the host. candle's own transfer copies the whole allocation behind a view.
+    pub fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
+        match &self.engine {
+            Engine::Gpu(gpu) if tensor.is_contiguous() => {
+                // SAFETY: every bit pattern is valid in candle's types, and the copy below fills all of it.
+                let host = unsafe { Tensor::empty(tensor.shape(), tensor.dtype(), &Device::Cpu) }?;
+                gpu.copy_to_host(self.buffer(tensor, tensor.elem_count())?, Buffer::of(&host)?)?;
+                Ok(host)
+            }
+            _ => Ok(tensor.to_device(&Device::Cpu)?),
+        }
+    }
+
+    /// The memory of a contiguous tensor that must have `len` elements.
+    pub(crate) fn buffer<'a>(&self, tensor: &'a Tensor, len: usize) -> Result<Buffer<'a>> {
+        self.check_device(tensor)?;
+        if tensor.elem_count() != len {
+            return Err(Error::input(format!("expected {len} values, not a tensor of shape {:?}", tensor.dims())));
+        }
+        Buffer::of(tensor)
+    }
+
+    /// Like [`Self::buffer`], for an operand that only f32 will do for.
+    pub(crate) fn f32_buffer<'a>(&self, tensor: &'a Tensor, len: usize) -> Result<Buffer<'a>> {
+        match Precision::of(tensor)? {
+            Precision::F32 => self.buffer(tensor, len),
+            other => Err(Error::input(format!("expected an f32 tensor, not {other}"))),
+        }
+    }
+
+    /// Like [`Self::f32_buffer`], for an operand that may be left out.
+    pub(crate) fn optional_f32<'a>(&self, tensor: Option<&'a Tensor>, len: usize) -> Result<Buffer<'a>> {
+        tensor.map_or(Ok(Buffer::ABSENT), |tensor| self.f32_buffer(tensor, len))
+    }
+
+    /// Like [`Self::buffer`], for a floating-point operand that may be left out.
+    pub(crate) fn optional<'a>(&self, tensor: Option<&'a Tensor>, len: usize) -> Result<Buffer<'a>> {
+        tensor.map_or(Ok(Buffer::ABSENT), |tensor| Precision::of(tensor).and_then(|_| self.buffer(tensor, len)))
+    }
+
+    /// The memory of a strided batch of matrices.
+    pub(crate) fn view<'a>(&self, tensor: &'a Tensor) -> Result<View<'a>> {
+        self.check_device(tensor)?;
+        View::of(tensor)
+    }
+
+    fn check_device(&self, tensor: &Tensor) -> Result<()> {
+        if tensor.device().same_device(&self.device) {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "a tensor on {:?} was given to a runtime on {:?}: create it on the runtime's own `device()`",
+            tensor.device(),
+            self.device
+        )))
+    }
+}

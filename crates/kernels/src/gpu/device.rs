@@ -1,0 +1,201 @@
+//! An open CUDA device: one stream, the kernels loaded so far, and what happens after a fault.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use candle_core::Device;
+use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUmemPool_attribute};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result, sys};
+
+use super::blas_lt::BlasLt;
+use super::driver::{describe, driver_error};
+use super::{Argument, GpuInfo, Launch, blas, compile};
+use crate::memory::Buffer;
+use crate::ops::gemm::{Operands, Route};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_BLOCKS: usize = i32::MAX as usize;
+const MAX_THREADS: usize = 1024;
+
+type Constants = Vec<(&'static str, usize)>;
+
+/// An open CUDA device.
+pub struct Gpu {
+    info: GpuInfo,
+    device: candle_core::CudaDevice,
+    stream: Arc<CudaStream>,
+    blas_lt: BlasLt,
+    modules: Mutex<HashMap<(&'static str, Constants), Arc<CudaModule>>>,
+    functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
+    sync: bool,
+    /// The error that ended the context. Nothing is submitted after it.
+    fault: OnceLock<Error>,
+}
+
+impl Gpu {
+    pub(crate) fn open(ordinal: usize, sync: bool) -> Result<(Device, Self)> {
+        let device = Device::new_cuda_with_stream(ordinal)?;
+        let cuda = device.as_cuda_device()?.clone();
+        // SAFETY: all work on this device goes to its one stream, which orders it.
+        unsafe { cuda.disable_event_tracking() };
+        let stream = cuda.cuda_stream();
+        let gpu = Self {
+            info: describe(ordinal as i32)?,
+            blas_lt: BlasLt::new(&stream)?,
+            device: cuda,
+            stream,
+            modules: Mutex::default(),
+            functions: Mutex::default(),
+            sync,
+            fault: OnceLock::new(),
+        };
+        // By default the pool returns its memory to the driver at every synchronisation, and each step pays for that.
+        if let Some(pool) = gpu.pool()? {
+            let mut keep = u64::MAX;
+            let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            // SAFETY: this attribute is a u64.
+            unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut keep).cast()) }
+                .result()
+                .map_err(driver_error)?;
+        }
+        Ok((device, gpu))
+    }
+
+    fn pool(&self) -> Result<Option<sys::CUmemoryPool>> {
+        let context = self.stream.context();
+        if !context.has_async_alloc() {
+            return Ok(None);
+        }
+        let mut pool = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle, and the device is open.
+        unsafe { sys::cuDeviceGetMemPool(&raw mut pool, context.cu_device()) }.result().map_err(driver_error)?;
+        Ok(Some(pool))
+    }
+
+    /// What the device is.
+    pub fn info(&self) -> &GpuInfo {
+        &self.info
+    }
+
+    /// The most memory that tensors have held at once, in bytes.
+    pub fn peak_bytes(&self) -> Result<usize> {
+        let pool = self.pool()?.ok_or_else(|| Error::failed("this device does not track its peak memory"))?;
+        let mut bytes = 0u64;
+        let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+        // SAFETY: this attribute is a u64.
+        unsafe { sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) }
+            .result()
+            .map_err(driver_error)?;
+        Ok(bytes as usize)
+    }
+
+    /// Submits `work` unless the context has ended, and notes an error that ends it.
+    fn submit(&self, name: impl Fn() -> String, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if let Some(fault) = self.fault.get() {
+            return Err(fault.clone());
+        }
+        let wait = || self.stream.synchronize().map_err(driver_error);
+        let outcome = match self.stream.context().bind_to_thread().map_err(driver_error).and_then(|()| work()) {
+            Ok(()) if self.sync => wait(),
+            Ok(()) => Ok(()),
+            // A library reports an earlier kernel's fault as a failure of its own.
+            Err(error) => wait().and(Err(error)),
+        };
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::DeviceFault if self.sync => self.fault.get_or_init(|| error.within(name())).clone(),
+            ErrorKind::DeviceFault => self.fault.get_or_init(|| error.within("an earlier kernel faulted")).clone(),
+            _ => error.within(name()),
+        })
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.submit(|| "a candle kernel".into(), || self.stream.synchronize().map_err(driver_error))
+    }
+
+    pub(crate) fn copy_to_host(&self, source: Buffer, target: Buffer) -> Result<()> {
+        let bytes = source.len.min(target.len) * source.element.bytes();
+        self.submit(
+            || "a copy to the host".into(),
+            || {
+                let (to, from) = (target.address as *mut c_void, source.address as sys::CUdeviceptr);
+                // SAFETY: both buffers hold at least `bytes`, and the wait ends the copy while they are borrowed.
+                unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes, self.stream.cu_stream()) }
+                    .result()
+                    .and_then(|()| self.stream.synchronize())
+                    .map_err(driver_error)
+            },
+        )
+    }
+
+    fn function(&self, launch: &Launch) -> Result<CudaFunction> {
+        let key = (launch.name, launch.constants.clone());
+        if let Some(function) = self.functions.lock().unwrap_or_else(PoisonError::into_inner).get(&key) {
+            return Ok(function.clone());
+        }
+        let function = self.module(launch)?.load_function(launch.name).map_err(driver_error)?;
+        if launch.shared_bytes > 0 {
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            function.set_attribute(attribute, launch.shared_bytes as i32).map_err(driver_error)?;
+        }
+        self.functions.lock().unwrap_or_else(PoisonError::into_inner).insert(key, function.clone());
+        Ok(function)
+    }
+
+    /// Compiles without holding the lock, so that threads can compile different sources at once.
+    fn module(&self, launch: &Launch) -> Result<Arc<CudaModule>> {
+        let key = (launch.source.file, launch.constants.clone());
+        if let Some(module) = self.modules.lock().unwrap_or_else(PoisonError::into_inner).get(&key) {
+            return Ok(module.clone());
+        }
+        let image = compile::image(launch.source, &launch.constants, self.info.capability)?;
+        let module = self.stream.context().load_module(image).map_err(driver_error)?;
+        Ok(self.modules.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_insert(module).clone())
+    }
+
+    /// How many blocks of this kernel the whole device runs at once.
+    pub(crate) fn resident_blocks(&self, launch: &Launch) -> Result<usize> {
+        self.stream.context().bind_to_thread().map_err(driver_error)?;
+        let each = self
+            .function(launch)?
+            .occupancy_max_active_blocks_per_multiprocessor(launch.threads as u32, launch.shared_bytes, None)
+            .map_err(driver_error)?;
+        Ok(each.max(1) as usize * self.info.multiprocessors)
+    }
+
+    pub(crate) fn launch(&self, launch: &Launch, arguments: &[&dyn Argument]) -> Result<()> {
+        let Launch { name, blocks, threads, shared_bytes, .. } = *launch;
+        if blocks > MAX_BLOCKS || threads > MAX_THREADS {
+            let message = format!("kernel {name} would need {blocks} blocks of {threads} threads");
+            return Err(Error::new(ErrorKind::LaunchLimit, message));
+        }
+        if blocks == 0 || threads == 0 {
+            return Ok(());
+        }
+        let shown = || arguments.iter().filter_map(|argument| argument.describe()).collect::<Vec<_>>().join(", ");
+        self.submit(
+            || format!("kernel {name}({})", shown()),
+            || {
+                let function = self.function(launch)?;
+                let mut parameters: Vec<*mut c_void> =
+                    arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();
+                let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
+                let (function, stream) = (function.cu_function(), self.stream.cu_stream());
+                // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
+                // holds every kernel to that under compute-sanitizer.
+                unsafe { result::launch_kernel(function, grid, block, shared_bytes as u32, stream, &mut parameters) }
+                    .map_err(driver_error)
+            },
+        )
+    }
+
+    pub(crate) fn gemm(&self, route: Route, operands: &Operands) -> Result<()> {
+        self.submit(
+            || format!("{route} product {}", operands.shape()),
+            || match route {
+                Route::Cublas => blas::gemm(&self.device.cublas_handle(), operands),
+                _ => self.blas_lt.gemm(route, operands, &self.stream),
+            },
+        )
+    }
+}

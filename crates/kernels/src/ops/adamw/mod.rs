@@ -1,0 +1,131 @@
+//! AdamW, the moving average of the weights and their low-precision copy, in one pass over flat buffers.
+
+pub(crate) mod reference;
+
+use candle_core::Tensor;
+
+use crate::backend::Engine;
+use crate::cpu::TASK_ELEMENTS;
+use crate::gpu::{Argument, Launch, Source, cuda_source, lanes};
+use crate::{Backend, Result};
+
+const SOURCE: Source = cuda_source!("adamw.cu");
+
+/// The settings of one update, with PyTorch's meaning.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    /// The learning rate.
+    pub rate: f64,
+    /// The decay of the first and second moments.
+    pub betas: [f64; 2],
+    /// Added to the root of the second moment.
+    pub epsilon: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// The number of this update, from 1.
+    pub step: u64,
+    /// Multiplies the gradients first, which undoes a loss scale and clips.
+    pub gradient_scale: f64,
+    /// The share of the old average that is kept.
+    pub average_decay: f64,
+}
+
+/// The buffers of an update, all of one length and f32 but for `copy`.
+#[derive(Clone, Copy)]
+pub struct AdamWBuffers<'a> {
+    /// The master weights.
+    pub weights: &'a Tensor,
+    /// Their gradients.
+    pub gradients: &'a Tensor,
+    /// The first and second moments.
+    pub moments: [&'a Tensor; 2],
+    /// The moving average of the weights.
+    pub average: Option<&'a Tensor>,
+    /// Gets the new weights, rounded.
+    pub copy: Option<&'a Tensor>,
+    /// How many of the first weights are decayed.
+    pub decayed: usize,
+}
+
+/// Worked out in f64 on the host, as PyTorch does. Its twin is in the CUDA source.
+#[repr(C)]
+struct Coefficients {
+    gradient_scale: f32,
+    first_share: f32,
+    second_share: f32,
+    step_size: f32,
+    second_correction: f32,
+    epsilon: f32,
+    kept: f32,
+    average_share: f32,
+}
+
+impl Argument for Coefficients {}
+
+impl Backend {
+    /// Applies one update.
+    pub fn adamw(&self, settings: AdamW, buffers: AdamWBuffers) -> Result<()> {
+        let [first_correction, second_correction] = settings.betas.map(|beta| 1.0 - beta.powf(settings.step as f64));
+        let c = Coefficients {
+            gradient_scale: settings.gradient_scale as f32,
+            first_share: (1.0 - settings.betas[0]) as f32,
+            second_share: (1.0 - settings.betas[1]) as f32,
+            step_size: (settings.rate / first_correction) as f32,
+            second_correction: (1.0 / second_correction.sqrt()) as f32,
+            epsilon: settings.epsilon as f32,
+            kept: (1.0 - settings.rate * settings.weight_decay) as f32,
+            average_share: (1.0 - settings.average_decay) as f32,
+        };
+        let (len, decayed) = (buffers.weights.elem_count(), buffers.decayed);
+        let (weights, gradients) = (self.f32_buffer(buffers.weights, len)?, self.f32_buffer(buffers.gradients, len)?);
+        let (first, second) = (self.f32_buffer(buffers.moments[0], len)?, self.f32_buffer(buffers.moments[1], len)?);
+        let (average, copy) = (self.optional_f32(buffers.average, len)?, self.optional(buffers.copy, len)?);
+        match &self.engine {
+            Engine::Cpu(simd) => {
+                const BLOCK: usize = 512;
+                simd.map(
+                    len,
+                    4 * TASK_ELEMENTS,
+                    #[inline(always)]
+                    |range| {
+                        let mut scratch = [[0.0; BLOCK]; 4];
+                        for start in range.clone().step_by(BLOCK) {
+                            let count = BLOCK.min(range.end - start);
+                            let [w, g, m, v] = scratch.each_mut().map(|values| &mut values[..count]);
+                            weights.read(start, w);
+                            gradients.read(start, g);
+                            first.read(start, m);
+                            second.read(start, v);
+                            w.iter_mut().take(decayed.saturating_sub(start)).for_each(|w| *w *= c.kept);
+                            for (((w, g), m), v) in w.iter_mut().zip(&*g).zip(&mut *m).zip(&mut *v) {
+                                let g = g * c.gradient_scale;
+                                *m += (g - *m) * c.first_share;
+                                *v += (g * g - *v) * c.second_share;
+                                *w -= c.step_size * *m / (v.sqrt() * c.second_correction + c.epsilon);
+                            }
+                            weights.write(start, w);
+                            first.write(start, m);
+                            second.write(start, v);
+                            if copy.is_present() {
+                                copy.write(start, w);
+                            }
+                            if average.is_present() {
+                                average.read(start, g);
+                                g.iter_mut()
+                                    .zip(&*w)
+                                    .for_each(|(average, w)| *average += (w - *average) * c.average_share);
+                                average.write(start, g);
+                            }
+                        }
+                    },
+                );
+                Ok(())
+            }
+            Engine::Gpu(gpu) => {
+                let lanes = lanes(4, len, &[weights, gradients, first, second, average, copy]);
+                let launch = Launch::new(&SOURCE, "adamw").constant("LANES", lanes).threads_for(len / lanes);
+                gpu.launch(&launch, &[&weights, &gradients, &first, &second, &average, &copy, &decayed, &c])
+            }
+        }
+    }
+}

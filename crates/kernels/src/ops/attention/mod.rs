@@ -1,0 +1,164 @@
+//! Fused self-attention without a mask, forward and backward. The scores never reach memory.
+//!
+//! Queries, keys and values are read where the projection left them, in rows of `[3, heads, head_dim]`. The backward
+//! pass computes the scores twice, once for the queries and once for the keys and values: that needs no atomics, so
+//! gradients are the same on every run.
+
+mod cpu;
+pub(crate) mod reference;
+mod spot_check;
+
+use std::fmt;
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+
+pub use reference::probe_attention;
+
+use crate::backend::Engine;
+use crate::gpu::{Launch, Source, cuda_source};
+use crate::memory::Buffer;
+use crate::{Backend, Error, Precision, Result};
+
+const SOURCE: Source = cuda_source!("attention.cu");
+/// Rows that a warp owns, and rows that pass through shared memory at once.
+const TILE: usize = 16;
+const CHUNK: usize = 64;
+
+/// The sizes and type of one attention call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AttentionShape {
+    /// Sequences.
+    pub batch: usize,
+    /// Tokens in each.
+    pub tokens: usize,
+    /// Heads.
+    pub heads: usize,
+    /// The width of a head.
+    pub head_dim: usize,
+    /// The type of the inputs and outputs.
+    pub precision: Precision,
+}
+
+impl AttentionShape {
+    /// The factor on the scores.
+    pub fn scale(&self) -> f32 {
+        1.0 / (self.head_dim as f32).sqrt()
+    }
+
+    /// Floating-point operations in one of the products over all scores.
+    pub fn product_flops(&self) -> u64 {
+        2 * (self.rows() * self.width()) as u64 * self.tokens as u64
+    }
+
+    fn rows(&self) -> usize {
+        self.batch * self.tokens
+    }
+
+    fn width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    /// Cuts a head's tiles into the fewest blocks of at most eight warps, as evenly as possible.
+    fn launch(&self, kernel: &'static str, qkv: Buffer) -> Launch {
+        let tiles = self.tokens.div_ceil(TILE).max(1);
+        let parts = tiles.div_ceil(8);
+        let warps = tiles.div_ceil(parts).max(2);
+        let stage_bytes = CHUNK * (2 * 2 * ((self.head_dim / 8) | 1) * 8 + 8);
+        let launch = Launch::new(&SOURCE, kernel).element("ELEMENT", qkv.element).constant("HEAD", self.head_dim);
+        launch.constant("WARPS", warps).grid(self.batch * self.heads * parts, 32 * warps).shared_bytes(2 * stage_bytes)
+    }
+}
+
+impl fmt::Display for AttentionShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} attention over {} tokens with {} heads of {}",
+            self.precision, self.tokens, self.heads, self.head_dim
+        )
+    }
+}
+
+/// A fused forward pass: its input, and what it made.
+#[derive(Clone, Debug)]
+pub struct Attended {
+    /// The sizes.
+    pub shape: AttentionShape,
+    /// `[batch * tokens, 3 * heads * head_dim]`.
+    pub qkv: Tensor,
+    /// `[batch * tokens, heads * head_dim]`.
+    pub output: Tensor,
+    /// The log of each softmax's denominator, `[batch, heads, tokens]`.
+    log_sums: Tensor,
+}
+
+impl Backend {
+    /// Whether the fused kernels take `shape`. On a GPU they need Ampere's tensor cores and a 16-bit type.
+    pub fn fuses_attention(&self, shape: &AttentionShape) -> bool {
+        let fits = shape.precision != Precision::F32 && shape.head_dim.is_multiple_of(8) && shape.head_dim <= 128;
+        shape.tokens > 0 && shape.width() > 0 && self.gpu().is_none_or(|gpu| gpu.info().has_bf16() && fits)
+    }
+
+    fn attention_buffer<'a>(&self, tensor: &'a Tensor, shape: &AttentionShape, parts: usize) -> Result<Buffer<'a>> {
+        let buffer = self.buffer(tensor, parts * shape.rows() * shape.width())?;
+        if !self.fuses_attention(shape)
+            || Precision::of(tensor)? != shape.precision
+            || (self.gpu().is_some() && !buffer.allows_lanes(8))
+        {
+            return Err(Error::input(format!("the fused kernels cannot compute {shape} on these tensors")));
+        }
+        Ok(buffer)
+    }
+
+    /// `softmax(q kᵀ / sqrt(head_dim)) v` for every head.
+    pub fn attention(&self, qkv: &Tensor, shape: AttentionShape) -> Result<Attended> {
+        let attended = Attended {
+            shape,
+            qkv: qkv.clone(),
+            output: self.output((shape.rows(), shape.width()), shape.precision)?,
+            log_sums: self.output((shape.batch, shape.heads, shape.tokens), Precision::F32)?,
+        };
+        let (qkv, output, log_sums) =
+            (self.attention_buffer(qkv, &shape, 3)?, Buffer::of(&attended.output)?, Buffer::of(&attended.log_sums)?);
+        match &self.engine {
+            Engine::Cpu(simd) => cpu::forward(*simd, shape, qkv, output, log_sums),
+            Engine::Gpu(gpu) => {
+                gpu.launch(
+                    &shape.launch("attention", qkv),
+                    &[&qkv, &output, &log_sums, &shape.tokens, &shape.heads, &shape.scale()],
+                )?;
+            }
+        }
+        Ok(attended)
+    }
+
+    /// The gradient of `qkv` from the `gradient` of the output.
+    pub fn attention_backward(&self, attended: &Attended, gradient: &Tensor) -> Result<Tensor> {
+        let shape @ AttentionShape { batch, tokens, heads, .. } = attended.shape;
+        let result = self.output((shape.rows(), 3 * shape.width()), shape.precision)?;
+        let (qkv, gradient) =
+            (self.attention_buffer(&attended.qkv, &shape, 3)?, self.attention_buffer(gradient, &shape, 1)?);
+        let (output, log_sums) = (
+            self.attention_buffer(&attended.output, &shape, 1)?,
+            self.buffer(&attended.log_sums, batch * heads * tokens)?,
+        );
+        let target = Buffer::of(&result)?;
+        match &self.engine {
+            Engine::Cpu(simd) => cpu::backward(*simd, shape, [qkv, output, log_sums, gradient], target),
+            Engine::Gpu(gpu) => {
+                let row_terms = self.output((batch * heads * tokens.next_multiple_of(TILE), 2), Precision::F32)?;
+                let (row_terms, scale) = (Buffer::of(&row_terms)?, shape.scale());
+                gpu.launch(
+                    &shape.launch("attention_query_gradient", qkv),
+                    &[&qkv, &output, &log_sums, &gradient, &row_terms, &target, &tokens, &heads, &scale],
+                )?;
+                gpu.launch(
+                    &shape.launch("attention_key_value_gradient", qkv),
+                    &[&qkv, &gradient, &row_terms, &target, &tokens, &heads, &scale],
+                )?;
+            }
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,95 @@
+use candle_core::Tensor;
+
+use super::AttentionShape;
+use super::cpu::Head;
+use crate::ops::gemm::FaultFlag;
+use crate::ops::softmax::reference::{softmax, softmax_backward};
+use crate::suite::{Size, Trial};
+use crate::{Backend, Result};
+
+/// The output, and the gradient of `qkv` if there is a `gradient`.
+fn attention(shape: AttentionShape, qkv: &[f64], gradient: Option<&[f64]>) -> (Vec<f64>, Vec<f64>) {
+    let (width, scale) = (shape.head_dim, 1.0 / (shape.head_dim as f64).sqrt());
+    let dot = |a: &[f64], b: &[f64]| a[..width].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let add = |sums: &mut [f64], weight: f64, row: &[f64]| {
+        sums[..width].iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value)
+    };
+    let (mut output, mut result) = (vec![0.0; qkv.len() / 3], vec![0.0; qkv.len()]);
+    for head in (0..shape.batch * shape.heads).map(|index| Head { shape, index }) {
+        let tokens: Vec<[usize; 3]> =
+            (0..shape.tokens).map(|token| [0, 1, 2].map(|part| head.offset(3, part, token))).collect();
+        for (token, &[query, ..]) in tokens.iter().enumerate() {
+            let own = head.offset(1, 0, token);
+            let weights =
+                softmax(&tokens.iter().map(|&[_, key, _]| scale * dot(&qkv[query..], &qkv[key..])).collect::<Vec<_>>());
+            tokens
+                .iter()
+                .zip(&weights)
+                .for_each(|(&[.., value], weight)| add(&mut output[own..], *weight, &qkv[value..]));
+            let Some(gradient) = gradient else { continue };
+            let slopes: Vec<f64> = tokens.iter().map(|&[.., value]| dot(&gradient[own..], &qkv[value..])).collect();
+            for ((&[_, key, value], weight), slope) in
+                tokens.iter().zip(&weights).zip(softmax_backward(&slopes, &weights))
+            {
+                add(&mut result[query..], scale * slope, &qkv[key..]);
+                add(&mut result[key..], scale * slope, &qkv[query..]);
+                add(&mut result[value..], *weight, &gradient[own..]);
+            }
+        }
+    }
+    (output, result)
+}
+
+fn compare(
+    trial: &mut Trial,
+    shape: AttentionShape,
+    backward: bool,
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<()> {
+    let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
+    let (gradient, slopes) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
+    let (output, result) = attention(shape, &inputs, backward.then_some(&slopes));
+    // The kernels round the probabilities and the score gradients to the 16-bit type.
+    let slack = 8.0 * shape.precision.roundoff() + 2e-5;
+    let (backend, seed) = (trial.backend.clone(), trial.rng.bits());
+    let (attended, flag) = (backend.attention(&qkv, shape)?, FaultFlag::new(&backend)?);
+    tamper(&attended.output)?;
+    trial.expect_within("attention", &attended.output, &output, slack)?;
+    backend.spot_check_attention(&attended, None, seed, &flag, 0)?;
+    let got = if backward { backend.attention_backward(&attended, &gradient)? } else { attended.output.clone() };
+    let gradients = backward.then_some([&gradient, &got]);
+    if backward {
+        tamper(&got)?;
+        trial.expect_within("attention gradient", &got, &result, slack)?;
+        backend.spot_check_attention(&attended, gradients, seed, &flag, 0)?;
+    }
+    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects right attention")?;
+    backend.scale(&got, f32::NAN)?;
+    backend.spot_check_attention(&attended, gradients, seed, &flag, 0)?;
+    trial.require(shape.batch == 0 || flag.read(&backend)?.is_some(), "the spot check accepts wrong attention")
+}
+
+/// Checks fused attention at `shape` against f64, after `tamper` has had each result. Returns the worst error as a share
+/// of its tolerance, or an error if that is not at most 1.
+pub fn probe_attention(
+    backend: &Backend,
+    shape: AttentionShape,
+    backward: bool,
+    seed: u64,
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<f64> {
+    let mut trial = Trial::new(backend, shape.precision, Size::RAGGED, seed);
+    compare(&mut trial, shape, backward, tamper).map(|()| trial.worst)
+}
+
+pub(crate) fn check(trial: &mut Trial) -> Result<()> {
+    let (batch, tokens) = (trial.rows.min(2), trial.rows.clamp(1, 385));
+    let head_dims: &[usize] = if trial.rows > 200 { &[72] } else { &[8, 32, 64, 72, 128] };
+    for &head_dim in head_dims {
+        let shape = AttentionShape { batch, tokens, heads: 2, head_dim, precision: trial.precision };
+        if trial.backend.fuses_attention(&shape) {
+            compare(trial, shape, true, &|_| Ok(()))?;
+        }
+    }
+    Ok(())
+}

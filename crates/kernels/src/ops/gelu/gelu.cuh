@@ -1,0 +1,15 @@
+// The twins of `normal_terms` and its users in mod.rs.
+#pragma once
+
+INLINE float2 normal_terms(float x) {
+    float t = __fdividef(1.0f, 1.0f + 0.23164189f * fabsf(x)), gauss = __expf(-0.5f * x * x);
+    float tail = 0.5f * gauss * t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    return {x < 0 ? tail : 1.0f - tail, 0.3989422804f * gauss};
+}
+
+INLINE float gelu_value(float x) { return x * normal_terms(x).x; }
+
+INLINE float gelu_slope(float x) {
+    float2 terms = normal_terms(x);
+    return terms.x + x * terms.y;
+}

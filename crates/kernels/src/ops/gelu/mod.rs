@@ -1,0 +1,90 @@
+//! GELU in its exact (erf) form. cuBLASLt's epilogue is the tanh form, which these models were not trained with.
+
+pub(crate) mod reference;
+
+use candle_core::Tensor;
+
+use super::columns::Sink;
+use crate::backend::Engine;
+use crate::cpu::TASK_ELEMENTS;
+use crate::cpu::math::{add_to, exp};
+use crate::gpu::{Launch, Source, cuda_source, lanes};
+use crate::memory::Buffer;
+use crate::{Backend, Precision, Result};
+
+const SOURCE: Source = cuda_source!("gelu.cu");
+
+/// The standard normal distribution and density at `x`, within 1e-7 (Abramowitz and Stegun, 7.1.26).
+#[inline(always)]
+fn normal_terms(x: f32) -> (f32, f32) {
+    let (t, gauss) = (1.0 / (1.0 + 0.231_641_9 * x.abs()), exp(-0.5 * x * x));
+    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * gauss * series;
+    (if x < 0.0 { tail } else { 1.0 - tail }, 0.398_942_3 * gauss)
+}
+
+impl Backend {
+    /// `gelu(x)` in `precision`.
+    pub fn gelu(&self, x: &Tensor, precision: Precision) -> Result<Tensor> {
+        let (len, output) = (x.elem_count(), self.output(x.shape(), precision)?);
+        let (x, y) = (self.optional(Some(x), len)?, Buffer::of(&output)?);
+        match &self.engine {
+            Engine::Cpu(simd) => {
+                simd.map(
+                    len,
+                    TASK_ELEMENTS,
+                    #[inline(always)]
+                    |range| {
+                        let mut values = vec![0.0; range.len()];
+                        x.read(range.start, &mut values);
+                        for value in &mut values {
+                            *value *= normal_terms(*value).0;
+                        }
+                        y.write(range.start, &values);
+                    },
+                );
+            }
+            Engine::Gpu(gpu) => {
+                let lanes = lanes(8, len, &[x, y]);
+                let launch = Launch::new(&SOURCE, "gelu").element("INPUT", x.element).element("OUTPUT", y.element);
+                gpu.launch(&launch.constant("LANES", lanes).threads_for(len / lanes), &[&x, &y])?;
+            }
+        }
+        Ok(output)
+    }
+
+    /// The gradient of the matrix `x`, in its type. Its column sums, the gradient of a bias in `x`, go to `bias`.
+    pub fn gelu_backward(&self, gradient: &Tensor, x: &Tensor, bias: &Sink) -> Result<Tensor> {
+        let (rows, width) = x.dims2()?;
+        let output = self.output((rows, width), Precision::of(x)?)?;
+        let operands =
+            [self.optional(Some(gradient), rows * width)?, self.buffer(x, rows * width)?, Buffer::of(&output)?];
+        match &self.engine {
+            Engine::Cpu(simd) => {
+                let [gradient, x, x_gradient] = operands;
+                let partials = simd.map_rows(
+                    rows,
+                    width,
+                    #[inline(always)]
+                    |rows| {
+                        let [mut values, mut inputs, mut sums] = [(); 3].map(|()| vec![0.0; width]);
+                        for row in rows {
+                            gradient.read(row * width, &mut values);
+                            x.read(row * width, &mut inputs);
+                            for (value, input) in values.iter_mut().zip(&inputs) {
+                                let (distribution, density) = normal_terms(*input);
+                                *value *= distribution + input * density;
+                            }
+                            add_to(&mut sums, &values);
+                            x_gradient.write(row * width, &values);
+                        }
+                        sums
+                    },
+                );
+                self.finish_on_cpu(&partials, width, &[Some(bias)])?;
+            }
+            Engine::Gpu(gpu) => self.sum_columns_on_gpu(gpu, "gelu_backward", operands, width, bias)?,
+        }
+        Ok(output)
+    }
+}

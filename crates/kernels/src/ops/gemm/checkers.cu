@@ -1,0 +1,92 @@
+// Kernels that check matrix products. None of them calls a library.
+#include "common.cuh"
+
+// The twin of `Periodic` in periodic.rs.
+struct Periodic {
+    Buffer table;
+    i64 periods[2], strides[2], shifts[2];
+};
+
+// One row of a periodic pattern.
+struct PeriodicRow {
+    i64 start, stride;
+    u32 shift, period;
+    INLINE PeriodicRow(const Periodic& p, i64 matrix, i64 row)
+        : start((row + matrix * p.shifts[0]) % p.periods[0] * p.strides[0]), stride(p.strides[1]),
+          shift(matrix * p.shifts[1] % p.periods[1]), period(p.periods[1]) {}
+    INLINE i64 index(u32 column) const { return start + (column + shift) % period * stride; }
+};
+
+// A warp takes a row. Returns false for the warps past the last one.
+INLINE bool take_row(const View& view, i64& matrix, i64& row) {
+    i64 line = thread_index() / 32;
+    matrix = line / view.dims[2], row = line % view.dims[2];
+    return matrix < view.dims[0] * view.dims[1];
+}
+
+KERNEL void fill_periodic(View target, Periodic pattern) {
+    i64 matrix, row;
+    if (!take_row(target, matrix, row)) return;
+    PeriodicRow source(pattern, matrix, row);
+    i64 start = offset(target, matrix, row, 0);
+    for (i64 column = threadIdx.x % 32; column < target.dims[3]; column += 32)
+        set(target.buffer, start + column, get(pattern.table, source.index(column)));
+}
+
+KERNEL void compare_periodic(View got, Periodic expected, Periodic tolerance, Buffer result) {
+    i64 matrix, row;
+    if (!take_row(got, matrix, row)) return;
+    PeriodicRow source(expected, matrix, row);
+    i64 start = offset(got, matrix, row, 0);
+    float worst = 0;
+    for (i64 column = threadIdx.x % 32; column < got.dims[3]; column += 32) {
+        float value = get(got.buffer, start + column), wanted = get(expected.table, source.index(column));
+        if ((value != value) != (wanted != wanted)) worst = INFINITY;
+        worst = fmaxf(worst, fabsf(value - wanted) / get(tolerance.table, source.index(column)));
+    }
+    worst = warp_max(worst);
+    // Non-negative floats sort as their bits do.
+    if (threadIdx.x % 32 == 0) atomicMax((u32*)result.data, __float_as_uint(worst));
+}
+
+KERNEL void scale(View target, float factor) {
+    i64 matrix, row;
+    if (!take_row(target, matrix, row)) return;
+    i64 start = offset(target, matrix, row, 0);
+    for (i64 column = threadIdx.x % 32; column < target.dims[3]; column += 32)
+        set(target.buffer, start + column, factor * get(target.buffer, start + column));
+}
+
+// The twin of `position` in spot_check.rs.
+INLINE void position(const View& c, u64 seed, int sample, i64& matrix, i64& row, i64& column) {
+    i64 rows = c.dims[2], columns = c.dims[3], len = c.dims[0] * c.dims[1] * rows * columns;
+    i64 index = sample == 0 ? len - 1 : draw(seed, sample) % len;
+    matrix = index / columns / rows, row = index / columns % rows, column = index % columns;
+}
+
+KERNEL void sample_outputs(View c, Buffer values, u64 seed) {
+    i64 matrix, row, column;
+    position(c, seed, threadIdx.x, matrix, row, column);
+    set(values, threadIdx.x, get(c, matrix, row, column));
+}
+
+// A block takes one sampled output.
+KERNEL void __launch_bounds__(1024)
+    spot_check_gemm(View a, View b, View c, Buffer bias, Buffer before, Buffer flag, i64 label, u64 seed, float alpha,
+                    double of_result, double of_terms, double floor, double limit) {
+    __shared__ double scratch[32][2];
+    i64 matrix, row, column;
+    position(c, seed, blockIdx.x, matrix, row, column);
+    i64 left = offset(a, matrix, row, 0), right = offset(b, matrix, 0, column);
+    double sums[2] = {};
+    for (i64 step = threadIdx.x; step < a.dims[3]; step += blockDim.x) {
+        double term = (double)get(a.buffer, left + step * a.strides[3]) * get(b.buffer, right + step * b.strides[2]);
+        sums[0] += term, sums[1] += fabs(term);
+    }
+    block_sum(sums, scratch);
+    if (threadIdx.x != 0) return;
+    double product = alpha * sums[0], added = bias.data ? get(bias, column) : before.data ? get(before, blockIdx.x) : 0;
+    double size = fabs(product) + fabs(added), tolerance = of_result * size + of_terms * sums[1] * fabsf(alpha) + floor;
+    bool right_value = fabs(get(c, matrix, row, column) - product - added) <= tolerance;
+    if (size < limit && sums[1] < 1e37 && !right_value) atomicMin((u32*)flag.data, (u32)label);
+}
