@@ -1,9 +1,51 @@
-//! Devices, GEMM probing, precision policy, launch-safe batches and weight files for candle.
+//! Sconce's runtime: it finds out what computes correctly on this machine, and keeps a job on that.
+//!
+//! Every matrix product goes through one private dispatch, labelled with its module's path. A route is used for a shape
+//! only after a probe has checked its values there. When one fails, that module alone steps down a ladder: another
+//! route in the same type, true f32, the CPU, an error. A [`Guard`] catches what goes wrong later and redoes the work.
+//!
+//! ```
+//! use sconce_runtime::{Precision, Runtime};
+//!
+//! let broken = "dtype=bf16,kind=wrong".parse()?;
+//! let runtime = Runtime::options().precision(Precision::Bf16).inject_fault(broken).open()?;
+//! assert_eq!(runtime.precision(), Precision::F32);
+//! assert_eq!(runtime.report().fallbacks[0].to, "f32");
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
+//!
+//! This crate knows no model. [`protect`] and [`stream`] serve models written in ordinary candle, and [`weights`] and
+//! [`placement`] open their checkpoints on any machine.
 
+mod diagnosis;
+pub mod doctor;
+mod drift;
+mod fault;
 pub mod gguf;
+mod glob;
+mod guard;
+#[doc(hidden)]
+pub mod ops;
+mod options;
 pub mod placement;
+mod probe;
+pub mod protect;
+mod report;
+mod runtime;
 pub mod sanitize;
+mod seam;
+mod site;
+mod start_up;
 pub mod stream;
 pub mod weights;
 
-pub use sconce_kernels::{Error, ErrorKind, Result, Rng};
+pub use drift::Drift;
+pub use fault::Fault;
+pub use guard::Guard;
+pub use options::{AttentionMode, RuntimeOptions};
+pub use probe::serve_probes;
+pub use report::{Fallback, Report};
+pub use runtime::Runtime;
+pub use sconce_kernels::ops::gemm::Route;
+pub use sconce_kernels::{Error, ErrorKind, Precision, Result, Rng, Simd};
+use site::Site;

@@ -1,0 +1,61 @@
+//! The guarded ops that Sconce's own models are built from. Internal: they change as the kernels are fused.
+
+use candle_core::{Shape, Tensor};
+use sconce_kernels::Backend;
+pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
+pub use sconce_kernels::ops::columns::Sink;
+pub use sconce_kernels::ops::gather::Gather;
+pub use sconce_kernels::ops::layer_norm::{LayerNorm, LayerNormBackward, NormSaved};
+pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_taps};
+pub use sconce_kernels::ops::summary::Summary;
+
+pub use crate::seam::LinearGradients;
+pub use crate::seam::attention::AttentionSaved;
+pub use crate::site::Site;
+use crate::{ErrorKind, Precision, Result};
+
+/// Gives [`Site`] the kernels that hold no matrix product, with the module's path on their errors.
+macro_rules! labelled_kernels {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
+        impl Site {
+            $(
+                #[doc = concat!("See [`Backend::", stringify!($name), "`].")]
+                pub fn $name(&self, $($argument: $type),*) -> Result<$output> {
+                    self.labelled(|backend| backend.$name($($argument),*))
+                }
+            )*
+        }
+    };
+}
+
+labelled_kernels! {
+    fn output(shape: impl Into<Shape>, precision: Precision) -> Tensor;
+    fn upload(values: Vec<f32>, shape: impl Into<Shape>, precision: Precision) -> Tensor;
+    fn download(tensor: &Tensor) -> Vec<f32>;
+    fn to_host(tensor: &Tensor) -> Tensor;
+    fn cast(x: &Tensor, precision: Precision) -> Tensor;
+    fn copy(source: &Tensor, target: &Tensor) -> ();
+    fn summary(x: &Tensor) -> Summary;
+    fn column_sums(x: &Tensor, sink: &Sink) -> ();
+    fn gather(gather: Gather) -> Tensor;
+    fn gelu(x: &Tensor, precision: Precision) -> Tensor;
+    fn gelu_backward(gradient: &Tensor, x: &Tensor, bias: &Sink) -> Tensor;
+    fn layer_norm(norm: LayerNorm) -> (Tensor, NormSaved);
+    fn layer_norm_backward(norm: LayerNormBackward) -> (Tensor, Tensor);
+    fn patchify(images: &Tensor, settings: Patchify) -> Tensor;
+    fn patch_loss(loss: PatchLoss) -> (Tensor, Option<Tensor>);
+    fn add_noise(x: &Tensor, sigmas: &Tensor, seeds: &Tensor, precision: Precision) -> Tensor;
+    fn adamw(settings: AdamW, buffers: AdamWBuffers) -> ();
+}
+
+impl Site {
+    pub(crate) fn labelled<T>(&self, work: impl FnOnce(&Backend) -> Result<T>) -> Result<T> {
+        work(self.backend()).map_err(|error| match error.kind() {
+            // Without `sync`, a fault surfaces at some later module, which must not get the blame.
+            ErrorKind::DeviceFault if !self.runtime.0.options.sync => error,
+            // These name their module already.
+            ErrorKind::NonFinite | ErrorKind::GradientOverflow => error,
+            _ => error.within(self.path()),
+        })
+    }
+}

@@ -1,0 +1,124 @@
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Module, Shape, Tensor};
+use candle_nn::VarBuilder;
+
+use crate::ops::{LinearGradients, Sink};
+use crate::{Precision, Result, Runtime, Site};
+
+/// A drop-in for `candle_nn::Linear` whose three products go through the runtime, under candle's autograd.
+///
+/// Keep its weights and inputs in f32. It computes in the runtime's type, and returns its input's.
+#[derive(Clone)]
+pub struct Linear {
+    site: Site,
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    /// The layer called `path`, from a `[outputs, inputs]` weight on the runtime's device.
+    pub fn new(runtime: &Runtime, path: &str, weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { site: runtime.site(path), weight, bias }
+    }
+
+    /// Like `candle_nn::linear`. The layer's path is the prefix of `weights`.
+    pub fn load(runtime: &Runtime, inputs: usize, outputs: usize, weights: VarBuilder) -> Result<Self> {
+        let path = weights.prefix();
+        let layer = candle_nn::linear(inputs, outputs, weights)?;
+        Ok(Self::new(runtime, &path, layer.weight().clone(), layer.bias().cloned()))
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// The bias.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        let (site, (outputs, inputs)) = (&self.site, self.weight.dims2()?);
+        let mut dims = x.dims().to_vec();
+        if dims.pop() != Some(inputs) {
+            return Err(crate::Error::input(format!(
+                "{}: expected {inputs} input features, not {:?}",
+                site.path(),
+                x.dims()
+            ))
+            .into());
+        }
+        let rows = x.reshape((dims.iter().product::<usize>(), inputs))?;
+        let y = site.runtime.guard().run(|| {
+            let y = site.linear(&rows.detach(), &self.weight.detach(), None, Precision::F32)?;
+            site.runtime.require_finite(&format!("the output of {}", site.path()), &y).map(|()| y)
+        })?;
+        let tracked = rows.track_op() || self.weight.track_op();
+        let y = if tracked { rows.apply_op3(&self.weight, &y, Gradients(site.clone()))? } else { y };
+        let y = self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_dtype(y.dtype())?))?;
+        dims.push(outputs);
+        y.to_dtype(x.dtype())?.reshape(dims)
+    }
+}
+
+/// Joins a finished product, its third argument, to the graph of the input and the weight.
+struct Gradients(Site);
+
+impl CustomOp3 for Gradients {
+    fn name(&self) -> &'static str {
+        "sconce-linear"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        y: &CpuStorage,
+        layout: &Layout,
+    ) -> candle_core::Result<(CpuStorage, Shape)> {
+        Ok((y.try_clone(layout)?, layout.shape().clone()))
+    }
+
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+        y: &CudaStorage,
+        layout: &Layout,
+    ) -> candle_core::Result<(CudaStorage, Shape)> {
+        Ok((y.try_clone(layout)?, layout.shape().clone()))
+    }
+
+    fn bwd(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        gradient: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        let site = &self.0;
+        let sink = weight.track_op().then(|| site.output(weight.shape(), Precision::F32)).transpose()?;
+        let sink = sink.map(|tensor| Sink { tensor, accumulate: false });
+        let wanted = LinearGradients { weight: sink.as_ref(), input: x.track_op().then_some(Precision::F32) };
+        let x_gradient = site.runtime.guard().run(|| {
+            let x_gradient = site.linear_backward(&gradient.detach(), &x.detach(), &weight.detach(), wanted)?;
+            let mut gradients = x_gradient.iter().chain(sink.iter().map(|sink| &sink.tensor));
+            gradients.try_for_each(|gradient| {
+                site.runtime.require_finite(&format!("a gradient of {}", site.path()), gradient)
+            })?;
+            Ok(x_gradient)
+        })?;
+        let like = |gradient: Option<Tensor>, value: &Tensor| {
+            gradient.map(|gradient| gradient.to_dtype(value.dtype())).transpose()
+        };
+        Ok((like(x_gradient, x)?, like(sink.map(|sink| sink.tensor), weight)?, None))
+    }
+}

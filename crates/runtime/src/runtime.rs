@@ -1,0 +1,179 @@
+//! The runtime: a device, a precision policy, and the record of what was decided.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::Device;
+use sconce_kernels::Backend;
+
+use crate::guard::Passes;
+use crate::placement::DeviceId;
+use crate::probe::Prober;
+use crate::report::sentences;
+use crate::seam::Ladder;
+use crate::site::{Pin, SiteState};
+use crate::{Error, ErrorKind, Fallback, Precision, Report, Result, RuntimeOptions, Site, glob};
+
+/// A device whose matrix products are probed before use and checked while in use.
+///
+/// It is a value: clones share one policy, and two runtimes in a process share nothing.
+#[derive(Clone)]
+pub struct Runtime(pub(crate) Arc<State>);
+
+pub(crate) struct State {
+    pub(crate) options: RuntimeOptions,
+    pub(crate) device: DeviceId,
+    pub(crate) backend: Backend,
+    /// The type asked for, and the type that passed the start-up probe.
+    pub(crate) asked: Precision,
+    pub(crate) precision: Precision,
+    pub(crate) prober: Prober,
+    pub(crate) ladder: Ladder,
+    pub(crate) log: Log,
+    pub(crate) passes: Passes,
+    pub(crate) sites: Mutex<BTreeMap<String, Arc<SiteState>>>,
+    pub(crate) all_in_f32: AtomicBool,
+    pub(crate) products: AtomicU64,
+    pub(crate) flops: AtomicU64,
+}
+
+/// A poisoned lock only means that a caller's closure panicked; the data is still whole.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The fallbacks taken, and how many of them have been announced.
+#[derive(Default)]
+pub(crate) struct Log(Mutex<(Vec<Fallback>, usize)>);
+
+impl Log {
+    /// Notes a fallback once, or refuses it in strict mode.
+    pub(crate) fn record(&self, options: &RuntimeOptions, fallback: Fallback) -> Result<()> {
+        if options.strict {
+            return Err(Error::new(
+                ErrorKind::NoSafeRoute,
+                format!("strict mode forbids a fallback for {}", fallback.sentence(0)),
+            ));
+        }
+        let (fallbacks, _) = &mut *lock(&self.0);
+        if !fallbacks
+            .iter()
+            .any(|known| (&known.site, &known.from, &known.to) == (&fallback.site, &fallback.from, &fallback.to))
+        {
+            fallbacks.push(fallback);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn announce(&self, options: &RuntimeOptions) {
+        let news = {
+            let (fallbacks, announced) = &mut *lock(&self.0);
+            sentences(&fallbacks[std::mem::replace(announced, fallbacks.len())..])
+        };
+        news.into_iter().for_each(|sentence| options.notify(sentence));
+    }
+}
+
+impl Runtime {
+    /// Default settings, to change and then [`open`](RuntimeOptions::open).
+    pub fn options() -> RuntimeOptions {
+        RuntimeOptions::default()
+    }
+
+    /// The candle device that tensors for this runtime must be created on.
+    pub fn device(&self) -> &Device {
+        self.0.backend.device()
+    }
+
+    /// The same device, by name.
+    pub fn device_id(&self) -> DeviceId {
+        self.0.device
+    }
+
+    /// The GPU's product name, or `cpu`.
+    pub fn device_name(&self) -> String {
+        self.0.backend.gpu().map_or("cpu".into(), |gpu| gpu.info().name.clone())
+    }
+
+    /// The type that modules compute in unless they are pinned.
+    pub fn precision(&self) -> Precision {
+        self.0.precision
+    }
+
+    /// Whether fallbacks are errors.
+    pub fn is_strict(&self) -> bool {
+        self.0.options.strict
+    }
+
+    /// The policy so far.
+    pub fn report(&self) -> Report {
+        let pinned = |site: &&Arc<SiteState>| site.pin() == Pin::Reported || self.0.asked != self.0.precision;
+        Report {
+            device: self.0.device,
+            dtype: self.0.precision,
+            fallbacks: lock(&self.0.log.0).0.clone(),
+            pinned: lock(&self.0.sites).values().filter(pinned).map(|site| site.path.clone()).collect(),
+            probe_seconds: self.0.prober.seconds(),
+        }
+    }
+
+    /// Pins the modules that an earlier report lists, as a resumed run must.
+    pub fn adopt_pins(&self, earlier: &Report) {
+        for (_, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
+            site.set_pin(Pin::Reported);
+        }
+    }
+
+    /// Fails if a glob given to [`RuntimeOptions::pin_f32`] matches no module. Call it once the model is built.
+    pub fn check_pins(&self) -> Result<()> {
+        let paths: Vec<String> = lock(&self.0.sites).keys().cloned().collect();
+        let unmatched = |glob: &&String| !paths.iter().any(|path| glob::covers(glob, path));
+        for glob in self.0.options.faults.iter().filter_map(|fault| fault.site.as_ref()).filter(unmatched) {
+            self.notify(format!("the injected fault's site `{glob}` matches no module"));
+        }
+        let Some(glob) = self.0.options.pins.iter().find(unmatched) else { return Ok(()) };
+        let examples: Vec<&str> = paths.iter().step_by(paths.len() / 4 + 1).map(String::as_str).collect();
+        Err(Error::input(format!("the pin `{glob}` matches no module. Paths look like {}", examples.join(", "))))
+    }
+
+    /// The floating-point operations of all matrix products so far, probes left out.
+    pub fn flops(&self) -> u64 {
+        self.0.flops.load(Ordering::Relaxed)
+    }
+
+    /// The most GPU memory that tensors have held at once, or `None` on the CPU.
+    pub fn peak_bytes(&self) -> Option<usize> {
+        self.0.backend.gpu()?.peak_bytes().ok()
+    }
+
+    /// Waits for all submitted work, and reports a fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.backend.synchronize()
+    }
+
+    /// Passes a sentence to the handler given to [`RuntimeOptions::on_notice`].
+    pub fn notify(&self, message: impl std::fmt::Display) {
+        self.0.options.notify(message);
+    }
+
+    /// The module at `path`, through which its arithmetic is done.
+    #[doc(hidden)]
+    pub fn site(&self, path: &str) -> Site {
+        let mut sites = lock(&self.0.sites);
+        let state = sites.entry(path.into()).or_insert_with(|| {
+            let pinned = self.0.options.pins.iter().any(|glob| glob::covers(glob, path));
+            Arc::new(SiteState::new(path, if pinned { Pin::Reported } else { Pin::None }))
+        });
+        Site { runtime: self.clone(), state: state.clone() }
+    }
+
+    /// Notes a fallback. It is announced with others like it when the guarded pass ends, or at once outside one.
+    pub(crate) fn record(&self, fallback: Fallback) -> Result<()> {
+        self.0.log.record(&self.0.options, fallback)?;
+        if !self.0.passes.is_running() {
+            self.0.log.announce(&self.0.options);
+        }
+        Ok(())
+    }
+}
