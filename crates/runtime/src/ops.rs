@@ -9,7 +9,6 @@ pub use sconce_kernels::ops::layer_norm::{LayerNorm, LayerNormBackward, NormSave
 pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_taps};
 pub use sconce_kernels::ops::summary::Summary;
 
-pub use crate::seam::LinearGradients;
 pub use crate::seam::attention::AttentionSaved;
 pub use crate::site::Site;
 use crate::{ErrorKind, Precision, Result};
@@ -39,7 +38,7 @@ labelled_kernels! {
     fn column_sums(x: &Tensor, sink: &Sink) -> ();
     fn gather(gather: Gather) -> Tensor;
     fn gelu(x: &Tensor, precision: Precision) -> Tensor;
-    fn gelu_backward(gradient: &Tensor, x: &Tensor, bias: &Sink) -> Tensor;
+    fn gelu_backward(gradient: &Tensor, x: &Tensor, bias: &Sink) -> (Tensor, Tensor);
     fn layer_norm(norm: LayerNorm) -> (Tensor, NormSaved);
     fn layer_norm_backward(norm: LayerNormBackward) -> (Tensor, Tensor);
     fn patchify(images: &Tensor, settings: Patchify) -> Tensor;

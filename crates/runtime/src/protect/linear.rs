@@ -2,7 +2,7 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Module, Shape, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::ops::{LinearGradients, Sink};
+use crate::ops::Sink;
 use crate::{Precision, Result, Runtime, Site};
 
 /// A drop-in for `candle_nn::Linear` whose three products go through the runtime, under candle's autograd.
@@ -107,9 +107,13 @@ impl CustomOp3 for Gradients {
         let site = &self.0;
         let sink = weight.track_op().then(|| site.output(weight.shape(), Precision::F32)).transpose()?;
         let sink = sink.map(|tensor| Sink { tensor, accumulate: false });
-        let wanted = LinearGradients { weight: sink.as_ref(), input: x.track_op().then_some(Precision::F32) };
+        let gradient = gradient.detach();
         let x_gradient = site.runtime.guard().run(|| {
-            let x_gradient = site.linear_backward(&gradient.detach(), &x.detach(), &weight.detach(), wanted)?;
+            sink.iter().try_for_each(|sink| site.linear_weight_gradient(&gradient, &x.detach(), sink))?;
+            let x_gradient = x
+                .track_op()
+                .then(|| site.linear_input_gradient(&gradient, &weight.detach(), Precision::F32))
+                .transpose()?;
             let mut gradients = x_gradient.iter().chain(sink.iter().map(|sink| &sink.tensor));
             gradients.try_for_each(|gradient| {
                 site.runtime.require_finite(&format!("a gradient of {}", site.path()), gradient)

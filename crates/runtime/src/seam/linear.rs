@@ -7,15 +7,6 @@ use sconce_kernels::ops::gemm::Gemm;
 use crate::guard::Direction::{Backward, Forward};
 use crate::{Precision, Result, Site};
 
-/// What the backward pass of a linear layer should produce.
-#[derive(Clone, Copy)]
-pub struct LinearGradients<'a> {
-    /// Gets the weight's gradient.
-    pub weight: Option<&'a Sink>,
-    /// The type that the input's producer computes in, if it wants a gradient.
-    pub input: Option<Precision>,
-}
-
 impl Site {
     /// `x weightᵀ + bias` for a matrix `x`, to be read by a module that computes in `consumer`.
     pub fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, consumer: Precision) -> Result<Tensor> {
@@ -29,33 +20,23 @@ impl Site {
         })
     }
 
-    /// The gradients of [`Self::linear`] but for the bias's, which is the column sums of `gradient`.
-    pub fn linear_backward(
-        &self,
-        gradient: &Tensor,
-        x: &Tensor,
-        weight: &Tensor,
-        wanted: LinearGradients,
-    ) -> Result<Option<Tensor>> {
+    /// The gradient of `x` in [`Self::linear`], for a producer that computes in `producer`.
+    pub fn linear_input_gradient(&self, gradient: &Tensor, weight: &Tensor, producer: Precision) -> Result<Tensor> {
         self.labelled(|backend| {
             let precision = self.precision();
-            let x_gradient =
-                wanted.input.map(|producer| backend.output(x.shape(), self.output_for(producer))).transpose()?;
-            let gradient = backend.cast(gradient, precision)?;
-            if let Some(sink) = wanted.weight {
-                let (transposed, x) = (gradient.t()?, backend.cast(x, precision)?);
-                let gemm = Gemm { accumulate: sink.accumulate, ..Gemm::new(&transposed, &x, &sink.tensor) };
-                self.gemm(gemm, [false, false, true], Backward)?;
-            }
-            // Last, so that it is still in cache for the kernel that reads it.
-            if let Some(x_gradient) = &x_gradient {
-                self.gemm(
-                    Gemm::new(&gradient, &backend.cast(weight, precision)?, x_gradient),
-                    [true, false, false],
-                    Backward,
-                )?;
-            }
-            Ok(x_gradient)
+            let (gradient, weight) = (backend.cast(gradient, precision)?, backend.cast(weight, precision)?);
+            let result = backend.output((gradient.dims2()?.0, weight.dims2()?.1), self.output_for(producer))?;
+            self.gemm(Gemm::new(&gradient, &weight, &result), [true, false, false], Backward).map(|()| result)
+        })
+    }
+
+    /// The gradient of `weight` in [`Self::linear`]. That of the bias is the column sums of `gradient`.
+    pub fn linear_weight_gradient(&self, gradient: &Tensor, x: &Tensor, sink: &Sink) -> Result<()> {
+        self.labelled(|backend| {
+            let precision = self.precision();
+            let (transposed, x) = (backend.cast(gradient, precision)?.t()?, backend.cast(x, precision)?);
+            let gemm = Gemm { accumulate: sink.accumulate, ..Gemm::new(&transposed, &x, &sink.tensor) };
+            self.gemm(gemm, [false, false, true], Backward)
         })
     }
 }

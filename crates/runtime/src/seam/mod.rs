@@ -13,7 +13,6 @@ mod ladder;
 mod linear;
 
 pub(crate) use ladder::Ladder;
-pub use linear::LinearGradients;
 
 use candle_core::Tensor;
 use sconce_kernels::Backend;

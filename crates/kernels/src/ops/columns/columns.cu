@@ -6,9 +6,10 @@
 constexpr int WARPS = 8, ROWS_PER_BLOCK = 64, ROWS_IN_FLIGHT = 4;
 
 // A block takes 32 * LANES columns of ROWS_PER_BLOCK rows, and leaves one row of `partials`. With GELU, what is summed
-// is `first * gelu'(second)`, which is also written to `third`.
+// is `first * gelu'(second)`, which is also written to `third`, and `gelu(second)` is written to `fourth`.
 template <bool GELU>
-INLINE void sum_columns(const Buffer& first, const Buffer& second, const Buffer& third, const Buffer& partials, i64 rows, i64 width) {
+INLINE void sum_columns(const Buffer& first, const Buffer& second, const Buffer& third, const Buffer& fourth,
+                        const Buffer& partials, i64 rows, i64 width) {
     __shared__ float warp_sums[WARPS][32 * LANES];
     u32 tiles = (width + 32 * LANES - 1) / (32 * LANES), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     i64 group = blockIdx.x / tiles, tile_start = (i64)(blockIdx.x % tiles) * 32 * LANES, column = tile_start + lane * LANES;
@@ -25,10 +26,11 @@ INLINE void sum_columns(const Buffer& first, const Buffer& second, const Buffer&
         UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; r++) {
             if (first_row + r >= rows) break;
             UNROLL for (int i = 0; i < LANES; i++) {
-                if (GELU) values[r][i] *= gelu_slope(inputs[r][i]);
+                if (GELU) values[r][i] *= gelu_slope(inputs[r][i]), inputs[r][i] = gelu_value(inputs[r][i]);
                 sums[i] += values[r][i];
             }
             if (GELU) store(third, REST, (first_row + r) * width + column, values[r]);
+            if (GELU) store(fourth, FIRST, (first_row + r) * width + column, inputs[r]);
         }
     }
     UNROLL for (int i = 0; i < LANES; i++) warp_sums[warp][lane * LANES + i] = sums[i];
@@ -39,10 +41,10 @@ INLINE void sum_columns(const Buffer& first, const Buffer& second, const Buffer&
     ((float*)partials.data)[group * width + tile_start + threadIdx.x] = total;
 }
 
-KERNEL void column_sums(Buffer x, Buffer, Buffer, Buffer partials, i64 rows, i64 width) {
-    sum_columns<false>(x, x, x, partials, rows, width);
+KERNEL void column_sums(Buffer x, Buffer, Buffer, Buffer, Buffer partials, i64 rows, i64 width) {
+    sum_columns<false>(x, x, x, x, partials, rows, width);
 }
 
-KERNEL void gelu_backward(Buffer gradient, Buffer x, Buffer x_gradient, Buffer partials, i64 rows, i64 width) {
-    sum_columns<true>(gradient, x, x_gradient, partials, rows, width);
+KERNEL void gelu_backward(Buffer gradient, Buffer x, Buffer x_gradient, Buffer y, Buffer partials, i64 rows, i64 width) {
+    sum_columns<true>(gradient, x, x_gradient, y, partials, rows, width);
 }

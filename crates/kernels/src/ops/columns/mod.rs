@@ -48,9 +48,13 @@ impl Backend {
                 );
                 self.finish_on_cpu(&partials, width, &[Some(sink)])
             }
-            Engine::Gpu(gpu) => {
-                self.sum_columns_on_gpu(gpu, "column_sums", [x, Buffer::ABSENT, Buffer::ABSENT], width, sink)
-            }
+            Engine::Gpu(gpu) => self.sum_columns_on_gpu(
+                gpu,
+                "column_sums",
+                [x, Buffer::ABSENT, Buffer::ABSENT, Buffer::ABSENT],
+                width,
+                sink,
+            ),
         }
     }
 
@@ -59,11 +63,11 @@ impl Backend {
         &self,
         gpu: &Gpu,
         kernel: &'static str,
-        operands: [Buffer; 3],
+        operands: [Buffer; 4],
         width: usize,
         sink: &Sink,
     ) -> Result<()> {
-        let [first, second, third] = operands;
+        let [first, second, third, fourth] = operands;
         let (rows, lanes) = (first.len / width.max(1), lanes(8, width, &operands));
         let groups = rows.div_ceil(ROWS_PER_BLOCK);
         let partials = self.output((groups, width), Precision::F32)?;
@@ -72,7 +76,7 @@ impl Backend {
             .element("REST", if second.is_present() { second.element } else { first.element })
             .constant("LANES", lanes)
             .grid(groups * width.div_ceil(32 * lanes), 256);
-        gpu.launch(&launch, &[&first, &second, &third, &Buffer::of(&partials)?, &rows, &width])?;
+        gpu.launch(&launch, &[&first, &second, &third, &fourth, &Buffer::of(&partials)?, &rows, &width])?;
         self.finish_on_gpu(gpu, &partials, width, &[Some(sink)])
     }
 

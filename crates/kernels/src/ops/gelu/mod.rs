@@ -54,14 +54,20 @@ impl Backend {
     }
 
     /// The gradient of the matrix `x`, in its type. Its column sums, the gradient of a bias in `x`, go to `bias`.
-    pub fn gelu_backward(&self, gradient: &Tensor, x: &Tensor, bias: &Sink) -> Result<Tensor> {
+    /// It also returns `gelu(x)` again, in `gradient`'s type, so that the forward pass need not keep it.
+    pub fn gelu_backward(&self, gradient: &Tensor, x: &Tensor, bias: &Sink) -> Result<(Tensor, Tensor)> {
         let (rows, width) = x.dims2()?;
         let output = self.output((rows, width), Precision::of(x)?)?;
-        let operands =
-            [self.optional(Some(gradient), rows * width)?, self.buffer(x, rows * width)?, Buffer::of(&output)?];
+        let again = self.output((rows, width), Precision::of(gradient)?)?;
+        let operands = [
+            self.optional(Some(gradient), rows * width)?,
+            self.buffer(x, rows * width)?,
+            Buffer::of(&output)?,
+            Buffer::of(&again)?,
+        ];
         match &self.engine {
             Engine::Cpu(simd) => {
-                let [gradient, x, x_gradient] = operands;
+                let [gradient, x, x_gradient, y] = operands;
                 let partials = simd.map_rows(
                     rows,
                     width,
@@ -71,12 +77,14 @@ impl Backend {
                         for row in rows {
                             gradient.read(row * width, &mut values);
                             x.read(row * width, &mut inputs);
-                            for (value, input) in values.iter_mut().zip(&inputs) {
+                            for (value, input) in values.iter_mut().zip(&mut inputs) {
                                 let (distribution, density) = normal_terms(*input);
-                                *value *= distribution + input * density;
+                                *value *= distribution + *input * density;
+                                *input *= distribution;
                             }
                             add_to(&mut sums, &values);
                             x_gradient.write(row * width, &values);
+                            y.write(row * width, &inputs);
                         }
                         sums
                     },
@@ -85,6 +93,6 @@ impl Backend {
             }
             Engine::Gpu(gpu) => self.sum_columns_on_gpu(gpu, "gelu_backward", operands, width, bias)?,
         }
-        Ok(output)
+        Ok((output, again))
     }
 }

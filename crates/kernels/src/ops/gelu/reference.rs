@@ -17,7 +17,9 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     trial.expect("gelu", &trial.backend.gelu(&x, precision)?, &expected)?;
 
     let bias = fresh_sink(trial)?;
+    let (x_gradient, again) = trial.backend.gelu_backward(&gradient, &x, &bias)?;
+    trial.expect("recomputed gelu", &again, &expected)?;
     let expected: Vec<f64> = inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * slope(*x)).collect();
-    trial.expect("gradient", &trial.backend.gelu_backward(&gradient, &x, &bias)?, &expected)?;
+    trial.expect("gradient", &x_gradient, &expected)?;
     trial.expect("bias gradient", &bias.tensor, &column_sums(&expected, trial.width))
 }
