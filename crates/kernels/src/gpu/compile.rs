@@ -9,9 +9,11 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result};
 
-const HEADERS: [(&CStr, &str); 2] = [
+const HEADERS: [(&CStr, &str); 4] = [
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
+    (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
+    (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
 ];
 
 /// Machine code for `capability`, or PTX for the driver to finish if the GPU is newer than NVRTC.

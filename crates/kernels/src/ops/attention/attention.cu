@@ -8,12 +8,9 @@
 // variant: ELEMENT=F16 HEAD=32 WARPS=7
 // variant: ELEMENT=BF16 HEAD=128 WARPS=8
 // variant: ELEMENT=F16 HEAD=8 WARPS=2
-#include "common.cuh"
+#include "tiles.cuh"
 
-constexpr int TILE = 16, CHUNK = 64, GROUPS = HEAD / 8, THREADS = 32 * WARPS;
-// An odd number of 16-byte groups in a row keeps `ldmatrix` free of bank conflicts.
-constexpr int PITCH = (GROUPS | 1) * 8;
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr int THREADS = 32 * WARPS;
 
 constexpr int blocks_with(int registers) { return 65536 / (THREADS * registers) > 1 ? 65536 / (THREADS * registers) : 1; }
 
@@ -23,13 +20,6 @@ struct Stage {
 };
 
 extern __shared__ __align__(16) Stage stages[];
-
-// 16 rows as the left operand of `mma`: for each group of 8 columns, two values of row `lane / 4` and of the row 8 below.
-typedef u32 Rows[GROUPS][2];
-// The same rows as f32 accumulators.
-typedef float Sums[GROUPS][4];
-// 16 by 16 scores, as two groups.
-typedef float Scores[2][4];
 
 template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
 
@@ -47,73 +37,6 @@ struct Place {
     // This head's first row in a buffer whose rows have `parts` groups of all heads.
     INLINE u16* matrix(const Buffer& buffer, int parts, int part) const { return (u16*)buffer.data + (row_offset * parts + part) * width + column; }
 };
-
-INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-INLINE void copy_async(void* target, const void* source, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(valid ? 16 : 0));
-}
-
-INLINE float fast_exp2(float x) {
-    float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
-#define MMA(SHAPE, TYPE, OPERANDS, ...)                                                                              \
-    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, " OPERANDS ", {%0,%1,%2,%3};" \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                             \
-        : __VA_ARGS__)
-
-INLINE void mma16(float (&c)[4], const u32 (&low)[2], const u32 (&high)[2], u32 b0, u32 b1) {
-    if (ELEMENT == BF16) MMA("m16n8k16", "bf16", "{%4,%5,%6,%7}, {%8,%9}", "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]), "r"(b0), "r"(b1));
-    else MMA("m16n8k16", "f16", "{%4,%5,%6,%7}, {%8,%9}", "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]), "r"(b0), "r"(b1));
-}
-
-INLINE void mma8(float (&c)[4], const u32 (&a)[2], u32 b) {
-    if (ELEMENT == BF16) MMA("m16n8k8", "bf16", "{%4,%5}, {%6}", "r"(a[0]), "r"(a[1]), "r"(b));
-    else MMA("m16n8k8", "f16", "{%4,%5}, {%6}", "r"(a[0]), "r"(a[1]), "r"(b));
-}
-
-#define LOAD_MATRICES_4(FORM, b, pointer)                                                \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                        \
-                 : "r"(shared_address(pointer)))
-#define LOAD_MATRICES_2(FORM, b, pointer) \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2" FORM ".shared.b16 {%0,%1}, [%2];" : "=r"(b[0]), "=r"(b[1]) : "r"(shared_address(pointer)))
-
-// scores = own tileᵀ
-INLINE void multiply_transposed(Scores& scores, const Rows& own, const u16 (*tile)[PITCH]) {
-    int lane = threadIdx.x % 32;
-    u32 b[4];
-    UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = 0;
-    UNROLL for (int group = 0; group + 1 < GROUPS; group += 2) {
-        LOAD_MATRICES_4("", b, &tile[lane % 16][8 * (group + lane / 16)]);
-        mma16(scores[0], own[group], own[group + 1], b[0], b[2]);
-        mma16(scores[1], own[group], own[group + 1], b[1], b[3]);
-    }
-    if (GROUPS % 2) {
-        LOAD_MATRICES_2("", b, &tile[lane % 16][HEAD - 8]);
-        mma8(scores[0], own[GROUPS - 1], b[0]);
-        mma8(scores[1], own[GROUPS - 1], b[1]);
-    }
-}
-
-// sums += weights tile
-INLINE void accumulate(Sums& sums, const Scores& weights, const u16 (*tile)[PITCH]) {
-    int lane = threadIdx.x % 32;
-    u32 a[2][2], b[4];
-    UNROLL for (int i = 0; i < 4; i++) a[i / 2][i % 2] = pack(ELEMENT, weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
-    UNROLL for (int group = 0; group + 1 < GROUPS; group += 2) {
-        LOAD_MATRICES_4(".trans", b, &tile[lane % 16][8 * (group + lane / 16)]);
-        mma16(sums[group], a[0], a[1], b[0], b[1]);
-        mma16(sums[group + 1], a[0], a[1], b[2], b[3]);
-    }
-    if (GROUPS % 2) {
-        LOAD_MATRICES_2(".trans", b, &tile[lane % 16][HEAD - 8]);
-        mma16(sums[GROUPS - 1], a[0], a[1], b[0], b[1]);
-    }
-}
 
 // Rows past the end repeat the last one. What is computed from them is never stored.
 INLINE void load_rows(Rows& rows, const u16* matrix, i64 pitch, const Place& place) {
@@ -178,17 +101,6 @@ struct Stream {
 INLINE void mask_past_the_end(Scores& scores, int first_token, const Place& place) {
     UNROLL for (int i = 0; i < 8; i++)
         if (first_token + i / 4 * 8 + place.lane % 4 * 2 + i % 2 >= place.tokens) scores[i / 4][i % 4] = -INFINITY;
-}
-
-// Four neighbouring lanes share a row.
-INLINE float row_sum(float value) {
-    value += __shfl_xor_sync(~0u, value, 1);
-    return value + __shfl_xor_sync(~0u, value, 2);
-}
-
-INLINE float row_max(float value) {
-    value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
-    return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
 }
 
 KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))

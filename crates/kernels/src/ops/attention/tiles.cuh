@@ -1,0 +1,59 @@
+// What a warp does with 16 rows of a head that is `HEAD` wide. Every attention kernel is built from these.
+#pragma once
+#include "mma.cuh"
+
+constexpr int TILE = 16, CHUNK = 64, GROUPS = HEAD / 8;
+// An odd number of 16-byte groups in a row keeps `ldmatrix` free of bank conflicts.
+constexpr int PITCH = (GROUPS | 1) * 8;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// 16 rows as the left operand of `mma`: for each group of 8 columns, two values of row `lane / 4` and of the row 8 below.
+typedef u32 Rows[GROUPS][2];
+// The same rows as f32 accumulators.
+typedef float Sums[GROUPS][4];
+// 16 by 16 scores, as two groups.
+typedef float Scores[2][4];
+
+// scores = own tileᵀ
+INLINE void multiply_transposed(Scores& scores, const Rows& own, const u16 (*tile)[PITCH]) {
+    int lane = threadIdx.x % 32;
+    u32 b[4];
+    UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = 0;
+    UNROLL for (int group = 0; group + 1 < GROUPS; group += 2) {
+        LOAD_MATRICES_4("", b, &tile[lane % 16][8 * (group + lane / 16)]);
+        mma16(scores[0], own[group], own[group + 1], b[0], b[2]);
+        mma16(scores[1], own[group], own[group + 1], b[1], b[3]);
+    }
+    if (GROUPS % 2) {
+        LOAD_MATRICES_2("", b, &tile[lane % 16][HEAD - 8]);
+        mma8(scores[0], own[GROUPS - 1], b[0]);
+        mma8(scores[1], own[GROUPS - 1], b[1]);
+    }
+}
+
+// sums += weights tile
+INLINE void accumulate(Sums& sums, const Scores& weights, const u16 (*tile)[PITCH]) {
+    int lane = threadIdx.x % 32;
+    u32 a[2][2], b[4];
+    UNROLL for (int i = 0; i < 4; i++) a[i / 2][i % 2] = pack(ELEMENT, weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int group = 0; group + 1 < GROUPS; group += 2) {
+        LOAD_MATRICES_4(".trans", b, &tile[lane % 16][8 * (group + lane / 16)]);
+        mma16(sums[group], a[0], a[1], b[0], b[1]);
+        mma16(sums[group + 1], a[0], a[1], b[2], b[3]);
+    }
+    if (GROUPS % 2) {
+        LOAD_MATRICES_2(".trans", b, &tile[lane % 16][HEAD - 8]);
+        mma16(sums[GROUPS - 1], a[0], a[1], b[0], b[1]);
+    }
+}
+
+// Four neighbouring lanes share a row.
+INLINE float row_sum(float value) {
+    value += __shfl_xor_sync(~0u, value, 1);
+    return value + __shfl_xor_sync(~0u, value, 2);
+}
+
+INLINE float row_max(float value) {
+    value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
+    return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
+}
