@@ -111,6 +111,16 @@ impl Backend {
         }
     }
 
+    /// Overwrites `target` with a tensor on the host. It goes in pieces, so the device needs no room for a second copy.
+    pub fn overwrite_from_host(&self, source: &Tensor, target: &Tensor) -> Result<()> {
+        const PIECE: usize = 1 << 24;
+        let len = self.buffer(target, source.elem_count())?.len;
+        (0..len).step_by(PIECE).try_for_each(|start| {
+            let piece = |tensor: &Tensor| tensor.flatten_all()?.narrow(0, start, PIECE.min(len - start));
+            self.copy(&piece(source)?.force_contiguous()?.to_device(&self.device)?, &piece(target)?)
+        })
+    }
+
     /// The memory of a contiguous tensor that must have `len` elements.
     pub(crate) fn buffer<'a>(&self, tensor: &'a Tensor, len: usize) -> Result<Buffer<'a>> {
         self.check_device(tensor)?;

@@ -32,6 +32,7 @@ labelled_kernels! {
     fn upload(values: Vec<f32>, shape: impl Into<Shape>, precision: Precision) -> Tensor;
     fn download(tensor: &Tensor) -> Vec<f32>;
     fn to_host(tensor: &Tensor) -> Tensor;
+    fn overwrite_from_host(source: &Tensor, target: &Tensor) -> ();
     fn cast(x: &Tensor, precision: Precision) -> Tensor;
     fn copy(source: &Tensor, target: &Tensor) -> ();
     fn summary(x: &Tensor) -> Summary;

@@ -132,7 +132,8 @@ impl RuntimeOptions {
         crate::start_up::open(self)
     }
 
-    pub(crate) fn notify(&self, message: impl fmt::Display) {
+    /// Passes a sentence to the handler given to [`Self::on_notice`].
+    pub fn notify(&self, message: impl fmt::Display) {
         if let Some(handler) = &self.on_notice {
             handler(&message.to_string());
         }

@@ -168,6 +168,12 @@ impl Runtime {
         Site { runtime: self.clone(), state: state.clone() }
     }
 
+    /// A label for work that belongs to no module, so that no pin matches it and no report lists it.
+    #[doc(hidden)]
+    pub fn unlisted_site(&self, label: &str) -> Site {
+        Site { runtime: self.clone(), state: Arc::new(SiteState::new(label, Pin::None)) }
+    }
+
     /// Notes a fallback. It is announced with others like it when the guarded pass ends, or at once outside one.
     pub(crate) fn record(&self, fallback: Fallback) -> Result<()> {
         self.0.log.record(&self.0.options, fallback)?;

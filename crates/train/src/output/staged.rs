@@ -35,6 +35,16 @@ impl StagedFile {
         Ok(Self { file: BufWriter::new(file), destination })
     }
 
+    /// Writes a whole small file at once.
+    pub fn replace(
+        destination: &Path,
+        write: impl FnOnce(&mut BufWriter<NamedTempFile>) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut file = Self::create(destination)?;
+        file.write(write)?;
+        file.publish()
+    }
+
     /// Runs `write`, and names the destination if it fails.
     pub fn write(&mut self, write: impl FnOnce(&mut BufWriter<NamedTempFile>) -> io::Result<()>) -> Result<()> {
         write(&mut self.file).map_err(|cause| Error::writing(&self.destination, cause))

@@ -1,0 +1,231 @@
+//! The sizes and settings of a model, without its weights. Checkpoints store these types, so their fields only grow.
+
+use std::collections::BTreeMap;
+
+use sconce_runtime::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// No real model comes near these, and they keep every size computation far from overflow.
+const MAX_WIDTH: usize = 1 << 16;
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_SIDE: usize = 1 << 13;
+
+/// A stack of pre-norm transformer blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stack {
+    /// The width of the residual stream.
+    pub width: usize,
+    /// Blocks.
+    pub layers: usize,
+    /// Attention heads.
+    pub heads: usize,
+    /// The width inside the MLP.
+    pub mlp: usize,
+    /// The layer norms' epsilon.
+    pub epsilon: f64,
+}
+
+impl Stack {
+    /// One of the sizes `S`, `B`, `L` and `XL`, to use or to change.
+    pub fn preset(name: &str) -> Result<Self> {
+        let presets: BTreeMap<String, Self> =
+            serde_json::from_str(include_str!("../../presets/vit-sizes.json")).map_err(Error::failed)?;
+        presets
+            .get(&name.to_uppercase())
+            .copied()
+            .ok_or_else(|| Error::input(format!("unknown size `{name}`: use S, B, L or XL")))
+    }
+
+    fn check(&self, part: &str) -> Result<()> {
+        let Self { width, layers, heads, mlp, epsilon } = *self;
+        require([width, mlp].iter().all(|size| (1..=MAX_WIDTH).contains(size)), || {
+            format!("the {part}'s widths {width} and {mlp} must be 1 to {MAX_WIDTH}")
+        })?;
+        require(layers <= MAX_LAYERS, || format!("the {part} cannot have {layers} layers"))?;
+        require(width.is_multiple_of(heads), || {
+            format!("the {part}'s width {width} does not divide into {heads} heads")
+        })?;
+        require(width.is_multiple_of(4), || {
+            format!("the {part}'s width {width} must be a multiple of 4, for its position table")
+        })?;
+        require(epsilon > 0.0 && epsilon < 1.0, || {
+            format!("the {part}'s layer norm epsilon {epsilon} must be between 0 and 1")
+        })
+    }
+}
+
+/// Whose encoder it is. That decides its extra tensors, their names, and how positions are resized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Family {
+    /// ViT-MAE.
+    Mae,
+    /// DINOv2.
+    Dinov2,
+    /// DINOv2 with register tokens.
+    Dinov2WithRegisters,
+}
+
+/// An image encoder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EncoderConfig {
+    /// Whose encoder it is.
+    pub family: Family,
+    /// Its blocks.
+    pub stack: Stack,
+    /// The side of a patch.
+    pub patch: usize,
+    /// The side of the images that its position table was made for.
+    pub size: usize,
+    /// Register tokens.
+    pub registers: usize,
+    /// Taken off each channel of an input, on a scale of 0 to 1.
+    pub mean: [f32; 3],
+    /// Then divides each channel.
+    pub std: [f32; 3],
+}
+
+impl EncoderConfig {
+    /// A ViT-MAE encoder with patches of 16, images of 224 and ImageNet's statistics.
+    pub fn mae(stack: Stack) -> Self {
+        Self {
+            family: Family::Mae,
+            stack,
+            patch: 16,
+            size: 224,
+            registers: 0,
+            mean: [0.485, 0.456, 0.406],
+            std: [0.229, 0.224, 0.225],
+        }
+    }
+}
+
+/// What the decoder is for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Task {
+    /// Predicts the patches that the encoder did not see, with a squared loss.
+    #[non_exhaustive]
+    Mae {
+        /// The share of patches that is hidden.
+        mask_ratio: f64,
+        /// Whether each target patch is standardised.
+        normalised_targets: bool,
+        /// Pillow's number for the filter that evaluation resizes with.
+        resample: u32,
+    },
+    /// Rebuilds the whole image from a frozen encoder's patch features, with an L1 loss.
+    #[non_exhaustive]
+    Rae {
+        /// The side that images are resized to for the encoder.
+        encoder_input: usize,
+        /// The side of the patch that the decoder draws for each feature.
+        patch: usize,
+        /// Training adds noise to the features, with a deviation drawn from 0 to this for each image.
+        noise: f64,
+        /// Whether the encoder's last norm keeps its gain and offset.
+        encoder_affine: bool,
+    },
+}
+
+/// An encoder, a decoder and their task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Architecture {
+    /// The encoder.
+    pub encoder: EncoderConfig,
+    /// The decoder's blocks.
+    pub decoder: Stack,
+    /// What the decoder is for.
+    pub task: Task,
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::input(otherwise())) }
+}
+
+impl Architecture {
+    /// ViT-MAE with the paper's mask ratio and plain pixel targets.
+    pub fn mae(encoder: EncoderConfig, decoder: Stack) -> Self {
+        Self { encoder, decoder, task: Task::Mae { mask_ratio: 0.75, normalised_targets: false, resample: 2 } }
+    }
+
+    /// An RAE decoder with the paper's settings: 16 by 16 patches of 16 pixels, and noise up to 0.8.
+    pub fn rae(encoder: EncoderConfig, decoder: Stack) -> Self {
+        let task =
+            Task::Rae { encoder_input: encoder.patch.saturating_mul(16), patch: 16, noise: 0.8, encoder_affine: false };
+        Self { encoder, decoder, task }
+    }
+
+    /// The side of the images that the model reconstructs.
+    pub fn image_size(&self) -> usize {
+        self.grid() * self.decoder_patch()
+    }
+
+    /// The patches in an image.
+    pub fn patches(&self) -> usize {
+        self.grid() * self.grid()
+    }
+
+    pub(crate) fn encoder_input(&self) -> usize {
+        match self.task {
+            Task::Mae { .. } => self.encoder.size,
+            Task::Rae { encoder_input, .. } => encoder_input,
+        }
+    }
+
+    pub(crate) fn decoder_patch(&self) -> usize {
+        match self.task {
+            Task::Mae { .. } => self.encoder.patch,
+            Task::Rae { patch, .. } => patch,
+        }
+    }
+
+    pub(crate) fn grid(&self) -> usize {
+        self.encoder_input() / self.encoder.patch.max(1)
+    }
+
+    /// The patches that the encoder sees, rounded as transformers does.
+    pub fn visible_patches(&self) -> usize {
+        match self.task {
+            Task::Mae { mask_ratio, .. } => (self.patches() as f64 * (1.0 - mask_ratio)) as usize,
+            Task::Rae { .. } => self.patches(),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let (EncoderConfig { patch, size, registers, mean, std, .. }, input) =
+            (self.encoder.clone(), self.encoder_input());
+        self.encoder.stack.check("encoder")?;
+        self.decoder.check("decoder")?;
+        let sides = [patch, size, input, self.decoder_patch()];
+        require(sides.iter().all(|side| (1..=MAX_SIDE).contains(side)) && self.image_size() <= MAX_SIDE, || {
+            format!("image and patch sizes must be 1 to {MAX_SIDE} pixels, not {sides:?}")
+        })?;
+        require(input.is_multiple_of(patch) && size >= patch, || {
+            format!("the encoder's input of {input} pixels does not divide into patches of {patch}")
+        })?;
+        require(registers <= MAX_LAYERS, || format!("an encoder cannot have {registers} registers"))?;
+        require(mean.iter().all(|mean| mean.is_finite()) && std.iter().all(|std| std.is_normal()), || {
+            format!("the image mean {mean:?} or deviation {std:?} is unusable")
+        })?;
+        match self.task {
+            Task::Mae { mask_ratio, .. } => {
+                require(self.encoder.family == Family::Mae, || "masked reconstruction needs a ViT-MAE encoder".into())?;
+                require((1..self.patches()).contains(&self.visible_patches()), || {
+                    format!(
+                        "a mask ratio of {mask_ratio} must hide some of the {} patches and leave some",
+                        self.patches()
+                    )
+                })
+            }
+            Task::Rae { noise, .. } => {
+                require(noise.is_finite() && noise >= 0.0, || format!("the latent noise {noise} must be 0 or more"))
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! An encoder, a decoder and their weights on a runtime.
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use sconce_runtime::ops::{Distance, PatchLoss, Patchify, Site};
+use sconce_runtime::stream::Footprint;
+use sconce_runtime::{Error, Precision, Result, Runtime};
+
+use super::decoder::{Decoder, DecoderSaved};
+use super::encoder::{Encoder, EncoderSaved};
+use super::input::{Input, Noise};
+use super::layers::pick;
+use super::parameters::{Gradients, Layout, Spec, Weights};
+use super::transformer::Keep;
+use super::{Architecture, Stack, Task};
+
+/// Which parameters get gradients. Position tables never do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trainable {
+    /// None: the model is for inference.
+    Nothing,
+    /// The decoder's, on a frozen encoder.
+    Decoder,
+    /// The encoder's too. ViT-MAE only.
+    Everything,
+}
+
+/// The layers of a model, before they have weights.
+pub(super) struct Network {
+    architecture: Architecture,
+    trainable: Trainable,
+    encoder: Encoder,
+    decoder: Decoder,
+}
+
+impl Network {
+    pub(super) fn new(runtime: &Runtime, architecture: &Architecture, trainable: Trainable) -> Result<(Self, Layout)> {
+        architecture.check()?;
+        if trainable == Trainable::Everything && matches!(architecture.task, Task::Rae { .. }) {
+            return Err(Error::input("an RAE decoder trains on a frozen encoder only"));
+        }
+        let mut layout = Layout::default();
+        layout.trainable = trainable == Trainable::Everything;
+        let encoder = Encoder::new(runtime, &mut layout, architecture);
+        layout.trainable = trainable != Trainable::Nothing;
+        let decoder = Decoder::new(runtime, &mut layout, architecture);
+        Ok((Self { architecture: architecture.clone(), trainable, encoder, decoder }, layout))
+    }
+}
+
+/// A ViT-MAE or an RAE on a runtime, made by a [`Blueprint`](super::Blueprint). Clones share their weights.
+#[derive(Clone)]
+pub struct Autoencoder {
+    network: Arc<Network>,
+    weights: Weights,
+    encoder_positions: Tensor,
+}
+
+/// What a forward pass made.
+pub struct Prediction {
+    /// f32 `[batch * patches, patch * patch * 3]`, on the scale of the encoder's mean and deviation.
+    pub patches: Tensor,
+    /// The images in the same form.
+    pub target: Tensor,
+}
+
+/// What a forward pass kept for [`Autoencoder::backward`].
+pub struct Tape {
+    encoder: Option<EncoderSaved>,
+    decoder: DecoderSaved,
+}
+
+impl Autoencoder {
+    pub(super) fn new(network: Network, layout: Layout, values: impl FnMut(&Spec) -> Result<Tensor>) -> Result<Self> {
+        let weights = Weights::new(network.decoder.head.site().runtime().unlisted_site("weights"), layout, values)?;
+        Ok(Self {
+            encoder_positions: network.encoder.resized_positions(&weights)?,
+            network: Arc::new(network),
+            weights,
+        })
+    }
+
+    /// The runtime that it computes on.
+    pub fn runtime(&self) -> &Runtime {
+        self.head().runtime()
+    }
+
+    /// Its sizes and settings.
+    pub fn architecture(&self) -> &Architecture {
+        &self.network.architecture
+    }
+
+    /// The side of the images that it takes and gives.
+    pub fn image_size(&self) -> usize {
+        self.architecture().image_size()
+    }
+
+    /// The encoder's f32 features of RGB images as `[batch, patches, width]`, without class and register tokens.
+    /// ViT-MAE gives those of the visible patches, in the order of their noise.
+    pub fn encode(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
+        let input = self.prepare(self.upload(pixels)?, noise, false)?;
+        let features = self.runtime().guard().run(|| {
+            let features = self.patch_features(&input)?;
+            self.runtime().require_finite("the encoder's output", &features).map(|()| features)
+        })?;
+        Ok(features.reshape((input.batch, (), self.architecture().encoder.stack.width))?)
+    }
+
+    fn patch_features(&self, input: &Input) -> Result<Tensor> {
+        let (features, _) = self.network.encoder.forward(
+            &self.weights,
+            &self.encoder_positions,
+            input,
+            Precision::F32,
+            Keep::Nothing,
+        )?;
+        pick(self.network.decoder.embedding.projection.site(), &features, &input.encoder_patches, Precision::F32)
+    }
+
+    pub(super) fn head(&self) -> &Site {
+        self.network.decoder.head.site()
+    }
+}
+
+/// What `sconce-train` builds on. None of it is guarded by itself.
+#[doc(hidden)]
+impl Autoencoder {
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// The same model with other values for its trained parameters.
+    pub fn with_trained(&self, values: Tensor) -> Result<Self> {
+        Ok(Self { weights: self.weights.with_trained(values)?, ..self.clone() })
+    }
+
+    /// Packed RGB pixels on the device, as `[batch, side, side, 3]`.
+    pub fn upload(&self, pixels: &[u8]) -> Result<Tensor> {
+        let side = self.image_size();
+        if pixels.is_empty() || !pixels.len().is_multiple_of(3 * side * side) {
+            return Err(Error::input(format!("{} bytes are not RGB images of {side} by {side} pixels", pixels.len())));
+        }
+        Ok(Tensor::from_slice(pixels, (pixels.len() / (3 * side * side), side, side, 3), self.runtime().device())?)
+    }
+
+    /// Draws the masks or the noise for `images` from [`Self::upload`].
+    pub fn prepare(&self, images: Tensor, noise: &[Noise], training: bool) -> Result<Input> {
+        Input::new(self.architecture(), images, noise, training)
+    }
+
+    pub fn forward(&self, input: &Input, keep: Keep) -> Result<(Prediction, Tape)> {
+        let Network { architecture, trainable, encoder, decoder } = &*self.network;
+        let embed = decoder.embedding.projection.site();
+        let (latents, encoder_saved) = match (&architecture.task, &input.latent_noise) {
+            (Task::Mae { .. }, _) => {
+                let keep = if *trainable == Trainable::Everything { keep } else { Keep::Nothing };
+                let (latents, saved) =
+                    encoder.forward(&self.weights, &self.encoder_positions, input, embed.precision(), keep)?;
+                (latents, (keep != Keep::Nothing).then_some(saved))
+            }
+            (_, Some((deviations, seeds))) => {
+                (embed.add_noise(&self.patch_features(input)?, deviations, seeds, embed.precision())?, None)
+            }
+            (_, None) => (embed.cast(&self.patch_features(input)?, embed.precision())?, None),
+        };
+        let (patches, decoder_saved) = decoder.forward(&self.weights, latents, input, keep)?;
+        let (size, patch, config) = (architecture.image_size(), architecture.decoder_patch(), &architecture.encoder);
+        let settings =
+            Patchify { size, patch, mean: config.mean, std: config.std, channels_first: false, output: Precision::F32 };
+        let target = self.head().patchify(&input.images, settings)?;
+        Ok((Prediction { patches, target }, Tape { encoder: encoder_saved, decoder: decoder_saved }))
+    }
+
+    /// The task's own loss for each patch: an image's loss is the mean over its patches. With `scale`, also the
+    /// gradient of `scale` times the sum of the images' losses.
+    pub(super) fn loss(
+        &self,
+        input: &Input,
+        prediction: &Prediction,
+        scale: Option<f64>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let architecture = self.architecture();
+        let (distance, standardise, channel_scales) = match architecture.task {
+            Task::Mae { normalised_targets, .. } => (Distance::Squared, normalised_targets, [1.0; 3]),
+            // RAE takes its loss on the scale of 0 to 1.
+            Task::Rae { .. } => (Distance::Absolute, false, architecture.encoder.std),
+        };
+        self.head().patch_loss(PatchLoss {
+            prediction: &prediction.patches,
+            target: &prediction.target,
+            standardise,
+            distance,
+            channel_scales,
+            row_weights: input.loss_weights.as_ref(),
+            gradient: scale.map(|scale| ((scale / architecture.patches() as f64) as f32, self.head().precision())),
+        })
+    }
+
+    /// Each patch's loss, and the gradient of `scale` times the sum of the images' losses.
+    pub fn loss_and_gradient(&self, input: &Input, prediction: &Prediction, scale: f64) -> Result<(Tensor, Tensor)> {
+        let (losses, gradient) = self.loss(input, prediction, Some(scale))?;
+        Ok((losses, gradient.ok_or_else(|| Error::failed("the loss gave no gradient"))?))
+    }
+
+    /// Each image's loss from those of its patches. It waits for the device.
+    pub(super) fn image_losses(&self, patch_losses: &Tensor) -> Result<Vec<f64>> {
+        let (losses, patches) = (self.head().download(patch_losses)?, self.architecture().patches());
+        Ok(losses
+            .chunks(patches)
+            .map(|image| image.iter().copied().map(f64::from).sum::<f64>() / patches as f64)
+            .collect())
+    }
+
+    /// Writes or adds to `gradients`, from the `gradient` of the predicted patches.
+    pub fn backward(&self, input: &Input, tape: Tape, gradient: &Tensor, gradients: &mut Gradients) -> Result<()> {
+        let Network { encoder, decoder, .. } = &*self.network;
+        let slope = decoder.backward(&self.weights, gradients, gradient, input, tape.decoder)?;
+        let Some(saved) = tape.encoder else { return Ok(()) };
+        let embed = &decoder.embedding.projection;
+        encoder.backward(
+            &self.weights,
+            gradients,
+            &embed.input_gradient(&self.weights, &slope, embed.precision())?,
+            input,
+            saved,
+        )
+    }
+
+    /// What one image costs on the device, with room for a pin or eager attention in one module at a time.
+    pub fn footprint(&self, keep: Keep) -> Footprint {
+        let (architecture, bytes) = (self.architecture(), self.runtime().precision().dtype().size_in_bytes());
+        let cost = |stack: Stack, tokens: usize, keep: Keep| {
+            let Stack { width, layers, mlp, heads, .. } = stack;
+            let kept = match keep {
+                Keep::Nothing => 0,
+                Keep::Inputs => (4 + bytes) * width,
+                Keep::Activations => 8 * width + bytes * (6 * width + mlp) + 4 * heads + 16,
+            };
+            let working = 4 * (12 * width + if keep == Keep::Nothing { 2 } else { 4 } * mlp);
+            (tokens * layers * kept, tokens * working, tokens * (3 * width).max(mlp))
+        };
+        let encoder_keeps = if self.network.trainable == Trainable::Everything { keep } else { Keep::Nothing };
+        let encoder = cost(
+            architecture.encoder.stack,
+            1 + architecture.encoder.registers + architecture.visible_patches(),
+            encoder_keeps,
+        );
+        let decoder = cost(architecture.decoder, 1 + architecture.patches(), keep);
+        let values = 3 * architecture.image_size().max(architecture.encoder_input()).pow(2);
+        let total = encoder.0 + decoder.0 + encoder.1.max(decoder.1) + 20 * values;
+        Footprint::new(total as u64, encoder.2.max(decoder.2).max(values) as u64)
+    }
+}

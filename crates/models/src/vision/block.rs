@@ -1,0 +1,108 @@
+//! The pre-norm ViT block that every encoder and decoder is made of.
+
+use candle_core::Tensor;
+use sconce_runtime::Result;
+use sconce_runtime::ops::{AttentionSaved, NormSaved, Site};
+
+use super::Stack;
+use super::layers::{Linear, Norm, Scheme, Stream, StreamGradient};
+use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+
+pub(super) struct Block {
+    norm1: Norm,
+    qkv: Linear,
+    attention: Site,
+    proj: Linear,
+    norm2: Norm,
+    fc1: Linear,
+    pub(super) fc2: Linear,
+    /// DINOv2's factors on the two branches. Such blocks are never trained.
+    scales: [Option<Parameter>; 2],
+    heads: usize,
+}
+
+pub(super) struct BlockSaved {
+    norm1: NormSaved,
+    attention_input: Tensor,
+    attention: AttentionSaved,
+    mixed: Tensor,
+    norm2: NormSaved,
+    mlp_input: Tensor,
+    hidden: Tensor,
+}
+
+impl Block {
+    /// `site` gives the module for a name inside this block.
+    pub(super) fn new(
+        site: impl Fn(&str) -> Site,
+        layout: &mut Layout,
+        stack: Stack,
+        scheme: Scheme,
+        layer_scale: bool,
+    ) -> Self {
+        let Stack { width, heads, mlp, epsilon, .. } = stack;
+        let norms = ["norm1", "norm2"].map(&site);
+        let scales = norms.each_ref().map(|norm| {
+            layer_scale.then(|| layout.add(norm.path().replace(".norm", ".scale"), &[width], Init::Constant(1.0)))
+        });
+        let [norm1, norm2] = norms.map(|norm| Norm::new(norm, layout, width, epsilon));
+        Self {
+            qkv: Linear::new(site("attn.qkv"), layout, width, 3 * width, scheme),
+            attention: site("attn.core"),
+            proj: Linear::new(site("attn.proj"), layout, width, width, scheme),
+            fc1: Linear::new(site("mlp.fc1"), layout, width, mlp, scheme),
+            fc2: Linear::new(site("mlp.fc2"), layout, mlp, width, scheme),
+            norm1,
+            norm2,
+            scales,
+            heads,
+        }
+    }
+
+    pub(super) fn forward(&self, weights: &Weights, stream: &Stream, batch: usize) -> Result<(Stream, BlockSaved)> {
+        let (attention_input, norm1) = self.norm1.forward(weights, stream, self.qkv.precision())?;
+        let qkv = self.qkv.forward(weights, &attention_input, self.attention.precision())?;
+        let (mixed, attention) = self.attention.attention(&qkv, batch, self.heads, self.proj.precision())?;
+        let branch = self.proj.forward(weights, &mixed, self.proj.precision())?;
+        let stream = Stream { sum: norm1.stream.clone(), branch: Some(branch), branch_scale: self.scales[0] };
+
+        let (mlp_input, norm2) = self.norm2.forward(weights, &stream, self.fc1.precision())?;
+        let hidden = self.fc1.forward(weights, &mlp_input, self.fc2.precision())?;
+        let activated = self.fc2.site().gelu(&hidden, self.fc2.precision())?;
+        let branch = self.fc2.forward(weights, &activated, self.fc2.precision())?;
+        let stream = Stream { sum: norm2.stream.clone(), branch: Some(branch), branch_scale: self.scales[1] };
+        Ok((stream, BlockSaved { norm1, attention_input, attention, mixed, norm2, mlp_input, hidden }))
+    }
+
+    /// The norm after this block has given `fc2`'s bias its gradient, and `norm1` does the same for `previous`.
+    pub(super) fn backward(
+        &self,
+        weights: &Weights,
+        gradients: &mut Gradients,
+        after: StreamGradient,
+        saved: BlockSaved,
+        previous: Option<&Self>,
+    ) -> Result<StreamGradient> {
+        let slope = self.fc2.input_gradient(weights, &after.branch, self.fc1.precision())?;
+        let (slope, activated) =
+            self.fc1.site().gelu_backward(&slope, &saved.hidden, &gradients.sink(self.fc1.bias)?)?;
+        self.fc2.weight_gradient(gradients, &after.branch, &activated)?;
+        self.fc1.weight_gradient(gradients, &slope, &saved.mlp_input)?;
+        let slope = self.fc1.input_gradient(weights, &slope, self.fc1.precision())?;
+        let middle =
+            self.norm2.backward((weights, gradients), &slope, Some(&after.sum), &saved.norm2, Some(&self.proj))?;
+
+        self.proj.weight_gradient(gradients, &middle.branch, &saved.mixed)?;
+        let slope = self.proj.input_gradient(weights, &middle.branch, self.attention.precision())?;
+        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision())?;
+        self.qkv.parameter_gradients(gradients, &slope, &saved.attention_input)?;
+        let slope = self.qkv.input_gradient(weights, &slope, self.qkv.precision())?;
+        self.norm1.backward(
+            (weights, gradients),
+            &slope,
+            Some(&middle.sum),
+            &saved.norm1,
+            previous.map(|block| &block.fc2),
+        )
+    }
+}

@@ -1,0 +1,90 @@
+//! The decoder. MAE's and RAE's differ only in their one learned token: a stand-in for hidden patches, or a class token.
+
+use candle_core::Tensor;
+use sconce_runtime::{Precision, Result, Runtime};
+
+use super::input::Input;
+use super::layers::{Embedding, Linear, Scheme, pick};
+use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use super::transformer::{Keep, Transformer, TransformerSaved};
+use super::{Architecture, Task};
+
+pub(super) struct Decoder {
+    pub(super) embedding: Embedding,
+    positions: Parameter,
+    transformer: Transformer,
+    pub(super) head: Linear,
+}
+
+pub(super) struct DecoderSaved {
+    latents: Tensor,
+    transformer: TransformerSaved,
+    head_input: Tensor,
+}
+
+impl Decoder {
+    pub(super) fn new(runtime: &Runtime, layout: &mut Layout, architecture: &Architecture) -> Self {
+        let (stack, patch) = (architecture.decoder, architecture.decoder_patch());
+        let (scheme, token) = match architecture.task {
+            Task::Mae { .. } => (Scheme::Xavier, Init::Normal(0.02)),
+            Task::Rae { .. } => (Scheme::FanIn, Init::Constant(0.0)),
+        };
+        Self {
+            embedding: Embedding {
+                projection: Linear::new(
+                    runtime.site("decoder.embed"),
+                    layout,
+                    architecture.encoder.stack.width,
+                    stack.width,
+                    scheme,
+                ),
+                tokens: layout.add("decoder.token".into(), &[1, stack.width], token),
+            },
+            positions: layout.add("decoder.positions".into(), &[1 + architecture.patches(), stack.width], Init::SinCos),
+            transformer: Transformer::new(runtime, "decoder", layout, stack, scheme, false),
+            // The loss's gradient enters here, at its smallest.
+            head: Linear::new(
+                runtime.site("decoder.head").pinned_under_f16(),
+                layout,
+                stack.width,
+                3 * patch * patch,
+                scheme,
+            ),
+        }
+    }
+
+    /// Returns an f32 row of `[y, x, channel]` for every patch.
+    pub(super) fn forward(
+        &self,
+        weights: &Weights,
+        latents: Tensor,
+        input: &Input,
+        keep: Keep,
+    ) -> Result<(Tensor, DecoderSaved)> {
+        let x =
+            self.embedding.forward(weights, &latents, weights.get(self.positions, Precision::F32), &input.decoder)?;
+        let (y, transformer) = self.transformer.forward(weights, x, input.batch, self.head.precision(), keep)?;
+        let head_input = pick(self.head.site(), &y, &input.decoder_patches, self.head.precision())?;
+        Ok((
+            self.head.forward(weights, &head_input, Precision::F32)?,
+            DecoderSaved { latents, transformer, head_input },
+        ))
+    }
+
+    /// Returns the gradient of the embedding's projection.
+    pub(super) fn backward(
+        &self,
+        weights: &Weights,
+        gradients: &mut Gradients,
+        gradient: &Tensor,
+        input: &Input,
+        saved: DecoderSaved,
+    ) -> Result<Tensor> {
+        let precision = self.head.precision();
+        self.head.parameter_gradients(gradients, gradient, &saved.head_input)?;
+        let slope = self.head.input_gradient(weights, gradient, precision)?;
+        let slope = pick(self.head.site(), &slope, &input.decoder_patches_at, precision)?;
+        let slope = self.transformer.backward(weights, gradients, &slope, saved.transformer)?;
+        self.embedding.backward(gradients, &slope, &saved.latents, &input.decoder)
+    }
+}

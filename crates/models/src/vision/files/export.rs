@@ -1,0 +1,93 @@
+//! Writes a model in the form that its home program loads.
+
+use std::fs;
+use std::path::Path;
+
+use candle_core::Tensor;
+use sconce_runtime::weights::{write_safetensors, write_torch};
+use sconce_runtime::{Error, Result};
+
+use super::names::Naming;
+use super::{rae, transformers};
+use crate::vision::{Autoencoder, Family, Task};
+
+const BICUBIC: u32 = 3;
+
+impl Autoencoder {
+    /// Writes the model to the new folder `out`, which appears only once it is whole.
+    ///
+    /// ViT-MAE becomes a transformers folder. RAE becomes `rae.yaml`, the flat `model.pt` and `decoder/config.json` that
+    /// RAE's own code loads, and a copy of the encoder, so that the folder opens anywhere.
+    pub fn export(&self, out: &Path) -> Result<()> {
+        let is_free = fs::read_dir(out).map_or(!out.exists(), |mut entries| entries.next().is_none());
+        let Some(name) = out.file_name().filter(|_| is_free) else {
+            return Err(Error::input(format!("{} already exists: choose another folder", out.display())));
+        };
+        let staging = out.with_file_name(format!(".{}.partial", name.display()));
+        fs::remove_dir_all(&staging).ok();
+        let written = self
+            .write_files(&staging)
+            .and_then(|()| fs::rename(&staging, out).map_err(|cause| Error::writing(out, cause)));
+        fs::remove_dir_all(&staging).ok();
+        written
+    }
+
+    fn write_files(&self, folder: &Path) -> Result<()> {
+        let (architecture, parameters) = (self.architecture(), self.weights().all_on_host()?);
+        let rename = |part: &str, naming: Naming, prefix: &str| {
+            let mut tensors = Vec::new();
+            for (name, values) in parameters.iter().filter(|(name, _)| name.starts_with(part)) {
+                let mut start = 0;
+                for (name, shape) in naming.tensors(name, values.dims(), architecture) {
+                    let len = shape.iter().product();
+                    tensors.push((
+                        format!("{prefix}{name}"),
+                        values.flatten_all()?.narrow(0, start, len)?.reshape(shape)?,
+                    ));
+                    start += len;
+                }
+            }
+            Ok::<_, Error>(tensors)
+        };
+        let (config, is_mae) = (&architecture.encoder, architecture.encoder.family == Family::Mae);
+        let mut encoder = rename("encoder.", Naming::of_encoders(config.family)[0], if is_mae { "vit." } else { "" })?;
+        let decoder = |prefix| rename("decoder.", Naming::of_decoders()[0], prefix);
+        let write_model = |folder: &Path, config: serde_json::Value, resample, tensors: &[(String, Tensor)]| {
+            let preprocessor =
+                transformers::preprocessor_config(&architecture.encoder, architecture.encoder_input(), resample);
+            write_text(&folder.join("config.json"), format!("{config:#}\n"))?;
+            write_text(&folder.join("preprocessor_config.json"), format!("{preprocessor:#}\n"))?;
+            write_safetensors(&folder.join("model.safetensors"), tensors, &[("format", "pt")])
+        };
+        match architecture.task {
+            Task::Mae { mask_ratio, normalised_targets, resample } => {
+                let config = transformers::mae_config(architecture, mask_ratio, normalised_targets);
+                write_model(folder, config, resample, &[encoder, decoder("decoder.")?].concat())
+            }
+            Task::Rae { encoder_affine, .. } => {
+                if !is_mae {
+                    // DINOv2 has this token for pre-training. Nothing here uses it, but transformers looks for it.
+                    let unused =
+                        Tensor::zeros((1, config.stack.width), candle_core::DType::F32, &candle_core::Device::Cpu)?;
+                    encoder.push(("embeddings.mask_token".into(), unused));
+                }
+                write_model(&folder.join("encoder"), transformers::encoder_config(config), BICUBIC, &encoder)?;
+                write_text(
+                    &folder.join("decoder/config.json"),
+                    format!("{:#}\n", transformers::decoder_config(architecture.decoder)),
+                )?;
+                write_text(&folder.join(rae::FILE), rae::document(architecture, encoder_affine))?;
+                write_torch(&folder.join("model.pt"), &decoder("")?)
+            }
+        }
+    }
+}
+
+fn write_text(path: &Path, text: String) -> Result<()> {
+    let write = || {
+        fs::create_dir_all(path.with_file_name(""))?;
+        fs::write(path, text)?;
+        fs::File::open(path)?.sync_all()
+    };
+    write().map_err(|cause| Error::writing(path, cause))
+}

@@ -1,0 +1,229 @@
+//! Finds an encoder or a decoder in a weight file, whatever its layout and wrappers, and loads it strictly.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use candle_core::{DType, Device, Tensor};
+use sconce_runtime::weights::{TensorInfo, WeightFile};
+use sconce_runtime::{Error, Result};
+
+use super::names::Naming;
+use crate::vision::parameters::Spec;
+use crate::vision::{Architecture, EncoderConfig, Stack};
+
+pub(super) const ORIGINAL_EPSILON: f64 = 1e-6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    Encoder,
+    Decoder,
+}
+
+impl Part {
+    pub(super) fn of(spec: &Spec) -> Self {
+        if spec.name.starts_with("encoder.") { Self::Encoder } else { Self::Decoder }
+    }
+
+    fn name(self) -> &'static str {
+        if self == Self::Encoder { "encoder" } else { "decoder" }
+    }
+}
+
+/// A file's tensors by name, without what `DistributedDataParallel` and `torch.compile` insert.
+fn unwrapped(file: &WeightFile) -> BTreeMap<String, &TensorInfo> {
+    let clean = |name: &str| {
+        name.split('.').filter(|segment| !["module", "_orig_mod"].contains(segment)).collect::<Vec<_>>().join(".")
+    };
+    file.tensors().iter().map(|tensor| (clean(&tensor.name), tensor)).collect()
+}
+
+/// Where in a file one part of a model is.
+pub(super) struct Source<'a> {
+    file: &'a WeightFile,
+    tensors: BTreeMap<String, &'a TensorInfo>,
+    architecture: &'a Architecture,
+    naming: Naming,
+    prefix: String,
+}
+
+impl<'a> Source<'a> {
+    /// Picks the layout and prefix under which most of `specs` are found, and requires that all of them are.
+    pub(super) fn find(
+        file: &'a WeightFile,
+        part: Part,
+        architecture: &'a Architecture,
+        specs: &[Spec],
+        average: bool,
+    ) -> Result<Self> {
+        let specs: Vec<&Spec> = specs.iter().filter(|spec| Part::of(spec) == part).collect();
+        let mut source =
+            Self { file, tensors: unwrapped(file), architecture, naming: Naming::OURS, prefix: String::new() };
+        let namings = if part == Part::Encoder {
+            Naming::of_encoders(architecture.encoder.family)
+        } else {
+            Naming::of_decoders()
+        };
+        let mut best: Option<((usize, bool), Naming, String)> = None;
+        for naming in namings {
+            source.naming = naming;
+            for prefix in source.prefixes(part, &specs) {
+                source.prefix = prefix;
+                let found = specs
+                    .iter()
+                    .filter(|spec| source.wanted(spec).iter().all(|(name, _)| source.lookup(name).is_some()))
+                    .count();
+                let is_average = source.prefix.split(['.', '_']).any(|word| word == "ema");
+                let score = (found, is_average == average);
+                if best.as_ref().is_none_or(|(best, ..)| score > *best) {
+                    best = Some((score, naming, source.prefix.clone()));
+                }
+            }
+        }
+        let Some((_, naming, prefix)) = best else { return Err(absent(file, part)) };
+        (source.naming, source.prefix) = (naming, prefix);
+        source.check(part, &specs).map_err(|problem| Error::reading(file.path(), problem))?;
+        Ok(source)
+    }
+
+    /// Whatever stands before the name of the part's first or last parameter.
+    fn prefixes(&self, part: Part, specs: &[&Spec]) -> BTreeSet<String> {
+        let anchors = [specs.first(), specs.last()]
+            .into_iter()
+            .flatten()
+            .flat_map(|spec| self.naming.tensors(&spec.name, &spec.shape, self.architecture));
+        let before = |(anchor, _): (String, _)| {
+            self.tensors.keys().filter_map(move |name| name.strip_suffix(&anchor).map(str::to_owned))
+        };
+        let fits = |prefix: &String| match self.naming.is_ours() {
+            true => ["model", "ema"].iter().any(|group| *prefix == format!("{group}.{}.", part.name())),
+            false => prefix.is_empty() || prefix.ends_with('.'),
+        };
+        anchors.flat_map(before).filter(fits).collect()
+    }
+
+    fn wanted(&self, spec: &Spec) -> Vec<(String, Vec<usize>)> {
+        let tensors = self.naming.tensors(&spec.name, &spec.shape, self.architecture);
+        tensors.into_iter().map(|(name, shape)| (format!("{}{name}", self.prefix), shape)).collect()
+    }
+
+    /// Our checkpoints keep an average of the trained parameters only.
+    fn lookup(&self, name: &str) -> Option<&'a TensorInfo> {
+        let frozen =
+            || self.tensors.get(&format!("model.{}", name.strip_prefix("ema.").filter(|_| self.naming.is_ours())?));
+        self.tensors.get(name).or_else(frozen).copied()
+    }
+
+    fn check(&self, part: Part, specs: &[&Spec]) -> Result<(), String> {
+        let wanted: BTreeMap<String, Vec<usize>> = specs.iter().flat_map(|spec| self.wanted(spec)).collect();
+        let mut problems: Vec<String> = wanted
+            .iter()
+            .filter_map(|(name, shape)| match self.lookup(name) {
+                None => Some(format!("{name} is missing")),
+                Some(tensor) if tensor.shape != *shape => {
+                    Some(format!("{name} has shape {:?}, not {shape:?}", tensor.shape))
+                }
+                Some(tensor) if !tensor.dtype.loads_as().is_some_and(|dtype| dtype.is_float()) => {
+                    Some(format!("{name} holds {}, not floats", tensor.dtype))
+                }
+                Some(_) => None,
+            })
+            .collect();
+        // Heads and optimiser state may lie beside a model, but nothing may lie inside it.
+        let inside = [self.naming.blocks, "embeddings.register_tokens"].map(|name| format!("{}{name}", self.prefix));
+        let extra = self
+            .tensors
+            .keys()
+            .filter(|name| inside.iter().any(|inside| name.starts_with(inside)) && !wanted.contains_key(*name));
+        problems.extend(extra.map(|name| format!("{name} is not part of it")));
+        match problems.len() {
+            0 => Ok(()),
+            count @ ..=3 => {
+                Err(format!("the {} does not match its config: {}", part.name(), problems[..count].join("; ")))
+            }
+            count => Err(format!(
+                "the {} does not match its config: {}; and {} more",
+                part.name(),
+                problems[..3].join("; "),
+                count - 3
+            )),
+        }
+    }
+
+    pub(super) fn is_original_release(&self) -> bool {
+        self.naming.is_original()
+    }
+
+    pub(super) fn load(&self, spec: &Spec) -> Result<Tensor> {
+        let load = |(name, _): (String, _)| {
+            let name = self.lookup(&name).map_or(name, |tensor| tensor.name.clone());
+            Ok(self.file.load(&name, &Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?)
+        };
+        Ok(Tensor::cat(&self.wanted(spec).into_iter().map(load).collect::<Result<Vec<_>>>()?, 0)?)
+    }
+}
+
+fn absent(file: &WeightFile, part: Part) -> Error {
+    let has_encoder = file.tensors().iter().any(|tensor| tensor.name.contains("patch_embed"));
+    let example = file
+        .tensors()
+        .first()
+        .map_or("it has no tensors".into(), |tensor| format!("its first tensor is {}", tensor.name));
+    Error::reading(
+        file.path(),
+        match part {
+            Part::Decoder if has_encoder => ENCODER_ONLY.into(),
+            _ => format!("it holds no {} in a layout that Sconce knows ({example})", part.name()),
+        },
+    )
+}
+
+pub(super) const ENCODER_ONLY: &str =
+    "it is encoder-only, with no decoder. To train one on it, name it as `model.encoder.from` in a config";
+
+/// The original release has no config, so its sizes are read from the tensors.
+fn original_stack(file: &WeightFile, blocks: &str, heads: impl Fn(usize) -> usize) -> Option<Stack> {
+    let tensors = unwrapped(file);
+    let shape = |index: usize| {
+        let wanted = format!("{blocks}{index}.mlp.fc1.weight");
+        tensors
+            .iter()
+            .find(|(name, _)| name.strip_suffix(&wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')))
+            .map(|(_, tensor)| &tensor.shape)
+    };
+    let [mlp, width] = shape(0)?[..] else { return None };
+    Some(Stack {
+        width,
+        layers: (0..).take_while(|index| shape(*index).is_some()).count(),
+        heads: heads(width),
+        mlp,
+        epsilon: ORIGINAL_EPSILON,
+    })
+}
+
+pub(super) fn original_encoder(file: &WeightFile) -> Result<EncoderConfig> {
+    let last_dims = |suffix: &str, back: usize| {
+        let tensor = file
+            .tensors()
+            .iter()
+            .find(|tensor| tensor.name == suffix || tensor.name.ends_with(&format!(".{suffix}")))?;
+        tensor.shape.iter().rev().nth(back).copied()
+    };
+    // Base and Large have heads of 64, and Huge has 16 heads.
+    let config =
+        original_stack(file, Naming::ORIGINAL_ENCODER.blocks, |width| (width / 64).clamp(1, 16)).and_then(|stack| {
+            let (patch, positions) = (last_dims("patch_embed.proj.weight", 0)?, last_dims("pos_embed", 1)?);
+            Some(EncoderConfig {
+                patch,
+                size: patch.saturating_mul(positions.saturating_sub(1).isqrt()),
+                ..EncoderConfig::mae(stack)
+            })
+        });
+    let advice = "a weight file alone is a model only in the original MAE layout. Name its folder with config.json, or its RAE YAML file";
+    config.ok_or_else(|| Error::reading(file.path(), advice))
+}
+
+pub(super) fn original_architecture(file: &WeightFile) -> Result<Architecture> {
+    let encoder = original_encoder(file)?;
+    let decoder =
+        original_stack(file, Naming::ORIGINAL_DECODER.blocks, |_| 16).ok_or_else(|| absent(file, Part::Decoder))?;
+    Ok(Architecture::mae(encoder, decoder))
+}

@@ -1,0 +1,181 @@
+//! A batch on the device: its pixels, and the indices that mask and arrange its tokens.
+//!
+//! All of it is uploaded before the first kernel, so a pass never waits for the host.
+
+use candle_core::{Device, Tensor};
+use sconce_runtime::{Error, Result, Rng};
+
+use super::layers::Arrangement;
+use super::{Architecture, Task};
+
+/// An index that picks nothing.
+const NOWHERE: u32 = u32::MAX;
+
+/// The randomness of one image. It belongs to the image, so no result depends on how images are batched.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Noise {
+    /// Draws ViT-MAE's mask, or the noise on RAE's features in training.
+    Seeded(Rng),
+    /// A number for each patch, of which ViT-MAE keeps the smallest. This is transformers' `noise` argument.
+    Mask(Vec<f32>),
+}
+
+/// A batch, ready for [`Autoencoder::forward`](super::Autoencoder::forward).
+pub struct Input {
+    pub(super) batch: usize,
+    /// u8, `[batch, side, side, 3]`.
+    pub(super) images: Tensor,
+    /// The patches that a masked encoder sees.
+    pub(super) visible: Option<Tensor>,
+    /// Whether each patch is hidden. Empty for RAE.
+    pub(super) hidden: Vec<bool>,
+    /// Each patch's share in its image's loss, if they differ.
+    pub(super) loss_weights: Option<Tensor>,
+    pub(super) encoder: Arrangement,
+    /// The rows of the encoder's output that are patches.
+    pub(super) encoder_patches: Tensor,
+    /// A deviation and a u32 seed for each image.
+    pub(super) latent_noise: Option<(Tensor, Tensor)>,
+    pub(super) decoder: Arrangement,
+    /// The rows of the decoder's output that are patches, and the reverse.
+    pub(super) decoder_patches: Tensor,
+    pub(super) decoder_patches_at: Tensor,
+}
+
+/// The `count` patches of an image that stay visible.
+fn choose_visible(noise: &Noise, patches: usize, count: usize) -> Result<Vec<usize>> {
+    let mut order: Vec<usize> = (0..patches).collect();
+    match noise {
+        Noise::Seeded(rng) => rng.named("mask").shuffle(&mut order),
+        Noise::Mask(values) if values.len() == patches => order.sort_by(|a, b| values[*a].total_cmp(&values[*b])),
+        Noise::Mask(values) => {
+            return Err(Error::input(format!("mask noise has {} values for {patches} patches", values.len())));
+        }
+    }
+    order.truncate(count);
+    Ok(order)
+}
+
+/// Where each of the first `count` indices occurs in `rows`, and where `count` itself does.
+fn invert(rows: &[u32], count: usize) -> [Vec<u32>; 2] {
+    let (mut found_at, mut next_at) = (vec![NOWHERE; count], Vec::new());
+    for (position, &row) in rows.iter().enumerate() {
+        match found_at.get_mut(row as usize) {
+            Some(slot) => *slot = position as u32,
+            None if row as usize == count => next_at.push(position as u32),
+            None => {}
+        }
+    }
+    [found_at, next_at]
+}
+
+/// Uploads index lists in one copy.
+fn upload<const N: usize>(lists: [Vec<u32>; N], device: &Device) -> Result<[Tensor; N]> {
+    let (all, mut start) = (Tensor::new(lists.concat(), device)?, 0);
+    let mut views = std::array::from_fn(|_| all.clone());
+    for (view, list) in views.iter_mut().zip(lists) {
+        *view = all.narrow(0, start, list.len())?;
+        start += list.len();
+    }
+    Ok(views)
+}
+
+impl Input {
+    pub(super) fn new(architecture: &Architecture, images: Tensor, noise: &[Noise], training: bool) -> Result<Self> {
+        let (batch, side, patches, seen) =
+            (noise.len(), architecture.image_size(), architecture.patches(), architecture.visible_patches());
+        let device = &images.device().clone();
+        if batch == 0 || images.dims() != [batch, side, side, 3] {
+            return Err(Error::input(format!(
+                "expected {batch} RGB images of {side} by {side} pixels, not {:?}",
+                images.dims()
+            )));
+        }
+        let (masked, prefix) = (matches!(architecture.task, Task::Mae { .. }), 1 + architecture.encoder.registers);
+        if batch * (prefix + patches) >= NOWHERE as usize {
+            return Err(Error::new(
+                sconce_runtime::ErrorKind::LaunchLimit,
+                format!("a batch of {batch} has too many tokens for 32-bit indices"),
+            ));
+        }
+        // MAE's decoder takes the encoder's class token too, and RAE's has its own.
+        let latents = if masked { 1 + seen } else { seen };
+        let [mut visible, mut encoder_rows, mut encoder_positions, mut encoder_patches] =
+            [(); 4].map(|()| Vec::with_capacity(batch * (prefix + seen)));
+        let [mut decoder_positions, mut decoder_patches] = [(); 2].map(|()| Vec::with_capacity(batch * (1 + patches)));
+        let (mut decoder_rows, mut hidden) =
+            (vec![(batch * latents) as u32; batch * (1 + patches)], vec![true; batch * patches]);
+        for (image, noise) in noise.iter().enumerate() {
+            let chosen = if masked { choose_visible(noise, patches, seen)? } else { (0..patches).collect() };
+            let sequence = &mut decoder_rows[image * (1 + patches)..];
+            encoder_rows.extend((0..prefix).map(|token| (batch * seen + token) as u32));
+            encoder_positions.extend((0..prefix).map(|token| if token == 0 { 0 } else { NOWHERE }));
+            if masked {
+                sequence[0] = (image * latents) as u32;
+            }
+            for (rank, patch) in chosen.into_iter().enumerate() {
+                visible.push((image * patches + patch) as u32);
+                hidden[image * patches + patch] = false;
+                encoder_patches.push(encoder_rows.len() as u32);
+                encoder_rows.push((image * seen + rank) as u32);
+                encoder_positions.push(1 + patch as u32);
+                sequence[1 + patch] = ((image + 1) * latents - seen + rank) as u32;
+            }
+            decoder_positions.extend(0..=patches as u32);
+            decoder_patches.extend((1..=patches).map(|row| (image * (1 + patches) + row) as u32));
+        }
+
+        let arrange = |rows: Vec<u32>, positions, embedded| {
+            let [embedded_at, token_at] = invert(&rows, embedded);
+            let [rows, positions, embedded_at, token_at] = upload([rows, positions, embedded_at, token_at], device)?;
+            Ok::<_, Error>(Arrangement { rows, positions, embedded_at, token_at })
+        };
+        let [decoder_patches_at, _] = invert(&decoder_patches, decoder_rows.len());
+        let [visible, encoder_patches, decoder_patches, decoder_patches_at] =
+            upload([visible, encoder_patches, decoder_patches, decoder_patches_at], device)?;
+        let share = patches as f32 / (patches - seen).max(1) as f32;
+        let loss_weights =
+            masked.then(|| Tensor::from_iter(hidden.iter().map(|hidden| if *hidden { share } else { 0.0 }), device));
+        Ok(Self {
+            batch,
+            visible: masked.then_some(visible),
+            loss_weights: loss_weights.transpose()?,
+            hidden: if masked { hidden } else { Vec::new() },
+            encoder: arrange(encoder_rows, encoder_positions, batch * seen)?,
+            encoder_patches,
+            latent_noise: latent_noise(architecture, device, noise, training)?,
+            decoder: arrange(decoder_rows, decoder_positions, batch * latents)?,
+            decoder_patches,
+            decoder_patches_at,
+            images,
+        })
+    }
+
+    /// The number of images.
+    pub fn batch(&self) -> usize {
+        self.batch
+    }
+}
+
+fn latent_noise(
+    architecture: &Architecture,
+    device: &Device,
+    noise: &[Noise],
+    training: bool,
+) -> Result<Option<(Tensor, Tensor)>> {
+    let Task::Rae { noise: largest, .. } = architecture.task else { return Ok(None) };
+    let draw = |noise: &Noise| match noise {
+        Noise::Seeded(rng) => {
+            let mut rng = rng.named("latent");
+            Ok(((largest * rng.uniform()) as f32, rng.bits() as u32))
+        }
+        Noise::Mask(_) => Err(Error::input("an RAE decoder masks nothing, so it takes no mask noise")),
+    };
+    let (deviations, seeds): (Vec<f32>, Vec<u32>) = noise.iter().map(draw).collect::<Result<_>>()?;
+    Ok(if training && largest > 0.0 {
+        Some((Tensor::new(deviations, device)?, Tensor::new(seeds, device)?))
+    } else {
+        None
+    })
+}

@@ -1,0 +1,44 @@
+//! Two kinds of image decoder over one ViT block: ViT-MAE's, which fills in masked patches, and RAE's, which rebuilds
+//! a whole image from a frozen encoder's features.
+//!
+//! candle's autograd is many times slower than PyTorch's on these models and drops some gradients silently, so each layer
+//! has its backward pass written beside its forward pass. A ViT is a chain, so the tape is a list.
+//!
+//! ```no_run
+//! use sconce_models::source::Hub;
+//! use sconce_models::vision::{Blueprint, Noise};
+//! use sconce_runtime::{Rng, Runtime};
+//!
+//! let model = Blueprint::open("facebook/vit-mae-base", &Hub::from_env())?.load(&Runtime::options().open()?)?;
+//! let grey = vec![128; model.image_size() * model.image_size() * 3];
+//! let result = model.reconstruct(&grey, &[Noise::Seeded(Rng::new(0))])?;
+//! println!("loss {}", result[0].loss);
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
+
+mod architecture;
+mod autoencoder;
+mod block;
+mod decoder;
+mod encoder;
+mod files;
+mod input;
+mod layers;
+mod parameters;
+mod pictures;
+mod positions;
+mod transformer;
+
+pub use architecture::{Architecture, EncoderConfig, Family, Stack, Task};
+pub use autoencoder::{Autoencoder, Trainable};
+#[doc(hidden)]
+pub use autoencoder::{Prediction, Tape};
+pub use files::Blueprint;
+#[doc(hidden)]
+pub use input::Input;
+pub use input::Noise;
+#[doc(hidden)]
+pub use parameters::{Gradients, Weights};
+pub use pictures::Reconstruction;
+#[doc(hidden)]
+pub use transformer::Keep;

@@ -1,0 +1,96 @@
+//! Times training steps on random weights and images that are already on the device.
+
+use std::time::Instant;
+
+use sconce_models::vision::{Architecture, Blueprint, EncoderConfig, Stack, Task, Trainable};
+use sconce_runtime::{Error, Result, Rng, Runtime};
+use serde::Serialize;
+
+use crate::Trainer;
+use crate::config::Config;
+
+/// The figures of `benchmarks/torch_peer.py`, under the same names.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The mean, with the steps that were spot checked. The peer reports a median.
+    pub ms_per_step: f64,
+    /// Images trained on each second.
+    pub images_per_s: f64,
+    /// Matrix arithmetic, without what is recomputed.
+    pub tflops: f64,
+    /// The most GPU memory that tensors held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_gib: Option<f64>,
+    /// The images in one pass.
+    pub micro_batch: usize,
+}
+
+/// An RAE decoder of `size` on 256 latents of width 768. An encoder with no blocks makes them, at a small extra cost.
+pub fn decoder(size: &str) -> Result<(Blueprint, Trainable)> {
+    let mut encoder = EncoderConfig::mae(Stack::preset("B")?);
+    encoder.stack.layers = 0;
+    let mut architecture = Architecture::rae(encoder, Stack::preset(size)?);
+    if let Task::Rae { noise, .. } = &mut architecture.task {
+        *noise = 0.0;
+    }
+    Ok((Blueprint::fresh(architecture), Trainable::Decoder))
+}
+
+/// ViT-MAE pre-training with an encoder of `size`.
+pub fn mae(size: &str) -> Result<(Blueprint, Trainable)> {
+    Ok((
+        Blueprint::fresh(Architecture::mae(EncoderConfig::mae(Stack::preset(size)?), Stack::preset("S")?)),
+        Trainable::Everything,
+    ))
+}
+
+/// The operations of one image's matrix products, forward and backward.
+pub(crate) fn flops_per_image(architecture: &Architecture, trainable: Trainable) -> f64 {
+    let blocks = |stack: Stack, tokens: usize| {
+        tokens * stack.layers * (4 * stack.width.pow(2) + 2 * stack.width * stack.mlp + 2 * tokens * stack.width)
+    };
+    let (encoder, decoder, patches, seen) =
+        (&architecture.encoder, architecture.decoder, architecture.patches(), architecture.visible_patches());
+    let encoding =
+        blocks(encoder.stack, 1 + encoder.registers + seen) + seen * 3 * encoder.patch.pow(2) * encoder.stack.width;
+    let decoding = blocks(decoder, 1 + patches)
+        + (seen * encoder.stack.width + 3 * architecture.image_size().pow(2)) * decoder.width;
+    (6 * decoding + if trainable == Trainable::Everything { 6 } else { 2 } * encoding) as f64
+}
+
+/// Times `steps` steps after a warm-up, with the `train` and `optimizer` tables of `config`.
+pub fn time(
+    runtime: &Runtime,
+    (blueprint, trainable): &(Blueprint, Trainable),
+    config: &Config,
+    steps: u64,
+) -> Result<Timing> {
+    let (warm_up, batch) = (if runtime.device().is_cpu() { 1 } else { 3 }, config.train.batch);
+    if steps == 0 {
+        return Err(Error::input("a benchmark needs at least one step"));
+    }
+    let model = blueprint.build(runtime, *trainable, config.train.seed)?;
+    runtime.check_pins()?;
+    let mut trainer = Trainer::new(model.clone(), config, steps.saturating_add(warm_up))?;
+    let mut rng = Rng::new(config.train.seed);
+    let images =
+        model.upload(&(0..batch * 3 * model.image_size().pow(2)).map(|_| rng.bits() as u8).collect::<Vec<_>>())?;
+    let mut run = |steps: u64, checked: &dyn Fn(u64) -> bool| {
+        let start = Instant::now();
+        (1..=steps).try_for_each(|step| trainer.step_with(&images, &trainer.noise(batch), checked(step)).map(drop))?;
+        runtime.synchronize().map(|()| start.elapsed().as_secs_f64() / steps as f64)
+    };
+    run(warm_up, &|step| step == 1)?;
+    // The first of each period, so that a short benchmark has more than its share of checks and never less.
+    let seconds =
+        run(steps, &|step| config.train.check_every > 0 && (step - 1).is_multiple_of(config.train.check_every))?;
+    let images_per_s = batch as f64 / seconds;
+    Ok(Timing {
+        ms_per_step: 1e3 * seconds,
+        images_per_s,
+        tflops: flops_per_image(&blueprint.architecture, *trainable) * images_per_s / 1e12,
+        peak_gib: runtime.peak_bytes().map(|bytes| bytes as f64 / f64::from(1 << 30)),
+        micro_batch: trainer.micro_batch(),
+    })
+}

@@ -1,0 +1,112 @@
+//! Sconce's training checkpoints.
+//!
+//! A checkpoint is a folder of safetensors files and a manifest with their checksums. It holds the frozen weights too, so
+//! it opens on any machine with no other file. It is written under a hidden name and renamed once it is on the disk.
+
+mod manifest;
+mod store;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use candle_core::{Device, Tensor};
+pub(crate) use manifest::{History, Manifest, Plan, State};
+use sconce_models::source::{Hub, expand_home};
+use sconce_models::vision::{Blueprint, Weights};
+use sconce_runtime::weights::{WeightFile, sha256, write_safetensors};
+use sconce_runtime::{Error, Result};
+pub(crate) use store::Store;
+
+use crate::trainer::Snapshot;
+
+const WEIGHTS: &str = "model.safetensors";
+const OPTIMIZER: &str = "optimizer.safetensors";
+const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+
+/// Opens anything that [`Blueprint::open`] does, a checkpoint, or a run's folder, which stands for its final model.
+pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
+    let path = expand_home(Path::new(name));
+    if path.join(manifest::CHECKSUM).exists() || path.join(OPTIMIZER).exists() {
+        return Checkpoint::open(&path)?.blueprint();
+    }
+    match newest(&path) {
+        Some(_) if path.join("final").is_dir() => Blueprint::open(&path.join("final").to_string_lossy(), hub),
+        Some(checkpoint) => Err(Error::input(format!(
+            "the run in {name} has not finished. Its newest checkpoint is {}",
+            checkpoint.display()
+        ))),
+        None => Blueprint::open(name, hub),
+    }
+}
+
+/// The newest checkpoint of the run in `folder`. Its contents are not read.
+pub fn newest(folder: &Path) -> Option<PathBuf> {
+    Store::of_run(folder).list().pop().map(|(_, path)| path)
+}
+
+/// A checkpoint whose files match their checksums.
+pub(crate) struct Checkpoint {
+    pub(crate) path: PathBuf,
+    pub(crate) state: State,
+}
+
+impl Checkpoint {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::verify(path, Manifest::read(path)??)
+    }
+
+    fn verify(path: &Path, manifest: Manifest) -> Result<Self> {
+        for name in [WEIGHTS, OPTIMIZER] {
+            if manifest.sha256.get(name) != Some(&sha256(path.join(name))?) {
+                return Err(Error::reading(&path.join(name), "it is damaged: its checksum is not the manifest's"));
+            }
+        }
+        Ok(Self { path: path.into(), state: manifest.state })
+    }
+
+    pub(crate) fn blueprint(&self) -> Result<Blueprint> {
+        Ok(Blueprint::with_weights(self.state.architecture.clone(), WeightFile::open(self.path.join(WEIGHTS))?))
+    }
+
+    /// What training had changed, laid out for `weights`.
+    pub(crate) fn snapshot(&self, weights: &Weights) -> Result<Snapshot> {
+        let (model, optimizer) =
+            (WeightFile::open(self.path.join(WEIGHTS))?, WeightFile::open(self.path.join(OPTIMIZER))?);
+        let gather = |file: &WeightFile, group: &str| {
+            let flat = Tensor::zeros(weights.trained().shape(), candle_core::DType::F32, &Device::Cpu)?;
+            for (name, part) in weights.split(&flat)? {
+                part.slice_set(&file.load(&format!("{group}.{name}"), &Device::Cpu)?, 0, 0)?;
+            }
+            Ok::<_, Error>(flat)
+        };
+        Ok(Snapshot {
+            step: self.state.step,
+            loss_scale: self.state.loss_scale,
+            weights: gather(&model, "model")?,
+            moments: [gather(&optimizer, MOMENTS[0])?, gather(&optimizer, MOMENTS[1])?],
+            average: (self.state.config.optimizer.ema > 0.0).then(|| gather(&model, "ema")).transpose()?,
+            cost: Duration::ZERO,
+        })
+    }
+}
+
+fn write(folder: &Path, state: State, snapshot: &Snapshot, weights: &Weights) -> Result<()> {
+    let grouped = |group: &str, tensors: Vec<(String, Tensor)>| {
+        tensors.into_iter().map(|(name, tensor)| (format!("{group}.{name}"), tensor)).collect::<Vec<_>>()
+    };
+    let split = |group: &str, flat: &Tensor| weights.split(flat).map(|tensors| grouped(group, tensors));
+    let average = snapshot.average.as_ref().map_or(Ok(Vec::new()), |average| split("ema", average))?;
+    let files = [
+        (WEIGHTS, [split("model", &snapshot.weights)?, grouped("model", weights.frozen_on_host()?), average].concat()),
+        (OPTIMIZER, [split(MOMENTS[0], &snapshot.moments[0])?, split(MOMENTS[1], &snapshot.moments[1])?].concat()),
+    ];
+    fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
+    let mut checksums = BTreeMap::new();
+    for (name, tensors) in files {
+        write_safetensors(&folder.join(name), &tensors, &[("saved_on", &state.runtime.device.to_string())])?;
+        checksums.insert(name.to_string(), sha256(folder.join(name))?);
+    }
+    Manifest::new(checksums, state).write(folder)
+}

@@ -1,0 +1,214 @@
+//! The training loop.
+//!
+//! A spot check that passes vouches for the steps since the last one, because a faulty kernel stays faulty. So the state
+//! after a checked step is verified. Only such states are validated, saved, or kept to roll back to.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use sconce_models::vision::Autoencoder;
+use sconce_runtime::{Error, Result, Runtime};
+
+use super::folder::Folder;
+use super::images::{Images, spread, training_transform};
+use super::{Observer, Progress, RunSummary, Validation};
+use crate::checkpoint::{Checkpoint, History, Plan, State};
+use crate::config::{Config, worker_count};
+use crate::data::{Skipped, TrainingBatches};
+use crate::output::sheet;
+use crate::trainer::Snapshot;
+use crate::{Evaluator, Trainer};
+
+/// A verified state is copied to the host no more often than keeps that under half a percent of the time.
+const SNAPSHOT_SPACING: u32 = 200;
+const SHEET_IMAGES: usize = 8;
+
+pub(super) struct Job<'a> {
+    pub(super) config: Config,
+    pub(super) steps: u64,
+    pub(super) frozen_encoder: bool,
+    pub(super) trainer: Trainer,
+    pub(super) images: Images,
+    pub(super) folder: Folder,
+    pub(super) history: History,
+    pub(super) observer: Observer<'a>,
+    pub(super) stop: Arc<AtomicBool>,
+    pub(super) skipped: Vec<Skipped>,
+}
+
+/// The state to roll back to.
+struct Verified {
+    snapshot: Snapshot,
+    history: History,
+    taken: Instant,
+}
+
+impl Job<'_> {
+    fn runtime(&self) -> &Runtime {
+        self.trainer.model().runtime()
+    }
+
+    pub(super) fn run(mut self) -> Result<RunSummary> {
+        let outcome = self.train();
+        // Most wanted when the run has failed, and then the failure is the error to return.
+        let reported = self.folder.write_report(&self.runtime().report());
+        let interrupted = outcome?;
+        reported?;
+        let model = (!interrupted).then(|| self.folder.write_final(&self.final_model()?)).transpose()?;
+        let History { loss, initial, best, .. } = self.history;
+        let (steps, runtime) = (self.trainer.steps_taken(), self.runtime().report());
+        let stopped_early = self.out_of_patience() && steps < self.steps;
+        Ok(RunSummary { steps, loss, initial, best, stopped_early, interrupted, model, skipped: self.skipped, runtime })
+    }
+
+    fn out_of_patience(&self) -> bool {
+        self.config.train.patience > 0 && self.history.stale >= self.config.train.patience
+    }
+
+    /// Returns whether it was interrupted.
+    fn train(&mut self) -> Result<bool> {
+        let (step, report) = (self.trainer.steps_taken(), self.runtime().report());
+        let (parameters, images) = (self.trainer.model().weights().counts().0, self.images.train.len());
+        (self.observer)(Progress::Started { step, steps: self.steps, parameters, images, runtime: &report });
+        self.folder.write_report(&report)?;
+        let mut batches = self.batches()?;
+        if step == 0 {
+            if self.images.val_is_seen {
+                self.runtime()
+                    .notify("there is no validation set, so progress is shown on some of the training images");
+            }
+            self.history.initial = Some(self.validate()?);
+        }
+        let (mut verified, mut unchecked_steps, mut first) = (self.verified()?, 0, true);
+        while self.trainer.steps_taken() < self.steps && !self.out_of_patience() {
+            let (start, number, train) = (Instant::now(), self.trainer.steps_taken() + 1, &self.config.train);
+            let (stopping, due) =
+                (self.stop.load(Ordering::Relaxed), |every: u64| number == self.steps || number.is_multiple_of(every));
+            let (validating, saving) = (due(train.validate_every), due(train.checkpoint_every) || stopping);
+            let checked = std::mem::take(&mut first) || validating || saving || due(train.check_every);
+
+            let batch = batches.next().ok_or_else(|| Error::failed("the image loader stopped"))??;
+            self.note_skipped(batch.skipped, true);
+            let faults = self.runtime().silent_faults();
+            let step = self.trainer.step(&batch.pixels, checked)?;
+            if self.runtime().silent_faults() > faults && unchecked_steps > 0 {
+                self.roll_back(&verified)?;
+                (batches, unchecked_steps, first) = (self.batches()?, 0, true);
+                continue;
+            }
+            unchecked_steps = if checked { 0 } else { unchecked_steps + 1 };
+            self.history.loss = step.loss;
+            let images_per_s = batch.indices.len() as f64 / start.elapsed().as_secs_f64();
+            (self.observer)(Progress::Stepped(&step, images_per_s));
+
+            let validation = validating.then(|| self.validate()).transpose()?;
+            let improved = validation.is_some_and(|validation| self.note_validation(validation));
+            self.folder.log_step(&step, images_per_s, validation.as_ref())?;
+            let saving = saving || improved || self.out_of_patience();
+            if saving || (checked && verified.taken.elapsed() > SNAPSHOT_SPACING * verified.snapshot.cost) {
+                // Dropped first, so that the host never holds two.
+                drop(verified);
+                verified = self.verified()?;
+            }
+            if saving {
+                self.save(&verified.snapshot)?;
+            }
+            if stopping && number < self.steps {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn batches(&self) -> Result<TrainingBatches> {
+        let Config { data, train, .. } = &self.config;
+        let transform = training_transform(self.trainer.model().architecture(), data.augment)?;
+        let (first, workers, strict) =
+            (self.trainer.steps_taken(), worker_count(data.workers), self.runtime().is_strict());
+        Ok(TrainingBatches::new(self.images.train.clone(), transform, train.seed, train.batch, first, workers, strict))
+    }
+
+    fn note_skipped(&mut self, files: Vec<Skipped>, announce: bool) {
+        for file in files {
+            if !self.skipped.iter().any(|known| known.path == file.path) {
+                announce.then(|| self.runtime().notify(format!("skipped {}: {}", file.path, file.reason)));
+                self.skipped.push(file);
+            }
+        }
+    }
+
+    fn verified(&self) -> Result<Verified> {
+        Ok(Verified { snapshot: self.trainer.snapshot()?, history: self.history.clone(), taken: Instant::now() })
+    }
+
+    fn roll_back(&mut self, verified: &Verified) -> Result<()> {
+        let (from, to) = (self.trainer.steps_taken(), verified.snapshot.step);
+        self.runtime().notify(format!(
+            "a spot check failed at step {from}, so the run goes back to its verified state after step {to}"
+        ));
+        self.history = verified.history.clone();
+        self.trainer.restore(&verified.snapshot)?;
+        self.folder.rewind(to)
+    }
+
+    fn validate(&mut self) -> Result<Validation> {
+        let (model, val) = (self.trainer.averaged_model()?, &self.images.val);
+        let (shown, mut groups, mut first) = (spread(val.len(), SHEET_IMAGES), Vec::new(), true);
+        // The masks are the same at every validation, so that its losses can be compared.
+        let evaluation = Evaluator::new(&model)
+            .seed(self.config.train.seed)
+            .workers(self.config.data.workers)
+            .for_each(val, |image| {
+                groups.extend((std::mem::take(&mut first) || shown.contains(&image.index)).then(|| image.pictures()));
+                Ok(())
+            })?;
+        let validation = Validation {
+            step: self.trainer.steps_taken(),
+            loss: evaluation.loss,
+            psnr: evaluation.psnr,
+            ssim: evaluation.ssim,
+        };
+        self.note_skipped(evaluation.skipped, false);
+        let path = self.folder.log_validation(&validation, &sheet(&groups)?)?;
+        (self.observer)(Progress::Validated(&validation, &path));
+        Ok(validation)
+    }
+
+    /// Returns whether it is the best so far.
+    fn note_validation(&mut self, validation: Validation) -> bool {
+        let improved = self.history.best.is_none_or(|best| validation.loss < best.loss);
+        (self.history.best, self.history.stale) =
+            if improved { (Some(validation), 0) } else { (self.history.best, self.history.stale + 1) };
+        improved
+    }
+
+    fn save(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (model, runtime) = (self.trainer.model(), self.runtime().report());
+        self.folder.sync()?;
+        self.folder.write_report(&runtime)?;
+        let state = State {
+            step: snapshot.step,
+            architecture: model.architecture().clone(),
+            frozen_encoder: self.frozen_encoder,
+            config: self.config.clone(),
+            data_fingerprint: self.images.train.fingerprint(),
+            loss_scale: snapshot.loss_scale,
+            history: self.history.clone(),
+            plan: Plan { micro_batch: self.trainer.micro_batch(), threads: rayon::current_num_threads() },
+            runtime,
+        };
+        let path = self.folder.store.save(state, snapshot, model.weights())?;
+        (self.observer)(Progress::Saved(&path));
+        Ok(())
+    }
+
+    /// The last weights, or with early stopping the best ones, read back from their checkpoint.
+    fn final_model(&self) -> Result<Autoencoder> {
+        match self.history.best.filter(|best| self.config.train.patience > 0 && best.step != self.trainer.steps_taken())
+        {
+            Some(best) => Checkpoint::open(&self.folder.store.path(best.step))?.blueprint()?.load(self.runtime()),
+            None => self.trainer.averaged_model(),
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! A whole training job in a folder: how it is set up or resumed. The loop is in `job`.
+
+mod folder;
+mod images;
+mod job;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use sconce_models::source::Hub;
+use sconce_models::vision::Trainable;
+use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
+use serde::{Deserialize, Serialize};
+
+use self::folder::{Folder, Lock};
+use self::images::Images;
+use self::job::Job;
+use crate::checkpoint::{Checkpoint, Store};
+use crate::config::Config;
+use crate::data::{Dataset, Skipped};
+use crate::{Loss, Step, Trainer};
+
+/// The figures of one validation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Validation {
+    /// The steps taken before it.
+    pub step: u64,
+    /// The model's own loss.
+    pub loss: f64,
+    /// Peak signal-to-noise ratio in dB.
+    pub psnr: f64,
+    /// Structural similarity.
+    pub ssim: f64,
+}
+
+impl Validation {
+    fn figures(&self) -> [(&'static str, f64); 3] {
+        [("loss", self.loss), ("psnr", self.psnr), ("ssim", self.ssim)]
+    }
+}
+
+/// What a run tells its observer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// The model is loaded.
+    #[non_exhaustive]
+    Started {
+        /// The steps already taken.
+        step: u64,
+        /// All steps.
+        steps: u64,
+        /// The number of trained parameters.
+        parameters: usize,
+        /// Training images.
+        images: usize,
+        /// The device and type.
+        runtime: &'a Report,
+    },
+    /// A step was taken, at this many images a second.
+    Stepped(&'a Step, f64),
+    /// A validation ended, and left a sheet of pictures here.
+    Validated(&'a Validation, &'a Path),
+    /// A checkpoint was written here.
+    Saved(&'a Path),
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RunSummary {
+    /// The steps taken, those before a resume included.
+    pub steps: u64,
+    /// The last step's loss.
+    pub loss: f64,
+    /// The validation before the first step.
+    pub initial: Option<Validation>,
+    /// The validation with the lowest loss.
+    pub best: Option<Validation>,
+    /// Whether validation stopped improving.
+    pub stopped_early: bool,
+    /// Whether it was asked to stop. It then has a checkpoint to resume from, and no model.
+    pub interrupted: bool,
+    /// The `final` folder.
+    pub model: Option<PathBuf>,
+    /// Images that could not be read.
+    pub skipped: Vec<Skipped>,
+    /// The device, fallbacks and pins.
+    pub runtime: Report,
+}
+
+type Observer<'a> = Box<dyn FnMut(Progress) + 'a>;
+
+/// A training job.
+///
+/// ```no_run
+/// use sconce_train::{Run, config::Config};
+///
+/// let config = Config::from_toml("model.encoder.from = 'facebook/dinov2-small'\ndata.train = 'photos'")?;
+/// let summary = Run::new(config, "runs/first").train()?;
+/// println!("{:?}", summary.best);
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
+#[must_use]
+pub struct Run<'a> {
+    config: Config,
+    out: PathBuf,
+    resume: bool,
+    options: RuntimeOptions,
+    hub: Hub,
+    default_images: Option<Dataset>,
+    loss: Option<Box<dyn Loss>>,
+    observer: Observer<'a>,
+    stop: Arc<AtomicBool>,
+}
+
+impl<'a> Run<'a> {
+    /// A run that writes to the folder `out`.
+    pub fn new(config: Config, out: impl Into<PathBuf>) -> Self {
+        let (options, hub, observer) = (Runtime::options(), Hub::from_env(), Box::new(|_: Progress| ()));
+        Self {
+            config,
+            out: out.into(),
+            resume: false,
+            options,
+            hub,
+            default_images: None,
+            loss: None,
+            observer,
+            stop: Arc::default(),
+        }
+    }
+
+    /// The config that the run in `folder` was last started with, if there is one.
+    pub fn saved_config(folder: &Path) -> Result<Option<Config>> {
+        let path = folder.join(folder::CONFIG);
+        if path.exists() {
+            return Config::from_file(&path).map(Some);
+        }
+        Store::of_run(folder)
+            .list()
+            .pop()
+            .map(|(_, path)| Checkpoint::open(&path).map(|checkpoint| checkpoint.state.config))
+            .transpose()
+    }
+
+    /// Goes on from the folder's newest whole checkpoint, or from the start if it has none.
+    pub fn resume(self, resume: bool) -> Self {
+        Self { resume, ..self }
+    }
+
+    /// The runtime's settings. The config's type and pins are added to them.
+    pub fn runtime(self, options: RuntimeOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Where models named by a Hub id come from.
+    pub fn hub(self, hub: Hub) -> Self {
+        Self { hub, ..self }
+    }
+
+    /// The images to train on if the config names none.
+    pub fn default_images(self, images: Dataset) -> Self {
+        Self { default_images: Some(images), ..self }
+    }
+
+    /// Trains with `loss` in place of the model's own. Validation still uses the model's own.
+    pub fn loss(self, loss: impl Loss + 'static) -> Self {
+        Self { loss: Some(Box::new(loss)), ..self }
+    }
+
+    /// Calls `observer` as the run goes on.
+    pub fn on_progress(self, observer: impl FnMut(Progress) + 'a) -> Self {
+        Self { observer: Box::new(observer), ..self }
+    }
+
+    /// Once `stop` is set, the run takes one more step, which is spot checked, writes a checkpoint and returns.
+    pub fn stop_when(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
+    }
+
+    /// Runs to the end. Nothing is written until the data and the model have loaded.
+    pub fn train(self) -> Result<RunSummary> {
+        let Self { mut config, out, resume, options, hub, default_images, loss, observer, stop } = self;
+        config.validate()?;
+        let claim = || {
+            let lock = Lock::take(&out)?;
+            match !resume && folder::holds_run(&out) {
+                true => Err(Error::input(format!(
+                    "{} already holds a run: resume it with `--resume`, or choose another folder",
+                    out.display()
+                ))),
+                false => Ok(lock),
+            }
+        };
+        let early_lock = out.exists().then(claim).transpose()?;
+        let images = Images::open(&config.data, default_images)?;
+        let checkpoint = Store::of_run(&out).newest_whole(|warning| options.notify(warning))?;
+        let (blueprint, trainable) = match &checkpoint {
+            Some(checkpoint) => {
+                adopt(checkpoint, &mut config, &images.train, &options)?;
+                let trainable =
+                    if checkpoint.state.frozen_encoder { Trainable::Decoder } else { Trainable::Everything };
+                (checkpoint.blueprint()?.use_average(false), trainable)
+            }
+            None if resume && out.join("final").exists() => {
+                return Err(Error::input(format!(
+                    "the run in {} has finished, and has no checkpoint left to go on from",
+                    out.display()
+                )));
+            }
+            None => {
+                resume.then(|| {
+                    options.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()))
+                });
+                config.model.open(&hub)?
+            }
+        };
+
+        let device = checkpoint.as_ref().map(|checkpoint| checkpoint.state.runtime.device.to_string());
+        let device = device
+            .or(config.runtime.device.clone().filter(|device| device != "auto"))
+            .or(blueprint.saved_on().map(Into::into));
+        let options = device.into_iter().fold(options, RuntimeOptions::saved_on);
+        let options = config.runtime.dtype.into_iter().fold(options, RuntimeOptions::precision);
+        let runtime = config.runtime.pin_f32.iter().fold(options, RuntimeOptions::pin_f32).open()?;
+        let model = blueprint.build(&runtime, trainable, config.train.seed)?;
+        runtime.check_pins()?;
+
+        let (steps, mut planned) = (config.total_steps(images.train.len()), config.clone());
+        planned.train.micro_batch =
+            config.train.micro_batch.or(checkpoint.as_ref().map(|checkpoint| checkpoint.state.plan.micro_batch));
+        let mut trainer = Trainer::new(model, &planned, steps)?;
+        loss.into_iter().for_each(|loss| trainer.set_loss(loss));
+        if let Some(checkpoint) = &checkpoint {
+            runtime.adopt_pins(&checkpoint.state.runtime);
+            trainer.restore(&checkpoint.snapshot(trainer.model().weights())?)?;
+        }
+        let folder = Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken())?;
+        let history = checkpoint.map(|checkpoint| checkpoint.state.history).unwrap_or_default();
+        let frozen_encoder = trainable == Trainable::Decoder;
+        Job { config, steps, frozen_encoder, trainer, images, folder, history, observer, stop, skipped: Vec::new() }
+            .run()
+    }
+}
+
+/// Makes `config` agree with what `checkpoint` fixes, and refuses what would make it another run.
+fn adopt(checkpoint: &Checkpoint, config: &mut Config, images: &Dataset, options: &RuntimeOptions) -> Result<()> {
+    let (state, before) = (&checkpoint.state, &checkpoint.state.config);
+    for (key, was, is) in [
+        ("train.batch", before.train.batch as u64, config.train.batch as u64),
+        ("train.seed", before.train.seed, config.train.seed),
+    ] {
+        if was != is {
+            let advice = "To start a new run from its weights, name the checkpoint as `model.from`";
+            return Err(Error::input(format!(
+                "`{key}` was {was} and is now {is}, which a resumed run cannot change. {advice}"
+            )));
+        }
+    }
+    options.notify(format!("resuming from {}", checkpoint.path.display()));
+    if config.model != before.model {
+        options.notify("`[model]` differs from the checkpoint's, and the checkpoint's is used");
+        config.model = before.model.clone();
+    }
+    if state.data_fingerprint != images.fingerprint() {
+        options.notify("the training images are not the ones that this run began with");
+    }
+    Ok(())
+}
