@@ -1,2 +1,70 @@
-//! The `sconce` command.
-fn main() {}
+//! The `sconce` command: it parses, calls the library, and prints.
+
+mod commands;
+mod common;
+mod console;
+mod embedded;
+mod interrupt;
+mod supervisor;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use sconce::{Error, ErrorKind};
+
+use crate::commands::Command;
+use crate::common::Common;
+use crate::console::Console;
+
+/// Trains and evaluates ViT-MAE decoders and runs Qwen3, with the right answer on whatever machine it lands on.
+#[derive(Parser)]
+#[command(name = "sconce", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+const EXAMPLES: &str = "Examples:
+  sconce train                                  Train a small decoder on the built-in photos
+  sconce eval facebook/vit-mae-base photos/     Evaluate a model on a folder of images
+  sconce doctor                                 Show what computes correctly on this machine
+
+Exit codes: 0 done, 1 the run failed, 2 bad usage or input, 3 no safe way to compute, 86 a sanitizer finding.";
+
+fn main() -> ExitCode {
+    if sconce::runtime::serve_probes() {
+        return ExitCode::SUCCESS;
+    }
+    let Cli { command, common } = Cli::parse();
+    let console = Console::new(common.json);
+    let outcome = if command.is_supervised() && !supervisor::attach() {
+        supervisor::supervise(&command)
+    } else {
+        keep_freed_memory();
+        command.run(&common, &console).map_err(|error| supervisor::advise(error, &command))
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        console.error(&error);
+        exit_code(&error)
+    }))
+}
+
+fn exit_code(error: &Error) -> u8 {
+    match error.kind() {
+        ErrorKind::Input => 2,
+        ErrorKind::NoSafeRoute => 3,
+        _ => 1,
+    }
+}
+
+/// glibc gives large blocks back to the system when they are freed, and every step then pays to fault them in again.
+fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these only change the allocator's settings.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+    }
+}

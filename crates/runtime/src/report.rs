@@ -21,6 +21,13 @@ pub struct Report {
     pub probe_seconds: f64,
 }
 
+impl Report {
+    /// The fallbacks as sentences, one for each group that differs only in its module.
+    pub fn fallback_sentences(&self) -> Vec<String> {
+        sentences(&self.fallbacks)
+    }
+}
+
 /// One step down the ladder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -33,6 +33,15 @@ pub struct Gpu {
     fault: OnceLock<Error>,
 }
 
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // cudarc panics if it cannot destroy a library's handle, and after a fault it cannot.
+        if self.stream.synchronize().is_err() {
+            std::mem::forget(self.device.clone());
+        }
+    }
+}
+
 impl Gpu {
     pub(crate) fn open(ordinal: usize, sync: bool) -> Result<(Device, Self)> {
         let device = Device::new_cuda_with_stream(ordinal)?;

@@ -28,7 +28,7 @@ const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
 /// Opens anything that [`Blueprint::open`] does, a checkpoint, or a run's folder, which stands for its final model.
 pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
     let path = expand_home(Path::new(name));
-    if path.join(manifest::CHECKSUM).exists() || path.join(OPTIMIZER).exists() {
+    if is_checkpoint(&path) {
         return Checkpoint::open(&path)?.blueprint();
     }
     match newest(&path) {
@@ -39,6 +39,21 @@ pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
         ))),
         None => Blueprint::open(name, hub),
     }
+}
+
+/// Opens the tensors of a weight file, a model folder, a checkpoint, or a run's newest checkpoint.
+pub fn open_weights(path: &Path) -> Result<WeightFile> {
+    let path = expand_home(path);
+    let path = newest(&path).unwrap_or(path);
+    if is_checkpoint(&path) {
+        Checkpoint::open(&path)?;
+    }
+    let exported_decoder = path.join("model.pt");
+    WeightFile::open(if exported_decoder.is_file() { exported_decoder } else { path })
+}
+
+fn is_checkpoint(path: &Path) -> bool {
+    path.join(manifest::CHECKSUM).exists() || path.join(OPTIMIZER).exists()
 }
 
 /// The newest checkpoint of the run in `folder`. Its contents are not read.

@@ -4,12 +4,14 @@
 //! under a hidden name and appears at its path only when finished.
 
 mod csv;
+mod evaluation_files;
 mod npz;
 mod sheet;
 mod staged;
 mod tensorboard;
 
 pub use csv::ScoresCsv;
+pub use evaluation_files::EvaluationFiles;
 pub use npz::NpzWriter;
 pub use sheet::sheet;
 pub(crate) use staged::StagedFile;

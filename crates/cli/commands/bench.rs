@@ -1,0 +1,62 @@
+use sconce::Result;
+use sconce::train::bench;
+use sconce::train::config::Config;
+use serde_json::json;
+
+use crate::common::Common;
+use crate::console::{Console, with_runtime};
+
+#[derive(clap::Subcommand)]
+pub enum Job {
+    /// Train an RAE decoder on 256 latents an image
+    Decoder(Training),
+    /// Pre-train ViT-MAE
+    Mae(Training),
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  sconce bench decoder --size XL --batch 64")]
+pub struct Training {
+    /// S, B, L or XL: the decoder's size, or ViT-MAE's encoder's [default: S for a decoder, B for ViT-MAE]
+    #[arg(long)]
+    size: Option<String>,
+    /// Images in a step
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    batch: usize,
+    /// Steps to time [default: 20 on a GPU, 5 on the CPU]
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Override a key of a training config, such as train.recompute=true
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+pub fn run(job: &Job, common: &Common, console: &Console) -> Result<u8> {
+    match job {
+        Job::Decoder(args) => training("decoder", args, common, console),
+        Job::Mae(args) => training("mae", args, common, console),
+    }
+}
+
+fn training(job: &str, args: &Training, common: &Common, console: &Console) -> Result<u8> {
+    let size = args.size.as_deref().unwrap_or(if job == "mae" { "B" } else { "S" });
+    let mut config = Config::default();
+    (config.train.batch, config.train.seed, config.optimizer.lr) = (args.batch, common.seed.unwrap_or_default(), 1e-5);
+    args.set.iter().try_for_each(|assignment| config.set(assignment))?;
+    config.validate()?;
+    let model = if job == "mae" { bench::mae(size)? } else { bench::decoder(size)? };
+    let runtime = common.runtime_options(console)?.open()?;
+    let timing =
+        bench::time(&runtime, &model, &config, args.steps.unwrap_or(if runtime.device().is_cpu() { 5 } else { 20 }))?;
+
+    let (device, batch, mut value) = (runtime.device_name(), config.train.batch, with_runtime(&timing, &runtime));
+    (value["job"], value["size"], value["batch"], value["device"]) =
+        (json!(job), json!(size), json!(batch), json!(device));
+    let memory = timing.peak_gib.map_or(String::new(), |gib| format!(", {gib:.1} GiB"));
+    let figures = format!(
+        "{:.2} images/s, {:.1} ms a step, {:.2} TFLOP/s{memory}",
+        timing.images_per_s, timing.ms_per_step, timing.tflops
+    );
+    console.result(value, format_args!("{job} {size}, batch {batch}, {} on {device}: {figures}", runtime.precision()));
+    Ok(0)
+}

@@ -1,0 +1,91 @@
+use std::path::PathBuf;
+
+use sconce::Result;
+use sconce::models::source::expand_home;
+use sconce::train::Evaluator;
+use sconce::train::data::{Dataset, read_npy_f32};
+use sconce::train::output::EvaluationFiles;
+
+use crate::common::Common;
+use crate::console::{Console, table, with_runtime};
+
+/// An image model on the command line.
+#[derive(clap::Args)]
+pub struct Model {
+    /// A Hub id, a model folder, a run, a checkpoint, or an RAE YAML file
+    pub model: String,
+    /// From a training checkpoint, take the weights themselves and not their moving average
+    #[arg(long)]
+    pub no_ema: bool,
+}
+
+impl Model {
+    pub fn load(&self, common: &Common, console: &Console) -> Result<sconce::models::vision::Autoencoder> {
+        common.image_model(&self.model, !self.no_ema, console)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sconce eval facebook/vit-mae-base photos/
+  sconce eval runs/quickstart/final shards/ --csv scores.csv --worst worst.png --save-npz samples.npz")]
+pub struct Args {
+    #[command(flatten)]
+    model: Model,
+    /// An image folder, tar shards, Parquet files, or an .npy or .npz array
+    data: PathBuf,
+    /// Images in one pass. A batch that the device cannot take is split [default: automatic]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
+    /// Fix ViT-MAE's masks: row i of this array is image i's noise
+    #[arg(long, value_name = "FILE.npy")]
+    mask_noise: Option<PathBuf>,
+    /// Write every reconstruction, in the layout that FID tools read
+    #[arg(long, value_name = "FILE")]
+    save_npz: Option<PathBuf>,
+    /// Write every image's scores
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Write a sheet of the images with the highest loss
+    #[arg(long, value_name = "FILE.png")]
+    worst: Option<PathBuf>,
+}
+
+pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+    let data = expand_home(&args.data);
+    let [npz, csv, worst] = [&args.save_npz, &args.csv, &args.worst].map(|path| path.as_deref().map(expand_home));
+    [&npz, &csv, &worst]
+        .into_iter()
+        .flatten()
+        .try_for_each(|output| super::reconstruct::refuse_to_replace(output, std::slice::from_ref(&data)))?;
+    let (dataset, noise) =
+        (Dataset::open(&data)?, args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?);
+    let model = args.model.load(common, console)?;
+    let mut evaluator = Evaluator::new(&model).batch(args.batch).seed(common.seed.unwrap_or_default());
+    if let Some((shape, values)) = noise {
+        evaluator = evaluator.mask_noise(&shape, values)?;
+    }
+    let mut files = EvaluationFiles::default();
+    npz.map_or(Ok(()), |path| files.npz(&path, model.image_size()))?;
+    csv.map_or(Ok(()), |path| files.csv(&path))?;
+    worst.map_or(Ok(()), |path| files.worst(&path))?;
+
+    let bar = console.bar(dataset.len() as u64, "[{bar:30}] {pos}/{len} images  {eta} left");
+    let result = evaluator.for_each(&dataset, |image| {
+        bar.set_position(image.index as u64 + 1);
+        files.push(&dataset.name(image.index), image)
+    })?;
+    files.finish()?;
+    let rows = [
+        ("images", format!("{} ({} skipped)", result.images, result.skipped.len())),
+        ("batch", format!("{} ({})", result.batch, result.bound_by)),
+        ("loss", format!("{:.6}", result.loss)),
+        ("PSNR", format!("{:.3} dB", result.psnr)),
+        ("SSIM", format!("{:.4}", result.ssim)),
+        ("MSE", format!("{:.6}", result.mse)),
+        ("MAE", format!("{:.6}", result.mae)),
+        ("R²", format!("{:.4}", result.r2)),
+    ];
+    console.result(with_runtime(&result, model.runtime()), table(rows.map(|(name, value)| [name.into(), value])));
+    Ok(0)
+}

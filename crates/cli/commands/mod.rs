@@ -1,0 +1,68 @@
+//! One file for each command. Each returns the process's exit code.
+
+mod bench;
+mod convert;
+mod doctor;
+mod eval;
+mod export;
+mod inspect;
+mod reconstruct;
+mod sanitize;
+mod train;
+
+use std::path::PathBuf;
+
+use sconce::Result;
+pub use train::RUN_FOLDER;
+
+use crate::common::Common;
+use crate::console::Console;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Train a decoder. With no arguments, a small one on the built-in photos
+    Train(train::Args),
+    /// Evaluate a model on images
+    Eval(eval::Args),
+    /// Write a model's reconstructions of images
+    Reconstruct(reconstruct::Args),
+    /// Show what computes correctly on this machine, in a form fit for a bug report
+    Doctor(doctor::Args),
+    /// List a checkpoint's tensors, and the devices that they were saved on and load on
+    Inspect(inspect::Args),
+    /// Copy a checkpoint's tensors to one safetensors file
+    Convert(convert::Args),
+    /// Write an image model as a folder that transformers or RAE's own code loads
+    Export(export::Args),
+    /// Run a program under compute-sanitizer, to find the line of a bad device access
+    Sanitize(sanitize::Args),
+    /// Time a job on random weights
+    #[command(subcommand)]
+    Bench(bench::Job),
+}
+
+impl Command {
+    pub fn run(&self, common: &Common, console: &Console) -> Result<u8> {
+        match self {
+            Self::Train(args) => train::run(args, common, console),
+            Self::Eval(args) => eval::run(args, common, console),
+            Self::Reconstruct(args) => reconstruct::run(args, common, console),
+            Self::Doctor(args) => doctor::run(args, common, console),
+            Self::Inspect(args) => inspect::run(args, common, console),
+            Self::Convert(args) => convert::run(args, console),
+            Self::Export(args) => export::run(args, common, console),
+            Self::Sanitize(args) => sanitize::run(args, common, console),
+            Self::Bench(job) => bench::run(job, common, console),
+        }
+    }
+
+    /// `sanitize` computes nothing itself, and runs other programs, which must not take it for their supervisor.
+    pub fn is_supervised(&self) -> bool {
+        !matches!(self, Self::Sanitize(_))
+    }
+
+    /// The folder of a training run.
+    pub fn run_folder(&self) -> Option<PathBuf> {
+        if let Self::Train(args) = self { Some(args.folder()) } else { None }
+    }
+}

@@ -1,0 +1,92 @@
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sconce::runtime::placement::{DeviceId, DeviceRequest};
+use sconce::runtime::sanitize::{Report, Sanitizer, Tool, Verdict, planted_write};
+use sconce::{Error, Result};
+use serde_json::json;
+
+use crate::common::Common;
+use crate::console::Console;
+
+const FINDING: u8 = 86;
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("what").required(true).args(["self_test", "suite", "planted", "command"])))]
+#[command(after_help = "Examples:
+  sconce sanitize -- python train.py
+  sconce sanitize --tool racecheck -- ./my-program
+  sconce sanitize --self-test")]
+pub struct Args {
+    /// memcheck, racecheck, initcheck or synccheck [default: memcheck, or all four with --suite]
+    #[arg(long, conflicts_with = "self_test")]
+    tool: Option<Tool>,
+    /// Prove that the sanitizer catches a planted bad write, and passes a good one
+    #[arg(long)]
+    self_test: bool,
+    /// Run each of Sconce's kernels against its reference, and then again under each tool
+    #[arg(long)]
+    suite: bool,
+    /// Gets a numbered folder of evidence for each run
+    #[arg(long, default_value = "sanitize-evidence", value_name = "DIR")]
+    out: PathBuf,
+    /// The self-test's own process: whether it writes out of bounds
+    #[arg(long, hide = true)]
+    planted: Option<bool>,
+    /// The program to run, and its arguments
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+fn exit_code(report: &Report) -> u8 {
+    match report.verdict {
+        Verdict::Clean => 0,
+        Verdict::Findings => FINDING,
+        _ => 1,
+    }
+}
+
+pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+    // Never `auto`: a program that finds no GPU and carries on would read as clean.
+    let ordinal = if let DeviceRequest::Exactly(DeviceId::Cuda(ordinal)) = common.device { ordinal } else { 0 };
+    if let Some(bad) = args.planted {
+        console.write(format_args!("{}\n", planted_write(ordinal, bad)?));
+        return Ok(0);
+    }
+    let sanitizer = Sanitizer::find()?.stdout_to_stderr(common.json || args.command.is_empty());
+    if !args.command.is_empty() {
+        let report = sanitizer.run(args.tool.unwrap_or(Tool::Memcheck), &args.command, &args.out)?;
+        console.result(&report, &report);
+        return Ok(exit_code(&report));
+    }
+    if !cfg!(feature = "cuda") {
+        return Err(Error::input("this build has no CUDA kernels to run: build with `--features cuda`"));
+    }
+    let program =
+        std::env::current_exe().map_err(|cause| Error::failed(format!("cannot find this program: {cause}")))?;
+    let device = DeviceId::Cuda(ordinal).to_string();
+    let own = |words: [&str; 3]| {
+        [program.clone().into()]
+            .into_iter()
+            .chain(words.into_iter().chain(["--device", &device]).map(OsString::from))
+            .collect::<Vec<OsString>>()
+    };
+    if args.self_test {
+        let report = sanitizer.self_test(|bad| own(["sanitize", "--planted", &bad.to_string()]), &args.out)?;
+        console.result(&report, &report);
+        return Ok(u8::from(!report.passed));
+    }
+    suite(&sanitizer, args, &own(["doctor", "--kernels", "--quiet"]), console)
+}
+
+fn suite(sanitizer: &Sanitizer, args: &Args, command: &[OsString], console: &Console) -> Result<u8> {
+    let plain = std::process::Command::new(&command[0]).args(&command[1..]).stdout(std::io::stderr()).status();
+    if !plain.map_err(|cause| Error::failed(format!("cannot run the kernels: {cause}")))?.success() {
+        return Err(Error::failed("the kernels fail without the sanitizer"));
+    }
+    let tools = args.tool.map_or(Tool::ALL.to_vec(), |tool| vec![tool]);
+    let reports = tools.into_iter().map(|tool| sanitizer.run(tool, command, &args.out)).collect::<Result<Vec<_>>>()?;
+    console
+        .result(json!({ "reports": reports }), reports.iter().map(|report| format!("{report}\n")).collect::<String>());
+    Ok(reports.iter().map(exit_code).max().unwrap_or_default())
+}

@@ -1,0 +1,170 @@
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar};
+use sconce::models::source::expand_home;
+use sconce::train::config::Config;
+use sconce::train::{Progress, Run, RunSummary};
+use sconce::{Error, Result};
+
+use crate::common::Common;
+use crate::console::Console;
+use crate::{embedded, interrupt};
+
+/// The supervisor chooses the folder and tells the job, so that both mean the same one.
+pub const RUN_FOLDER: &str = "SCONCE_RUN_FOLDER";
+/// How often progress is written when stderr is no terminal.
+const LOG_INTERVAL: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sconce train
+  sconce train mae-finetune --data photos/ --out runs/tuned
+  sconce train my.toml --set train.batch=32 --set optimizer.lr=1e-4
+  sconce train --out runs/tuned --resume")]
+pub struct Args {
+    /// A TOML file, or a built-in config: quickstart (the default), mae-pretrain, mae-finetune or rae-l1
+    config: Option<PathBuf>,
+    /// The training images. A folder with train/ and val/ inside gives both sets [default: the built-in photos]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The run's folder [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Override a key of the config, such as train.steps=100
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Go on from the run's newest checkpoint. Without CONFIG, with the run's own
+    #[arg(long)]
+    resume: bool,
+}
+
+impl Args {
+    pub fn folder(&self) -> PathBuf {
+        if let Some(folder) = self.out.clone().or_else(|| std::env::var_os(RUN_FOLDER).map(PathBuf::from)) {
+            return expand_home(&folder);
+        }
+        let name =
+            self.config.as_deref().and_then(Path::file_stem).map_or("quickstart".into(), |stem| stem.to_string_lossy());
+        let numbered = |number: usize| {
+            Path::new("runs").join(if number < 2 { name.to_string() } else { format!("{name}-{number}") })
+        };
+        let taken = (1..).take_while(|number| numbered(*number).exists()).count();
+        numbered(if self.resume { taken } else { taken + 1 })
+    }
+
+    fn config(&self, common: &Common) -> Result<Config> {
+        let name = self.config.as_deref().map_or("quickstart".into(), expand_home);
+        let built_in = embedded::CONFIGS
+            .iter()
+            .find(|(known, _)| name == Path::new(known) && (self.config.is_none() || !name.is_file()));
+        let saved = if self.resume && self.config.is_none() { Run::saved_config(&self.folder())? } else { None };
+        let mut config = match (saved, built_in) {
+            (Some(saved), _) => saved,
+            (None, Some((_, text))) => Config::from_toml(text)?,
+            (None, None) if name.exists() => Config::from_file(&name)?,
+            (None, None) => {
+                let known = embedded::CONFIGS.iter().map(|(known, _)| *known).collect::<Vec<_>>().join(", ");
+                return Err(Error::input(format!(
+                    "the config {} does not exist. The built-in ones are {known}",
+                    name.display()
+                )));
+            }
+        };
+        if let Some(data) = &self.data {
+            config.data.train =
+                Some(std::path::absolute(expand_home(data)).map_err(|cause| Error::reading(data, cause))?);
+        }
+        self.set.iter().try_for_each(|assignment| {
+            config.set(assignment).map_err(|error| error.within(format!("--set {assignment}")))
+        })?;
+        // In the config, so that a resumed run has them too.
+        config.train.seed = common.seed.unwrap_or(config.train.seed);
+        config.runtime.dtype = common.dtype.map_or(config.runtime.dtype, |dtype| dtype.0);
+        let new_pins: Vec<String> =
+            common.pin_f32.iter().filter(|pin| !config.runtime.pin_f32.contains(pin)).cloned().collect();
+        config.runtime.pin_f32.extend(new_pins);
+        Ok(config)
+    }
+}
+
+pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+    let (config, folder) = (args.config(common)?, args.folder());
+    if config.data.train.is_none() {
+        console.notice("there is no `--data`, so the built-in photos are used");
+    }
+    let announcer = console.clone();
+    let stop =
+        interrupt::catch(move || announcer.status("saving a checkpoint and stopping; Ctrl-C again stops at once"))?;
+    let mut display = Display { console, bar: ProgressBar::hidden(), logged: Instant::now(), sheet: None };
+    let summary = Run::new(config, &folder)
+        .resume(args.resume)
+        .runtime(common.runtime_options(console)?)
+        .hub(common.hub(console))
+        .default_images(embedded::photos())
+        .stop_when(stop)
+        .on_progress(|progress| display.show(progress))
+        .train()?;
+    console.result(&summary, describe(&summary, &folder, display.sheet.as_deref()));
+    Ok(u8::from(summary.interrupted))
+}
+
+struct Display<'a> {
+    console: &'a Console,
+    bar: ProgressBar,
+    logged: Instant,
+    sheet: Option<PathBuf>,
+}
+
+impl Display<'_> {
+    fn show(&mut self, progress: Progress) {
+        match progress {
+            Progress::Started { step, steps, parameters, images, runtime, .. } => {
+                let (millions, device, dtype) = (parameters as f64 / 1e6, runtime.device, runtime.dtype);
+                self.console.status(format_args!(
+                    "training {millions:.1} M parameters on {images} images, on {device} in {dtype}"
+                ));
+                self.bar =
+                    self.console.bar(steps, "[{bar:30}] step {pos}/{len}  {msg}  {eta} left").with_position(step);
+                self.bar.reset_eta();
+            }
+            Progress::Stepped(step, images_per_s) => {
+                self.bar.set_message(format!("loss {:.4}  {images_per_s:.1} images/s", step.loss));
+                self.bar.set_position(step.step);
+                if self.bar.is_hidden() && self.logged.elapsed() > LOG_INTERVAL {
+                    let (steps, left) = (self.bar.length().unwrap_or_default(), HumanDuration(self.bar.eta()));
+                    self.console.status(format_args!(
+                        "step {}/{steps}  {}  {left} left",
+                        step.step,
+                        self.bar.message()
+                    ));
+                    self.logged = Instant::now();
+                }
+            }
+            Progress::Validated(validation, sheet) => {
+                let (step, loss, psnr, ssim) = (validation.step, validation.loss, validation.psnr, validation.ssim);
+                self.console
+                    .status(format_args!("step {step}: validation loss {loss:.4}, PSNR {psnr:.2} dB, SSIM {ssim:.3}"));
+                self.sheet = Some(sheet.into());
+            }
+            _ => {}
+        }
+    }
+}
+
+fn describe(summary: &RunSummary, folder: &Path, sheet: Option<&Path>) -> String {
+    let Some(model) = &summary.model else {
+        return format!(
+            "stopped after step {}. Go on with `sconce train --out {} --resume`",
+            summary.steps,
+            folder.display()
+        );
+    };
+    let ending = if summary.stopped_early { "stopped early after" } else { "finished" };
+    let mut text = format!("{ending} {} steps with loss {:.4}\n", summary.steps, summary.loss);
+    text.extend(summary.best.map(|best| {
+        format!("best      PSNR {:.2} dB and loss {:.4}, after step {}\n", best.psnr, best.loss, best.step)
+    }));
+    text.extend(sheet.map(|sheet| format!("pictures  {}\n", sheet.display())));
+    text + &format!("model     {}", model.display())
+}

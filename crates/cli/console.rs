@@ -1,0 +1,107 @@
+//! What is printed where. Results go to stdout and everything else to stderr.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use sconce::Error;
+use sconce::models::source::Download;
+use serde::Serialize;
+use serde_json::json;
+
+#[derive(Clone)]
+pub struct Console {
+    json: bool,
+    bars: MultiProgress,
+    noticed: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Console {
+    pub fn new(json: bool) -> Self {
+        Self { json, bars: MultiProgress::new(), noticed: Arc::default() }
+    }
+
+    /// A line on stderr, above any bar.
+    pub fn status(&self, line: impl Display) {
+        self.bars.suspend(|| writeln!(std::io::stderr(), "{line}").ok());
+    }
+
+    /// Says something once, however often it comes up.
+    pub fn notice(&self, notice: &str) {
+        if self.noticed.lock().unwrap_or_else(PoisonError::into_inner).insert(notice.into()) {
+            self.status(format_args!("note: {notice}"));
+        }
+    }
+
+    pub fn error(&self, error: &Error) {
+        self.status(format_args!("error: {error}"));
+        if self.json {
+            self.write(format_args!("{}\n", json!({ "error": error.to_string() })));
+        }
+    }
+
+    /// A command's result: `value` under `--json`, and otherwise `text`.
+    pub fn result(&self, value: impl Serialize, text: impl Display) {
+        self.bars.clear().ok();
+        match self.json {
+            true => self.write(format_args!("{}\n", json!(value))),
+            false => self.write(format_args!("{}\n", text.to_string().trim_end())),
+        }
+    }
+
+    /// Text on stdout, at once. If its reader has gone, as `head` does, the program ends quietly.
+    pub fn write(&self, text: impl Display) {
+        let mut stdout = std::io::stdout().lock();
+        match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+            Err(error) => {
+                self.status(format_args!("error: cannot write to stdout: {error}"));
+                std::process::exit(1)
+            }
+        }
+    }
+
+    /// A bar that is drawn only if stderr is a terminal, and cleared when it is dropped.
+    pub fn bar(&self, len: u64, template: &str) -> ProgressBar {
+        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        self.bars.add(ProgressBar::new(len).with_style(style.progress_chars("=> ")))
+    }
+
+    pub fn download_bars(&self) -> impl Fn(&Download) + Send + Sync + 'static {
+        let (console, bars) = (self.clone(), Mutex::new(HashMap::new()));
+        move |download| {
+            let mut bars = bars.lock().unwrap_or_else(PoisonError::into_inner);
+            let bar = bars.entry(download.file.clone()).or_insert_with(|| {
+                console.status(format_args!("fetching {}", download.file));
+                console.bar(download.total, "[{bar:30}] {bytes}/{total_bytes}, {eta} left")
+            });
+            bar.set_length(download.total);
+            bar.set_position(download.done);
+            if download.done >= download.total {
+                bar.finish_and_clear();
+            }
+        }
+    }
+}
+
+/// Rows in columns, each as wide as its widest cell.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(120));
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
+            + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A result's JSON with the `runtime` object that every command that computes has.
+pub fn with_runtime(result: impl Serialize, runtime: &sconce::Runtime) -> serde_json::Value {
+    let mut value = json!(result);
+    value["runtime"] = json!(runtime.report());
+    value
+}

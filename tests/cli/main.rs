@@ -1,0 +1,3 @@
+//! The `sconce` command, run as a user would run it.
+
+mod harness;
