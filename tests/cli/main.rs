@@ -1,3 +1,10 @@
 //! The `sconce` command, run as a user would run it.
 
+mod checkpoints;
+mod evaluation;
+mod faults;
 mod harness;
+mod models;
+mod protection;
+mod released;
+mod training;

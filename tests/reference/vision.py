@@ -225,7 +225,7 @@ def rae(images: Tensor) -> None:
         "dinov2": tf.Dinov2Model(tf.Dinov2Config(**sizes)),
         "rae/encoder": tf.Dinov2WithRegistersModel(tf.Dinov2WithRegistersConfig(**sizes, num_register_tokens=2)),
     }
-    found = {"features.mae": features(tf.ViTMAEModel.from_pretrained(OUT / "mae"), images, 24).contiguous()}
+    found = {"features.mae": features(tf.ViTMAEModel.from_pretrained(OUT / "mae"), images, 32).contiguous()}
     for name, encoder in encoders.items():
         randomise(encoder)
         encoder.save_pretrained(OUT / name)

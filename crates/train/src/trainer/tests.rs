@@ -29,7 +29,9 @@ fn values(tensor: &Tensor) -> Vec<f32> {
 fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(got.len(), expected.len());
     let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
-    (squares(&mut got.iter().zip(expected).map(|(got, expected)| got - expected)) / squares(&mut expected.iter().copied())).sqrt()
+    (squares(&mut got.iter().zip(expected).map(|(got, expected)| got - expected))
+        / squares(&mut expected.iter().copied()))
+    .sqrt()
 }
 
 struct Case {
@@ -49,7 +51,8 @@ impl Case {
         let blueprint = Blueprint::open(fixture(kind).to_str().unwrap(), &Hub::from_env()).unwrap();
         let model = blueprint.build(&options.open().unwrap(), trainable, 0).unwrap();
         let dataset = Dataset::open(fixture("images")).unwrap();
-        let pixels: Vec<u8> = (0..dataset.len()).flat_map(|index| dataset.load(index).unwrap().pixels().to_vec()).collect();
+        let pixels: Vec<u8> =
+            (0..dataset.len()).flat_map(|index| dataset.load(index).unwrap().pixels().to_vec()).collect();
         let expected = WeightFile::open(fixture(&format!("{kind}-expected.safetensors"))).unwrap();
         Self { images: model.upload(&pixels).unwrap(), trainer: Trainer::new(model, &config, 20).unwrap(), expected }
     }
@@ -60,7 +63,13 @@ impl Case {
 
     fn step(&mut self) -> Step {
         let noise = match self.trainer.model.architecture().task {
-            Task::Mae { .. } => self.expected("noise").chunks(16).skip(4 * self.trainer.step as usize).take(4).map(|row| Noise::Mask(row.into())).collect(),
+            Task::Mae { .. } => self
+                .expected("noise")
+                .chunks(16)
+                .skip(4 * self.trainer.step as usize)
+                .take(4)
+                .map(|row| Noise::Mask(row.into()))
+                .collect(),
             _ => self.trainer.noise(4),
         };
         self.trainer.step_with(&self.images, &noise, true).unwrap()
@@ -80,7 +89,11 @@ impl Case {
     #[track_caller]
     fn compare_first_gradient(mut self, tolerance: f32) -> usize {
         self.step();
-        self.compare("gradient", &(self.trainer.gradients.complete().unwrap() / self.trainer.scale()).unwrap(), tolerance)
+        self.compare(
+            "gradient",
+            &(self.trainer.gradients.complete().unwrap() / self.trainer.scale()).unwrap(),
+            tolerance,
+        )
     }
 }
 
@@ -94,7 +107,8 @@ fn every_gradient_matches_pytorch() {
             (options(), &["train.micro_batch=1", "train.recompute=true"]),
         ] {
             let case = Case::new(kind, options, settings);
-            let in_pytorch = case.expected.tensors().iter().filter(|tensor| tensor.name.starts_with("gradient.")).count();
+            let in_pytorch =
+                case.expected.tensors().iter().filter(|tensor| tensor.name.starts_with("gradient.")).count();
             assert_eq!(case.compare_first_gradient(1e-5), in_pytorch);
         }
     }
@@ -141,12 +155,19 @@ fn a_loss_scale_that_overflows_is_lowered_and_the_step_redone() {
 #[test]
 fn a_loss_written_in_candle_gives_the_same_gradients() {
     let mut case = Case::new("rae", options(), &["train.micro_batch=2"]);
-    case.trainer.set_loss(Box::new(|images: &LossInput| (&images.reconstruction - &images.original)?.abs()?.mean_all()));
+    case.trainer
+        .set_loss(Box::new(|images: &LossInput| (&images.reconstruction - &images.original)?.abs()?.mean_all()));
     case.compare_first_gradient(1e-5);
 
     let mut case = Case::new("rae", options(), &[]);
     case.trainer.set_loss(Box::new(|images: &LossInput| images.reconstruction.detach().mean_all()));
-    assert!(case.trainer.step_with(&case.images, &case.trainer.noise(4), true).unwrap_err().to_string().contains("no gradient"));
+    assert!(
+        case.trainer
+            .step_with(&case.images, &case.trainer.noise(4), true)
+            .unwrap_err()
+            .to_string()
+            .contains("no gradient")
+    );
 }
 
 #[test]

@@ -1,0 +1,227 @@
+//! Injected and real faults, before and during a job.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+const SHORT: &str = "--set train.steps=12";
+
+fn strings(list: &Value, field: Option<&str>) -> Vec<String> {
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|item| field.map_or(item, |field| &item[field]).as_str().unwrap().to_owned())
+        .collect()
+}
+
+/// Runs the cases at once, since on a GPU most of the time goes to starting processes.
+fn for_all<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| cases.into_iter().for_each(|case| drop(scope.spawn(|| check(case)))));
+}
+
+/// A short run's result and losses.
+fn train(flags: &str) -> (Value, Vec<f64>) {
+    let sandbox = Sandbox::new();
+    (sandbox.json(&format!("{TRAIN} {SHORT} --out run {flags}")), sandbox.losses("run"))
+}
+
+#[track_caller]
+fn assert_follows(got: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(got.len(), expected.len());
+    got.iter().zip(expected).for_each(|(got, expected)| assert_close(*got, *expected, tolerance * expected));
+}
+
+#[test]
+fn every_kind_of_fault_gives_the_f32_result_and_is_reported() {
+    let (evaluated, trained) = (Sandbox::new().json(&format!("{EVAL} --dtype f32")), train("--dtype f32").1);
+    for_all(
+        ["error", "wrong", "nan", "crash"].into_iter().flat_map(|kind| [(kind, "f16"), (kind, "bf16")]),
+        |(kind, dtype)| {
+            let flags = format!("--dtype {dtype} --inject-fault dtype={dtype},kind={kind}");
+            let (evaluation, (run, losses)) = (Sandbox::new().json(&format!("{EVAL} {flags}")), train(&flags));
+            assert_eq!((&evaluation["loss"], &losses), (&evaluated["loss"], &trained), "{flags}");
+            for runtime in [&evaluation["runtime"], &run["runtime"]] {
+                assert!(
+                    runtime["fallbacks"][0]["from"] == dtype && runtime["fallbacks"][0]["to"] == "f32",
+                    "{runtime}"
+                );
+            }
+        },
+    );
+}
+
+#[test]
+fn a_healthy_machine_reports_no_fallback() {
+    let reference = train("--dtype f32").1;
+    for_all(["bf16", "f16"], |dtype| {
+        let (result, losses) = train(&format!("--dtype {dtype} --strict --set train.check_every=1"));
+        assert!(
+            result["runtime"]["dtype"] == dtype && strings(&result["runtime"]["pinned"], None).is_empty(),
+            "{result}"
+        );
+        assert_ne!(losses, reference);
+        assert_follows(&losses, &reference, 2e-2);
+    });
+}
+
+#[test]
+fn with_no_safe_route_or_under_strict_the_exit_code_is_3() {
+    for_all(
+        [
+            (format!("{EVAL} --dtype bf16 --inject-fault dtype=all,kind=wrong"), "no route"),
+            (format!("{TRAIN} --out run --inject-fault dtype=all,kind=nan,after=40"), "no route"),
+            (format!("{EVAL} --dtype f16 --strict --inject-fault dtype=f16,kind=error"), "strict"),
+            (
+                format!("{TRAIN} --out run --dtype bf16 --strict --inject-fault dtype=bf16,kind=nan,site=*.fc1"),
+                "strict",
+            ),
+        ],
+        |(line, cause)| Sandbox::new().says(&line, 3, &[cause]),
+    );
+    let doctor: Value =
+        serde_json::from_slice(&Sandbox::new().expect("doctor --json --inject-fault dtype=all,kind=error", 3).stdout)
+            .unwrap();
+    assert!(strings(&doctor["checks"], Some("status")).contains(&"fail".into()));
+}
+
+#[test]
+fn a_fault_at_some_modules_or_shapes_pins_only_those() {
+    for_all(
+        [
+            ("kind=wrong,site=decoder.*.fc1", &["decoder.blocks.0.mlp.fc1", "decoder.blocks.1.mlp.fc1"][..]),
+            ("kind=crash,site=encoder.blocks.1.attn.core", &["encoder.blocks.1.attn.core"]),
+            // These are the layers with at least 40 inputs.
+            ("kind=nan,min-k=40", &["encoder.blocks.0.mlp.fc2", "encoder.blocks.1.mlp.fc2", "encoder.patch_embed"]),
+        ],
+        |(fault, touched)| {
+            let result = Sandbox::new().json(&format!("{EVAL} --dtype bf16 --inject-fault dtype=bf16,{fault}"));
+            assert_eq!(strings(&result["runtime"]["pinned"], None), touched);
+            let by_hand =
+                Sandbox::new().json(&format!("{EVAL} --dtype bf16 --pin-f32 {}", touched.join(" --pin-f32 ")));
+            assert_eq!(
+                (&result["loss"], &result["runtime"]["pinned"]),
+                (&by_hand["loss"], &by_hand["runtime"]["pinned"])
+            );
+        },
+    );
+}
+
+#[test]
+fn a_route_that_crashes_or_hangs_gives_way_to_another_in_the_same_type() {
+    let first = if test_device() == "cpu" { "portable" } else { "cublas" };
+    for_all(["crash", "hang"], |kind| {
+        let flags =
+            format!("--gemm-route {first} --probe-timeout 5 --inject-fault dtype=bf16,kind={kind},route={first}");
+        let runtime = &Sandbox::new().json(&format!("{EVAL} --dtype bf16 {flags}"))["runtime"];
+        assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
+        assert!(strings(&runtime["fallbacks"], Some("reason"))[0].contains(&format!("a {kind}")), "{runtime}");
+    });
+}
+
+#[test]
+fn a_fault_that_begins_later_is_caught_and_undone() {
+    let (evaluated, trained) = (Sandbox::new().json(&format!("{EVAL} --dtype f32")), train("--dtype f32").1);
+    let faults = ["kind=error", "kind=wrong", "kind=nan", "kind=wrong,site=decoder.blocks.0.attn.core"];
+    for_all(faults.into_iter().flat_map(|fault| [(fault, "f16"), (fault, "bf16")]), |(fault, dtype)| {
+        let flags = |after| format!("--dtype {dtype} --inject-fault dtype={dtype},{fault},after={after}");
+        let evaluation = Sandbox::new().json(&format!("{EVAL} --batch 1 {}", flags(30)));
+        assert_close(number(&evaluation["loss"]), number(&evaluated["loss"]), 2e-2);
+        // In the third step, which has no spot check.
+        let (run, losses) = train(&format!("--set train.check_every=5 {}", flags(180)));
+        assert_follows(&losses, &trained, 2e-2);
+        for runtime in [&evaluation["runtime"], &run["runtime"]] {
+            let pinned = strings(&runtime["pinned"], None);
+            assert!(!pinned.is_empty() && (pinned.len() == 1 || !fault.contains("site")), "{fault}: {runtime}");
+        }
+    });
+}
+
+#[test]
+fn a_late_crash_exits_1_and_the_run_resumes_with_its_pins() {
+    let (sandbox, pin) = (Sandbox::new(), "--inject-fault dtype=bf16,kind=nan,site=decoder.head");
+    let line = format!("{TRAIN} {SHORT} --dtype bf16 --set train.checkpoint_every=2 --out run {pin}");
+    sandbox.says(
+        &format!("{line} --inject-fault dtype=bf16,kind=crash,after=400"),
+        1,
+        &["crashed", "checkpoints/step-0000000", "--resume"],
+    );
+    let resumed = sandbox.json("train --out run --resume");
+    assert_eq!(strings(&resumed["runtime"]["pinned"], None), ["decoder.head"]);
+    assert_eq!(sandbox.losses("run"), train(&format!("--dtype bf16 {pin}")).1);
+}
+
+#[test]
+fn a_real_overflow_of_f16_pins_its_module() {
+    let sandbox = Sandbox::new();
+    sandbox.edited_mae("large", |name, tensor| match name {
+        "decoder.decoder_layers.0.intermediate.dense.weight" => (tensor * 4e4).ok(),
+        "decoder.decoder_layers.0.output.dense.weight" => (tensor / 4e4).ok(),
+        _ => Some(tensor),
+    });
+    let training = format!("{TRAIN} --set model.from=large --set train.steps=1");
+    for (line, out) in [("eval large @vision/images", ["", ""]), (&training, ["--out a", "--out b"])] {
+        let (result, reference) = (
+            sandbox.json(&format!("{line} --dtype f16 {}", out[0])),
+            sandbox.json(&format!("{line} --dtype f32 {}", out[1])),
+        );
+        assert_close(number(&result["loss"]), number(&reference["loss"]), 5e-3);
+        assert_eq!(
+            strings(&result["runtime"]["pinned"], None),
+            ["decoder.blocks.0.mlp.fc1", "decoder.blocks.0.mlp.fc2"]
+        );
+        assert!(
+            strings(&result["runtime"]["fallbacks"], Some("reason"))
+                .iter()
+                .all(|reason| reason.contains("overflows f16"))
+        );
+    }
+}
+
+#[test]
+fn a_run_that_diverges_in_f32_too_blames_no_kernel() {
+    for_all(["f32", "bf16", "f16"], |dtype| {
+        let sandbox = Sandbox::new();
+        sandbox.says(
+            &format!("{TRAIN} --out run --dtype {dtype} --set optimizer.lr=1e20"),
+            1,
+            &["diverged", "no kernel is at fault"],
+        );
+        let report: Value = serde_json::from_slice(&std::fs::read(sandbox.path("run/runtime.json")).unwrap()).unwrap();
+        assert!(
+            strings(&report["pinned"], None).is_empty() && sandbox.losses("run").iter().all(|loss| loss.is_finite()),
+            "{report}"
+        );
+    });
+}
+
+#[test]
+fn doctor_passes_a_healthy_machine_and_shows_a_models_drift() {
+    let result = Sandbox::new().json("doctor @vision/mae --dtype bf16 --pin-f32 encoder");
+    assert!(strings(&result["checks"], Some("status")).iter().all(|status| status == "pass"), "{result}");
+    for drift in result["drift"].as_array().unwrap() {
+        let (error, is_pinned) = (number(&drift["error"]), drift["site"].as_str().unwrap().starts_with("encoder"));
+        assert!(if is_pinned { error == 0.0 } else { error > 1e-4 && error < 5e-2 }, "{drift}");
+    }
+    assert_eq!(result["drift"].as_array().unwrap().len(), 23);
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn a_bad_access_is_named_by_sync_and_the_run_resumes() {
+    let sandbox = Sandbox::new();
+    let line = format!("{TRAIN} {SHORT} --device cuda:0 --set train.checkpoint_every=2 --out run");
+    let fault = "--inject-fault dtype=bf16,kind=oob,site=decoder.blocks.1.mlp.fc1,after=400";
+    sandbox.says(
+        &format!("{line} {fault}"),
+        1,
+        &["ILLEGAL_ADDRESS", "--resume --sync", "sanitize --", "checkpoints/step-0000000"],
+    );
+    sandbox.says(
+        &format!("{line} {fault} --resume --sync --set train.steps=12").replace("=400", "=70"),
+        1,
+        &["decoder.blocks.1.mlp.fc1: kernel scale(bf16["],
+    );
+    sandbox.json(&format!("{line} --resume"));
+    assert_eq!(sandbox.losses("run"), train("--device cuda:0").1);
+}

@@ -1,0 +1,84 @@
+//! Models written in ordinary candle.
+#![allow(clippy::disallowed_methods)]
+
+use std::collections::HashMap;
+
+use candle_nn::VarBuilder;
+use sconce::candle::{DType, Device, Module, Tensor, Var};
+use sconce::runtime::protect::{Linear, Protected};
+use sconce::runtime::{ErrorKind, Precision, Rng};
+
+use crate::harness::*;
+
+fn random(shape: &[usize], seed: u64, device: &Device) -> Tensor {
+    let mut rng = Rng::new(seed);
+    Tensor::from_iter((0..shape.iter().product()).map(|_| rng.normal()), device).unwrap().reshape(shape).unwrap()
+}
+
+/// A layer's output, and the gradients of its input, weight and bias.
+fn differentiate<L: Module>(device: &Device, dtype: DType, layer: impl Fn(Tensor, Tensor) -> L) -> Vec<f32> {
+    let variable =
+        |shape: &[usize], seed| Var::from_tensor(&random(shape, seed, device).to_dtype(dtype).unwrap()).unwrap();
+    let (x, weight, bias) = (variable(&[2, 5, 24], 1), variable(&[9, 24], 2), variable(&[9], 3));
+    let y = layer(weight.as_tensor().clone(), bias.as_tensor().clone()).forward(&x).unwrap();
+    let gradients = y.sin().unwrap().sum_all().unwrap().backward().unwrap();
+    let results = [&y, gradients.get(&x).unwrap(), gradients.get(&weight).unwrap(), gradients.get(&bias).unwrap()];
+    results.iter().flat_map(|tensor| floats(&tensor.to_dtype(DType::F32).unwrap())).collect()
+}
+
+#[test]
+fn the_guarded_linear_matches_candles_autograd_in_f64_whatever_is_broken() {
+    let expected = differentiate(&Device::Cpu, DType::F64, |weight, bias| candle_nn::Linear::new(weight, Some(bias)));
+    for (fault, tolerance, pinned) in [
+        ("dtype=f32,kind=nan", 0.5, 0),
+        ("dtype=bf16,kind=nan,site=head", 1e-4, 1),
+        ("dtype=bf16,kind=wrong,after=0", 1e-4, 1),
+    ] {
+        let runtime = options(Precision::Bf16).inject_fault(fault.parse().unwrap()).open().unwrap();
+        let got = differentiate(runtime.device(), DType::F32, |weight, bias| {
+            Linear::new(&runtime, "head", weight, Some(bias))
+        });
+        assert_close(largest_difference(got, &expected), 0.0, tolerance);
+        assert_eq!(runtime.report().pinned.len(), pinned);
+    }
+}
+
+#[test]
+fn a_wrapped_module_moves_to_f32_for_a_faulty_route_or_an_overflow() {
+    for (fault, scale, cause) in [
+        ("dtype=bf16,kind=nan", 1.0, None),
+        ("dtype=f16,kind=wrong", 1.0, Some("wrong values")),
+        ("dtype=bf16,kind=nan", 1e5, Some("not finite")),
+    ] {
+        let runtime =
+            options(Precision::F16).inject_fault(format!("{fault},route=candle").parse().unwrap()).open().unwrap();
+        let (weight, x) =
+            ((random(&[4, 8], 1, runtime.device()) * scale).unwrap(), random(&[3, 8], 2, runtime.device()));
+        let weights =
+            VarBuilder::from_tensors(HashMap::from([("weight".into(), weight.clone())]), DType::F32, runtime.device());
+        let module =
+            Protected::new(&runtime, "head", weights, |weights| candle_nn::linear_no_bias(8, 4, weights)).unwrap();
+        let difference =
+            largest_difference(floats(&module.forward(&x).unwrap()), &floats(&x.matmul(&weight.t().unwrap()).unwrap()));
+        let fallbacks = runtime.report().fallbacks;
+        match cause {
+            None => {
+                assert!(fallbacks.is_empty() && difference > 0.0 && difference < 0.02, "{fallbacks:?}, {difference}")
+            }
+            Some(cause) => {
+                assert!(fallbacks[0].reason.contains(cause) && difference == 0.0, "{fallbacks:?}, {difference}")
+            }
+        }
+    }
+    let runtime =
+        options(Precision::F16).inject_fault("dtype=all,kind=nan,route=candle".parse().unwrap()).open().unwrap();
+    assert_eq!(runtime.safe_target().unwrap_err().kind(), ErrorKind::NoSafeRoute);
+}
+
+#[test]
+fn two_runtimes_in_a_process_share_nothing() {
+    let healthy = options(Precision::Bf16).open().unwrap();
+    let broken = options(Precision::Bf16).inject_fault("dtype=bf16,kind=nan".parse().unwrap()).open().unwrap();
+    assert_eq!((healthy.precision(), broken.precision()), (Precision::Bf16, Precision::F32));
+    assert_eq!((healthy.report().fallbacks.len(), broken.report().fallbacks.len()), (0, 1));
+}
