@@ -4,7 +4,7 @@ use sconce::train::config::Config;
 use serde_json::json;
 
 use crate::common::Common;
-use crate::console::{Console, with_runtime};
+use crate::console::{Console, table, with_runtime};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
@@ -26,6 +26,9 @@ pub struct Training {
     /// Steps to time [default: 20 on a GPU, 5 on the CPU]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
+    /// On a GPU, also show where a step's time goes
+    #[arg(long)]
+    profile: bool,
     /// Override a key of a training config, such as train.recompute=true
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -46,8 +49,13 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
     config.validate()?;
     let model = if job == "mae" { bench::mae(size)? } else { bench::decoder(size)? };
     let runtime = common.runtime_options(console)?.open()?;
-    let timing =
-        bench::time(&runtime, &model, &config, args.steps.unwrap_or(if runtime.device().is_cpu() { 5 } else { 20 }))?;
+    let timing = bench::time(
+        &runtime,
+        &model,
+        &config,
+        args.steps.unwrap_or(if runtime.device().is_cpu() { 5 } else { 20 }),
+        args.profile,
+    )?;
 
     let (device, batch, mut value) = (runtime.device_name(), config.train.batch, with_runtime(&timing, &runtime));
     (value["job"], value["size"], value["batch"], value["device"]) =
@@ -57,6 +65,12 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
         "{:.2} images/s, {:.1} ms a step, {:.2} TFLOP/s{memory}",
         timing.images_per_s, timing.ms_per_step, timing.tflops
     );
-    console.result(value, format_args!("{job} {size}, batch {batch}, {} on {device}: {figures}", runtime.precision()));
+    let kernels = table(
+        timing.profile.iter().map(|(name, calls, ms)| [format!("{ms:7.2} ms"), format!("{calls:4} x"), name.clone()]),
+    );
+    console.result(
+        value,
+        format_args!("{job} {size}, batch {batch}, {} on {device}: {figures}\n{kernels}", runtime.precision()),
+    );
     Ok(0)
 }

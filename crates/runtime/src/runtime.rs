@@ -147,6 +147,15 @@ impl Runtime {
         self.0.backend.gpu()?.peak_bytes().ok()
     }
 
+    /// Runs `work` on a GPU, and returns the calls and the total time of each kernel and each shape of product in it.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, std::time::Duration)>> {
+        self.0
+            .backend
+            .gpu()
+            .ok_or_else(|| Error::input("only work on a GPU can be profiled; on the CPU, use `perf`"))?
+            .profile(work)
+    }
+
     /// Waits for all submitted work, and reports a fault in it.
     pub fn synchronize(&self) -> Result<()> {
         self.0.backend.synchronize()

@@ -24,6 +24,11 @@ pub struct Timing {
     pub peak_gib: Option<f64>,
     /// The images in one pass.
     pub micro_batch: usize,
+    /// The last step's loss.
+    pub loss: f64,
+    /// If it was asked for, each kernel's calls and milliseconds in one more step, slowest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub profile: Vec<(String, usize, f64)>,
 }
 
 /// An RAE decoder of `size` on 256 latents of width 768. An encoder with no blocks makes them, at a small extra cost.
@@ -65,6 +70,7 @@ pub fn time(
     (blueprint, trainable): &(Blueprint, Trainable),
     config: &Config,
     steps: u64,
+    profile: bool,
 ) -> Result<Timing> {
     let (warm_up, batch) = (if runtime.device().is_cpu() { 1 } else { 3 }, config.train.batch);
     if steps == 0 {
@@ -76,15 +82,22 @@ pub fn time(
     let mut rng = Rng::new(config.train.seed);
     let images =
         model.upload(&(0..batch * 3 * model.image_size().pow(2)).map(|_| rng.bits() as u8).collect::<Vec<_>>())?;
+    let mut loss = f64::NAN;
     let mut run = |steps: u64, checked: &dyn Fn(u64) -> bool| {
         let start = Instant::now();
-        (1..=steps).try_for_each(|step| trainer.step_with(&images, &trainer.noise(batch), checked(step)).map(drop))?;
+        (1..=steps).try_for_each(|step| {
+            trainer.step_with(&images, &trainer.noise(batch), checked(step)).map(|step| loss = step.loss)
+        })?;
         runtime.synchronize().map(|()| start.elapsed().as_secs_f64() / steps as f64)
     };
     run(warm_up, &|step| step == 1)?;
     // The first of each period, so that a short benchmark has more than its share of checks and never less.
     let seconds =
         run(steps, &|step| config.train.check_every > 0 && (step - 1).is_multiple_of(config.train.check_every))?;
+    let kernels = if profile { runtime.profile(|| run(1, &|_| false).map(drop))? } else { Vec::new() };
+    let mut profile: Vec<_> =
+        kernels.into_iter().map(|(name, calls, time)| (name, calls, 1e3 * time.as_secs_f64())).collect();
+    profile.sort_by(|a, b| b.2.total_cmp(&a.2));
     let images_per_s = batch as f64 / seconds;
     Ok(Timing {
         ms_per_step: 1e3 * seconds,
@@ -92,5 +105,7 @@ pub fn time(
         tflops: flops_per_image(&blueprint.architecture, *trainable) * images_per_s / 1e12,
         peak_gib: runtime.peak_bytes().map(|bytes| bytes as f64 / f64::from(1 << 30)),
         micro_batch: trainer.micro_batch(),
+        loss,
+        profile,
     })
 }

@@ -36,6 +36,11 @@ impl Gpu {
         match *self {}
     }
 
+    /// Runs `work`, and returns the calls and the total time of each kernel and each shape of product in it.
+    pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, std::time::Duration)>> {
+        match *self {}
+    }
+
     pub(crate) fn synchronize(&self) -> Result<()> {
         match *self {}
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 use candle_core::Device;
 use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUmemPool_attribute};
@@ -10,6 +11,7 @@ use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, re
 
 use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
+use super::profile::Profile;
 use super::{Argument, GpuInfo, Launch, blas, compile};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
@@ -29,6 +31,7 @@ pub struct Gpu {
     modules: Mutex<HashMap<(&'static str, Constants), Arc<CudaModule>>>,
     functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
     sync: bool,
+    profile: Mutex<Option<Profile>>,
     /// The error that ended the context. Nothing is submitted after it.
     fault: OnceLock<Error>,
 }
@@ -57,6 +60,7 @@ impl Gpu {
             modules: Mutex::default(),
             functions: Mutex::default(),
             sync,
+            profile: Mutex::default(),
             fault: OnceLock::new(),
         };
         // By default the pool returns its memory to the driver at every synchronisation, and each step pays for that.
@@ -97,6 +101,22 @@ impl Gpu {
             .result()
             .map_err(driver_error)?;
         Ok(bytes as usize)
+    }
+
+    /// Runs `work`, and returns the calls and the total time of each kernel and each shape of product in it.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, Duration)>> {
+        let swap =
+            |profile| std::mem::replace(&mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner), profile);
+        swap(Some(Profile::default()));
+        let (outcome, profile) = (work(), swap(None));
+        outcome.and_then(|()| profile.unwrap_or_default().totals())
+    }
+
+    fn timed(&self, label: impl FnOnce() -> String, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        match &mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(profile) => profile.time(label(), &self.stream, work),
+            None => work(),
+        }
     }
 
     /// Submits `work` unless the context has ended, and notes an error that ends it.
@@ -190,10 +210,17 @@ impl Gpu {
                     arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();
                 let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
                 let (function, stream) = (function.cu_function(), self.stream.cu_stream());
-                // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
-                // holds every kernel to that under compute-sanitizer.
-                unsafe { result::launch_kernel(function, grid, block, shared_bytes as u32, stream, &mut parameters) }
-                    .map_err(driver_error)
+                self.timed(
+                    || name.into(),
+                    || {
+                        // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
+                        // holds every kernel to that under compute-sanitizer.
+                        unsafe {
+                            result::launch_kernel(function, grid, block, shared_bytes as u32, stream, &mut parameters)
+                        }
+                        .map_err(driver_error)
+                    },
+                )
             },
         )
     }
@@ -201,9 +228,14 @@ impl Gpu {
     pub(crate) fn gemm(&self, route: Route, operands: &Operands) -> Result<()> {
         self.submit(
             || format!("{route} product {}", operands.shape()),
-            || match route {
-                Route::Cublas => blas::gemm(&self.device.cublas_handle(), operands),
-                _ => self.blas_lt.gemm(route, operands, &self.stream),
+            || {
+                self.timed(
+                    || format!("gemm {}", operands.shape()),
+                    || match route {
+                        Route::Cublas => blas::gemm(&self.device.cublas_handle(), operands),
+                        _ => self.blas_lt.gemm(route, operands, &self.stream),
+                    },
+                )
             },
         )
     }

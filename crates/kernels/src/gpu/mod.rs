@@ -12,6 +12,8 @@ mod compile;
 mod device;
 #[cfg(feature = "cuda")]
 mod driver;
+#[cfg(feature = "cuda")]
+mod profile;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
