@@ -1,6 +1,6 @@
 use sconce::Result;
 use sconce::train::bench;
-use sconce::train::config::Config;
+use sconce::train::config::{Config, ModelConfig};
 use serde_json::json;
 
 use crate::common::Common;
@@ -29,7 +29,7 @@ pub struct Training {
     /// On a GPU, also show where a step's time goes
     #[arg(long)]
     profile: bool,
-    /// Override a key of a training config, such as train.recompute=true
+    /// Override a key of a training config, such as train.recompute=true. Keys of [model] replace the job's own model
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 }
@@ -47,7 +47,11 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
     (config.train.batch, config.train.seed, config.optimizer.lr) = (args.batch, common.seed.unwrap_or_default(), 1e-5);
     args.set.iter().try_for_each(|assignment| config.set(assignment))?;
     config.validate()?;
-    let model = if job == "mae" { bench::mae(size)? } else { bench::decoder(size)? };
+    let model = match job {
+        _ if config.model != ModelConfig::default() => config.model.open(&common.hub(console))?,
+        "mae" => bench::mae(size)?,
+        _ => bench::decoder(size)?,
+    };
     let runtime = common.runtime_options(console)?.open()?;
     let timing = bench::time(
         &runtime,

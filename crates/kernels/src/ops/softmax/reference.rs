@@ -1,3 +1,5 @@
+use candle_core::Tensor;
+
 use crate::suite::Trial;
 use crate::{Precision, Result};
 
@@ -16,12 +18,12 @@ pub(crate) fn softmax_backward(gradient: &[f64], probabilities: &[f64]) -> Vec<f
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let (keys, stride) = (trial.width, trial.width + 3);
     let shape = (trial.rows, stride);
-    let unpadded = |trial: &Trial, tensor| Ok::<_, crate::Error>(trial.backend.to_host(tensor)?.narrow(1, 0, keys)?);
+    let unpadded = |tensor: Tensor| tensor.narrow(1, 0, keys);
     // Scores this large overflow unless the maximum is taken off first.
     let (scores, exact) = trial.normal(shape, Precision::F32, 200.0, 3.0)?;
     let expected: Vec<f64> = exact.chunks(stride).flat_map(|row| softmax(&row[..keys])).collect();
     let got = trial.backend.softmax(&scores, keys, trial.precision)?;
-    trial.expect("probabilities", &unpadded(trial, &got)?, &expected)?;
+    trial.expect("probabilities", &unpadded(got)?, &expected)?;
 
     let (probabilities, weights) = trial.normal(shape, trial.precision, 1.0 / keys as f32, 0.2 / keys as f32)?;
     let (gradient, exact) = trial.normal(shape, Precision::F32, 0.0, keys as f32)?;
@@ -29,5 +31,5 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let expected: Vec<f64> =
         rows.flat_map(|(gradient, weights)| softmax_backward(&gradient[..keys], &weights[..keys])).collect();
     let got = trial.backend.softmax_backward(&gradient, &probabilities, keys)?;
-    trial.expect("gradient", &unpadded(trial, &got)?, &expected)
+    trial.expect("gradient", &unpadded(got)?, &expected)
 }
