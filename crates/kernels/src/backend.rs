@@ -5,7 +5,8 @@ use std::sync::Arc;
 use candle_core::{Device, Shape, Tensor};
 
 use crate::cpu::Simd;
-use crate::gpu::Gpu;
+use crate::cpu::team::Team;
+use crate::gpu::{Gpu, Graph};
 use crate::memory::{Buffer, View};
 use crate::{Error, Precision, Result};
 
@@ -20,19 +21,25 @@ pub(crate) enum Engine {
 pub struct Backend {
     device: Device,
     pub(crate) engine: Engine,
+    pub(crate) team: Arc<Team>,
     poison_outputs: bool,
 }
 
 impl Backend {
     /// The CPU, using `simd` or the best below it that the processor has.
     pub fn cpu(simd: Simd) -> Self {
-        Self { device: Device::Cpu, engine: Engine::Cpu(simd.min(Simd::detect())), poison_outputs: false }
+        Self {
+            device: Device::Cpu,
+            engine: Engine::Cpu(simd.min(Simd::detect())),
+            team: Arc::default(),
+            poison_outputs: false,
+        }
     }
 
     /// Opens GPU `ordinal`. With `sync`, every launch is waited for, so that a fault names its kernel.
     pub fn cuda(ordinal: usize, sync: bool) -> Result<Self> {
         let (device, gpu) = Gpu::open(ordinal, sync)?;
-        Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), poison_outputs: false })
+        Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), team: Arc::default(), poison_outputs: false })
     }
 
     /// The device that tensors must be on.
@@ -61,6 +68,21 @@ impl Backend {
         self.gpu().map_or(Ok(()), Gpu::synchronize)
     }
 
+    /// Records the launches of `work` on a GPU, without running them. It fails if `work` needs the host.
+    pub fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        self.gpu().ok_or_else(|| Error::input("only a GPU records launches"))?.record(work)
+    }
+
+    /// Runs recorded launches. The caller keeps alive all that they read and did not make themselves.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.replay(graph))
+    }
+
+    /// Fails the recording that this thread is making, if any. For work whose launches differ from one run to the next.
+    pub fn forbid_recording(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), Gpu::forbid_recording)
+    }
+
     /// The same backend, but new outputs start as NaN, so that an element left unwritten shows.
     pub(crate) fn poisoning(&self) -> Self {
         Self { poison_outputs: true, ..self.clone() }
@@ -75,6 +97,7 @@ impl Backend {
         }
         // SAFETY: every bit pattern is a float, and each op writes all of an output before it is read.
         let tensor = unsafe { Tensor::empty(shape, precision.dtype(), &self.device) }?;
+        self.gpu().inspect(|gpu| gpu.keep_if_recording(&tensor));
         if self.poison_outputs {
             self.poison(&tensor)?;
         }
@@ -101,7 +124,7 @@ impl Backend {
     /// A tensor's values on the host. candle's own transfer copies the whole allocation behind a view.
     pub fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
         match &self.engine {
-            Engine::Gpu(gpu) if tensor.is_contiguous() => {
+            Engine::Gpu(gpu) if tensor.is_contiguous() && !tensor.device().is_cpu() => {
                 // SAFETY: every bit pattern is valid in candle's types, and the copy below fills all of it.
                 let host = unsafe { Tensor::empty(tensor.shape(), tensor.dtype(), &Device::Cpu) }?;
                 gpu.copy_to_host(self.buffer(tensor, tensor.elem_count())?, Buffer::of(&host)?)?;

@@ -5,6 +5,7 @@
 use candle_core::{Shape, Tensor};
 
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
+use crate::ops::{causal, decoder, matrix, project, shortlist};
 use crate::{Backend, Error, Precision, Result, Rng};
 
 /// A kernel and its check.
@@ -38,6 +39,12 @@ pub const KERNELS: &[Kernel] = &[
     at_start_up("adamw", adamw::reference::check),
     at_start_up("summary", summary::reference::check),
     at_start_up("gemm checkers", gemm::reference::check_checkers),
+    at_start_up("weight formats", matrix::reference::check),
+    at_start_up("decoder steps", decoder::reference::check),
+    at_start_up("rotation", causal::reference::check_rotation),
+    at_start_up("shortlist", shortlist::reference::check),
+    on_first_use("direct products", project::reference::check),
+    on_first_use("causal attention", causal::reference::check_attention),
     on_first_use("gemm", gemm::reference::check),
     on_first_use("fused attention", attention::reference::check),
 ];

@@ -3,7 +3,11 @@
 //! A kernel is written once as plain loops, and compiled again for each instruction set. No path fuses or reorders
 //! arithmetic, and work is cut at fixed sizes, so these kernels give the same bits on every path and thread count.
 
+pub(crate) mod lanes;
 pub(crate) mod math;
+pub(crate) mod team;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86;
 
 use std::fmt;
 use std::ops::Range;

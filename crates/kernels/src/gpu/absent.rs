@@ -1,6 +1,6 @@
 //! The GPU of a build without CUDA: a type with no values.
 
-use candle_core::{CudaStorage, Device};
+use candle_core::{CudaStorage, Device, Tensor};
 
 use super::{Argument, GpuInfo, Launch, Survey};
 use crate::memory::Buffer;
@@ -17,6 +17,9 @@ pub fn survey() -> Result<Survey> {
 pub(crate) fn address(_: &CudaStorage) -> Option<usize> {
     None
 }
+
+/// Recorded launches.
+pub enum Graph {}
 
 /// An open CUDA device.
 pub enum Gpu {}
@@ -54,6 +57,26 @@ impl Gpu {
     }
 
     pub(crate) fn copy_to_host(&self, _source: Buffer, _target: Buffer) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn copy_from_host(&self, _source: &[u8], _target: Buffer) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn record(&self, _: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        match *self {}
+    }
+
+    pub(crate) fn replay(&self, _: &Graph) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn keep_if_recording(&self, _: &Tensor) {
+        match *self {}
+    }
+
+    pub(crate) fn forbid_recording(&self) -> Result<()> {
         match *self {}
     }
 

@@ -134,3 +134,19 @@ INLINE u64 draw(u64 seed, u64 index) {
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
     return bits ^ bits >> 31;
 }
+
+INLINE float silu(float x) { return x / (1 + expf(-x)); }
+
+// A kernel launched with `Launch::overlapping` may start early on Hopper and later. Until this call it may read only
+// what no kernel writes, and write nothing.
+INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

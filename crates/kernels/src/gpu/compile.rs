@@ -9,9 +9,12 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result};
 
-const HEADERS: [(&CStr, &str); 4] = [
+const HEADERS: [(&CStr, &str); 7] = [
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
+    (c"matrix.cuh", concat!(include_str!("../ops/matrix/matrix.cuh"), "\0")),
+    (c"operands.cuh", concat!(include_str!("../ops/project/operands.cuh"), "\0")),
+    (c"step.cuh", concat!(include_str!("../ops/causal/step.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
 ];

@@ -5,12 +5,13 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use candle_core::Device;
 use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUmemPool_attribute};
-use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result, sys};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, sys};
+use candle_core::{Device, Tensor};
 
 use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
+use super::graph::{Graph, Recorder};
 use super::profile::Profile;
 use super::{Argument, GpuInfo, Launch, blas, compile};
 use crate::memory::Buffer;
@@ -30,6 +31,7 @@ pub struct Gpu {
     blas_lt: BlasLt,
     modules: Mutex<HashMap<(&'static str, Constants), Arc<CudaModule>>>,
     functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
+    recorder: Recorder,
     sync: bool,
     profile: Mutex<Option<Profile>>,
     /// The error that ended the context. Nothing is submitted after it.
@@ -59,6 +61,7 @@ impl Gpu {
             stream,
             modules: Mutex::default(),
             functions: Mutex::default(),
+            recorder: Recorder::default(),
             sync,
             profile: Mutex::default(),
             fault: OnceLock::new(),
@@ -114,7 +117,7 @@ impl Gpu {
 
     fn timed(&self, label: impl FnOnce() -> String, work: impl FnOnce() -> Result<()>) -> Result<()> {
         match &mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(profile) => profile.time(label(), &self.stream, work),
+            Some(profile) => self.forbid_recording().and_then(|()| profile.time(label(), &self.stream, work)),
             None => work(),
         }
     }
@@ -139,10 +142,12 @@ impl Gpu {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
+        self.forbid_recording()?;
         self.submit(|| "a candle kernel".into(), || self.stream.synchronize().map_err(driver_error))
     }
 
     pub(crate) fn copy_to_host(&self, source: Buffer, target: Buffer) -> Result<()> {
+        self.forbid_recording()?;
         let bytes = source.len.min(target.len) * source.element.bytes();
         self.submit(
             || "a copy to the host".into(),
@@ -157,13 +162,44 @@ impl Gpu {
         )
     }
 
+    pub(crate) fn copy_from_host(&self, source: &[u8], target: Buffer) -> Result<()> {
+        self.forbid_recording()?;
+        let bytes = source.len().min(target.len * target.element.bytes());
+        let (to, from) = (target.address as sys::CUdeviceptr, source.as_ptr().cast());
+        // SAFETY: both hold at least `bytes`, and the driver has read pageable memory by the time it returns.
+        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes, self.stream.cu_stream()) }.result();
+        self.submit(|| "a copy from the host".into(), || copy().map_err(driver_error))
+    }
+
+    pub(crate) fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        self.recorder.record(&self.stream, work)
+    }
+
+    pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {
+        self.submit(|| "a recorded step".into(), || graph.launch(&self.stream))
+    }
+
+    pub(crate) fn keep_if_recording(&self, output: &Tensor) {
+        self.recorder.keep(output);
+    }
+
+    pub(crate) fn forbid_recording(&self) -> Result<()> {
+        self.recorder.stream().map_or(Ok(()), |_| Err(Error::new(ErrorKind::Cancelled, "this work cannot be recorded")))
+    }
+
+    /// The stream that this thread's launches go to.
+    fn launch_stream(&self) -> Arc<CudaStream> {
+        self.recorder.stream().unwrap_or_else(|| self.stream.clone())
+    }
+
     fn function(&self, launch: &Launch) -> Result<CudaFunction> {
         let key = (launch.name, launch.constants.clone());
         if let Some(function) = self.functions.lock().unwrap_or_else(PoisonError::into_inner).get(&key) {
             return Ok(function.clone());
         }
         let function = self.module(launch)?.load_function(launch.name).map_err(driver_error)?;
-        if launch.shared_bytes > 0 {
+        // Below this, no permission is needed, and a kernel may ask for a different amount each time.
+        if launch.shared_bytes > 40 << 10 {
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(attribute, launch.shared_bytes as i32).map_err(driver_error)?;
         }
@@ -208,24 +244,31 @@ impl Gpu {
                 let function = self.function(launch)?;
                 let mut parameters: Vec<*mut c_void> =
                     arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();
-                let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
-                let (function, stream) = (function.cu_function(), self.stream.cu_stream());
-                self.timed(
-                    || name.into(),
-                    || {
-                        // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
-                        // holds every kernel to that under compute-sanitizer.
-                        unsafe {
-                            result::launch_kernel(function, grid, block, shared_bytes as u32, stream, &mut parameters)
-                        }
-                        .map_err(driver_error)
-                    },
-                )
+                // SAFETY: both are plain numbers and pointers, for which zero means none.
+                let (mut config, mut early): (sys::CUlaunchConfig, sys::CUlaunchAttribute) =
+                    unsafe { std::mem::zeroed() };
+                early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+                early.value.programmaticStreamSerializationAllowed = 1;
+                (config.gridDimX, config.gridDimY, config.gridDimZ) = (blocks as u32, 1, 1);
+                (config.blockDimX, config.blockDimY, config.blockDimZ) = (threads as u32, 1, 1);
+                (config.sharedMemBytes, config.hStream) = (shared_bytes as u32, self.launch_stream().cu_stream());
+                (config.attrs, config.numAttrs) =
+                    (&raw mut early, (launch.overlapping && self.info.capability >= 90).into());
+                let (function, parameters) = (function.cu_function(), parameters.as_mut_ptr());
+                // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
+                // holds every kernel to that under compute-sanitizer.
+                let start =
+                    || unsafe { sys::cuLaunchKernelEx(&raw const config, function, parameters, std::ptr::null_mut()) };
+                self.timed(|| name.into(), || start().result().map_err(driver_error))
             },
         )
     }
 
     pub(crate) fn gemm(&self, route: Route, operands: &Operands) -> Result<()> {
+        if route == Route::Cublas {
+            // Its handle is tied to the device's stream.
+            self.forbid_recording()?;
+        }
         self.submit(
             || format!("{route} product {}", operands.shape()),
             || {
@@ -233,7 +276,7 @@ impl Gpu {
                     || format!("gemm {}", operands.shape()),
                     || match route {
                         Route::Cublas => blas::gemm(&self.device.cublas_handle(), operands),
-                        _ => self.blas_lt.gemm(route, operands, &self.stream),
+                        _ => self.blas_lt.gemm(route, operands, &self.launch_stream()),
                     },
                 )
             },

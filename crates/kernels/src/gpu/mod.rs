@@ -13,18 +13,22 @@ mod device;
 #[cfg(feature = "cuda")]
 mod driver;
 #[cfg(feature = "cuda")]
+mod graph;
+#[cfg(feature = "cuda")]
 mod profile;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
 #[cfg(not(feature = "cuda"))]
-pub use absent::{Gpu, survey};
+pub use absent::{Gpu, Graph, survey};
 #[cfg(feature = "cuda")]
 pub use device::Gpu;
 #[cfg(feature = "cuda")]
 pub(crate) use driver::address;
 #[cfg(feature = "cuda")]
 pub use driver::survey;
+#[cfg(feature = "cuda")]
+pub use graph::Graph;
 
 use crate::memory::{Buffer, Element, View};
 
@@ -86,11 +90,12 @@ pub(crate) struct Launch {
     blocks: usize,
     threads: usize,
     shared_bytes: usize,
+    overlapping: bool,
 }
 
 impl Launch {
     pub(crate) fn new(source: &'static Source, name: &'static str) -> Self {
-        Self { source, name, constants: Vec::new(), blocks: 1, threads: 256, shared_bytes: 0 }
+        Self { source, name, constants: Vec::new(), blocks: 1, threads: 256, shared_bytes: 0, overlapping: false }
     }
 
     /// Compiles the source with the macro `name` set to `value`.
@@ -124,6 +129,11 @@ impl Launch {
 
     pub(crate) fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    /// Lets the kernel start while the one before it ends. It must call `wait_for_earlier_kernels`.
+    pub(crate) fn overlapping(self) -> Self {
+        Self { overlapping: true, ..self }
     }
 }
 

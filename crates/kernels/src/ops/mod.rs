@@ -3,12 +3,17 @@
 pub mod adamw;
 pub mod attention;
 pub(crate) mod cast;
+pub mod causal;
 pub mod columns;
+pub mod decoder;
 pub mod gather;
 pub(crate) mod gelu;
 pub mod gemm;
 pub mod layer_norm;
+pub mod matrix;
 pub(crate) mod noise;
 pub mod patches;
+pub mod project;
+pub mod shortlist;
 pub(crate) mod softmax;
 pub mod summary;

@@ -119,19 +119,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
         Scores scores[TILES];
         UNROLL for (int t = 0; t < TILES; t++) multiply_transposed(scores[t], queries, stage.first + row + t * TILE);
         if (!whole.value) mask_past_the_end(scores[0], token, place);
-        UNROLL for (int half = 0; half < 2; half++) {
-            float max = -INFINITY;
-            UNROLL for (int i = 0; i < 4 * TILES; i++) max = fmaxf(max, scores[i / 4][i / 2 % 2][2 * half + i % 2]);
-            max = fmaxf(maxima[half], row_max(max) * to_log2);
-            float rescale = fast_exp2(maxima[half] - max);
-            maxima[half] = max, totals[half] *= rescale;
-            UNROLL for (int i = 0; i < 2 * GROUPS; i++) mixed[i / 2][2 * half + i % 2] *= rescale;
-            UNROLL for (int i = 0; i < 4 * TILES; i++) {
-                float& score = scores[i / 4][i / 2 % 2][2 * half + i % 2];
-                score = fast_exp2(score * to_log2 - max);
-                totals[half] += score;
-            }
-        }
+        weigh(scores, mixed, maxima, totals, to_log2);
         UNROLL for (int t = 0; t < TILES; t++) accumulate(mixed, scores[t], stage.second + row + t * TILE);
     });
 

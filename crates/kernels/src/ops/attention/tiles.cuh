@@ -57,3 +57,20 @@ INLINE float row_max(float value) {
     value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
     return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
 }
+
+// One step of a running softmax: turns `scores` into weights, and rescales what has been summed to the new maxima.
+template <int TILES> INLINE void weigh(Scores (&scores)[TILES], Sums& sums, float (&maxima)[2], float (&totals)[2], float to_log2) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        float max = -INFINITY;
+        UNROLL for (int i = 0; i < 4 * TILES; i++) max = fmaxf(max, scores[i / 4][i / 2 % 2][2 * half + i % 2]);
+        max = fmaxf(maxima[half], row_max(max) * to_log2);
+        float rescale = fast_exp2(maxima[half] - max);
+        maxima[half] = max, totals[half] *= rescale;
+        UNROLL for (int i = 0; i < 2 * GROUPS; i++) sums[i / 2][2 * half + i % 2] *= rescale;
+        UNROLL for (int i = 0; i < 4 * TILES; i++) {
+            float& score = scores[i / 4][i / 2 % 2][2 * half + i % 2];
+            score = fast_exp2(score * to_log2 - max);
+            totals[half] += score;
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Records launches once, to replay them with one call.
+//!
+//! The recording thread's launches go to a stream of their own. So allocations, which stay on the device's stream, are
+//! no part of the graph, and other threads can go on using the device.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use candle_core::Tensor;
+use candle_core::cuda::cudarc::driver::{CudaStream, sys};
+
+use super::driver::driver_error;
+use crate::{Error, Result};
+
+struct Recording {
+    thread: ThreadId,
+    stream: Arc<CudaStream>,
+    outputs: Vec<Tensor>,
+}
+
+/// The recording in progress, if there is one.
+#[derive(Default)]
+pub(super) struct Recorder(Mutex<Option<Recording>>);
+
+/// Recorded launches, and the memory that they write.
+pub struct Graph {
+    executable: sys::CUgraphExec,
+    _outputs: Vec<Tensor>,
+}
+
+// SAFETY: a graph belongs to no thread, and is not `Sync`, so it is used by one at a time.
+unsafe impl Send for Graph {}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: it was created once and is destroyed once. The driver lets a running graph finish.
+        unsafe { sys::cuGraphExecDestroy(self.executable) };
+    }
+}
+
+impl Graph {
+    pub(super) fn launch(&self, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the graph keeps its outputs alive, and `Backend::replay` says who keeps its inputs.
+        unsafe { sys::cuGraphLaunch(self.executable, stream.cu_stream()) }.result().map_err(driver_error)
+    }
+}
+
+impl Recorder {
+    fn lock(&self) -> MutexGuard<'_, Option<Recording>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+        self.lock().as_mut().filter(|recording| recording.thread == thread::current().id()).map(action)
+    }
+
+    /// Where this thread's launches go, if it is recording.
+    pub(super) fn stream(&self) -> Option<Arc<CudaStream>> {
+        self.with(|recording| recording.stream.clone())
+    }
+
+    pub(super) fn keep(&self, output: &Tensor) {
+        self.with(|recording| recording.outputs.push(output.clone()));
+    }
+
+    pub(super) fn record(&self, device: &CudaStream, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        let stream = device.context().new_stream().map_err(driver_error)?;
+        match &mut *self.lock() {
+            Some(_) => return Err(Error::failed("another recording is in progress")),
+            slot => {
+                stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).map_err(driver_error)?;
+                *slot = Some(Recording { thread: thread::current().id(), stream: stream.clone(), outputs: Vec::new() });
+            }
+        }
+        let outcome = work();
+        let outputs = self.lock().take().map(|recording| recording.outputs).unwrap_or_default();
+        let (mut graph, mut executable) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the pointers are to live handles, and the graph is destroyed once, after its last use.
+        unsafe {
+            let ended = sys::cuStreamEndCapture(stream.cu_stream(), &raw mut graph).result().map_err(driver_error);
+            let made = outcome.and(ended).and_then(|()| {
+                sys::cuGraphInstantiateWithFlags(&raw mut executable, graph, 0).result().map_err(driver_error)
+            });
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            made.map(|()| Graph { executable, _outputs: outputs })
+        }
+    }
+}

@@ -1,0 +1,100 @@
+// Causal attention on `mma.sync`. A warp keeps 16 query rows in registers, and one head's keys and values stream past
+// through two stages of shared memory, 70 KB at most.
+// variant: ELEMENT=BF16 HEAD=128
+// variant: ELEMENT=F16 HEAD=24
+#include "step.cuh"
+#include "tiles.cuh"
+
+constexpr int WARPS = 6, THREADS = 32 * WARPS, TILES = CHUNK / TILE;
+// A split's sums, its maximum in base 2, and its total weight.
+constexpr int PART = HEAD + 2;
+
+struct Stage {
+    u16 keys[CHUNK][PITCH], values[CHUNK][PITCH];
+};
+
+extern __shared__ __align__(16) Stage stages[];
+
+// Whole chunks, so that a short context leaves the later splits with nothing.
+INLINE int keys_per_split(int keys, int splits) { return ((keys + CHUNK - 1) / CHUNK + splits - 1) / splits * CHUNK; }
+
+KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Buffer mixed, Buffer parts, i64 splits, float scale) {
+    let_next_kernel_start();
+    const u32 blocks = gridDim.x / (u32)splits, split = blockIdx.x / blocks, head = blockIdx.x % (u32)layer.key_heads;
+    const i64 entry = layer.tiles + 3 * (blockIdx.x % blocks / (u32)layer.key_heads);
+    const int lane = threadIdx.x % 32, group = layer.group(), first_token = layer.word(entry), rows = layer.word(entry + 1) * group;
+    const int block_row = layer.word(entry + 2), first_row = block_row + threadIdx.x / 32 * TILE, start = layer.position(first_token);
+    // Rows past the end repeat the last one. What is computed from them is never stored.
+    auto visible = [&](int row) { return start + min(row, rows - 1) / group + 1; };
+    auto head_index = [&](int row) { return (first_token + row / group) * layer.query_heads + head * group + row % group; };
+
+    const int seen = visible(block_row + WARPS * TILE - 1), share = keys_per_split(seen, splits);
+    const int begin = split * share, end = min(seen, begin + share);
+    if (begin >= end) return;
+    const u16* keys = (const u16*)layer.cached(first_token, head, ELEMENT).data;
+    const u16* values = (const u16*)layer.cached(first_token, layer.key_heads + head, ELEMENT).data;
+    // Keys past the end are zero, because the cache may hold anything there.
+    auto fetch = [&](int first) {
+        Stage& stage = stages[first / CHUNK % 2];
+        for (u32 index = threadIdx.x; index < CHUNK * GROUPS; index += THREADS) {
+            int row = index / GROUPS, column = index % GROUPS * 8;
+            i64 from = (i64)min(first + row, end - 1) * HEAD + column;
+            copy_async(&stage.keys[row][column], keys + from, first + row < end);
+            copy_async(&stage.values[row][column], values + from, first + row < end);
+        }
+    };
+    const int limits[2] = {visible(first_row + lane / 4), visible(first_row + lane / 4 + 8)};
+    const int unmasked = visible(first_row), warp_end = first_row < rows ? visible(first_row + TILE - 1) : 0;
+    wait_for_earlier_kernels();
+    fetch(begin);
+    Rows own;
+    UNROLL for (int half = 0; half < 2; half++) {
+        const u32* row = (const u32*)queries.data + head_index(min(first_row + lane / 4 + 8 * half, rows - 1)) * (HEAD / 2) + lane % 4;
+        UNROLL for (int i = 0; i < GROUPS; i++) own[i][half] = row[4 * i];
+    }
+
+    Sums sums = {};
+    float to_log2 = scale * LOG2_E, maxima[2] = {-INFINITY, -INFINITY}, totals[2] = {};
+    for (int first = begin; first < end; first += CHUNK) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncthreads();
+        if (first + CHUNK < end) fetch(first + CHUNK);
+        if (first >= warp_end) continue;
+        const Stage& stage = stages[first / CHUNK % 2];
+        Scores scores[TILES];
+        UNROLL for (int t = 0; t < TILES; t++) multiply_transposed(scores[t], own, stage.keys + t * TILE);
+        if (first + CHUNK > unmasked) UNROLL for (int i = 0; i < 8 * TILES; i++)
+            if (first + i / 4 * 8 + lane % 4 * 2 + i % 2 >= limits[i / 2 % 2]) scores[i / 8][i / 4 % 2][i % 4] = -INFINITY;
+        weigh(scores, sums, maxima, totals, to_log2);
+        UNROLL for (int t = 0; t < TILES; t++) accumulate(sums, scores[t], stage.values + t * TILE);
+    }
+
+    UNROLL for (int half = 0; half < 2; half++) {
+        int row = first_row + lane / 4 + 8 * half;
+        float total = row_sum(totals[half]), inverse = 1 / total;
+        if (row >= rows) continue;
+        if (splits > 1) {
+            float2* part = (float2*)parts.data + (head_index(row) * splits + split) * (PART / 2);
+            UNROLL for (int i = 0; i < GROUPS; i++) part[4 * i + lane % 4] = {sums[i][2 * half], sums[i][2 * half + 1]};
+            if (lane % 4 == 0) part[HEAD / 2] = {maxima[half], total};
+        } else UNROLL for (int i = 0; i < GROUPS; i++) {
+            float pair[2] = {sums[i][2 * half] * inverse, sums[i][2 * half + 1] * inverse};
+            store(mixed, mixed.element == F32 ? F32 : ELEMENT, head_index(row) * HEAD + 8 * i + lane % 4 * 2, pair);
+        }
+    }
+}
+
+// A block takes one head of one token, and a lane weighs one split.
+KERNEL void merge_splits(Layer layer, Buffer parts, Buffer mixed, i64 splits) {
+    let_next_kernel_start();
+    int seen = layer.position(blockIdx.x / (u32)layer.query_heads) + 1, share = keys_per_split(seen, splits);
+    int used = (seen + share - 1) / share, lane = threadIdx.x % 32, column = min(threadIdx.x, HEAD - 1);
+    const float* first = (const float*)parts.data + blockIdx.x * splits * PART;
+    wait_for_earlier_kernels();
+    float2 own = lane < used ? *(const float2*)(first + lane * PART + HEAD) : float2{-INFINITY, 0};
+    float values[32], sum = 0;
+    UNROLL for (int split = 0; split < 32; split++) values[split] = split < used ? first[split * PART + column] : 0;
+    float weight = fast_exp2(own.x - warp_max(own.x)), total = warp_sum(weight * own.y);
+    UNROLL for (int split = 0; split < 32; split++) sum += __shfl_sync(~0u, weight, split) * values[split];
+    if (threadIdx.x < HEAD) set(mixed, blockIdx.x * HEAD + column, sum / total);
+}

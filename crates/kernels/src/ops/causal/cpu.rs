@@ -1,0 +1,97 @@
+use super::reference::attention;
+use super::step::TILE_ROWS;
+use super::{Heads, Step};
+use crate::cpu::lanes::{Lanes, with_lanes};
+use crate::cpu::math::softmax;
+use crate::memory::Buffer;
+use crate::ops::matrix::Raw;
+use crate::ops::matrix::cpu::{RUN, Run, flat, flat_mut, unpack_rows};
+use crate::ops::project::cpu::products;
+use crate::rng::draw;
+use crate::{Backend, Result, Simd};
+
+/// Values that are unpacked at once, and stay in the first-level cache for all rows of a tile.
+const PANEL_KEYS: usize = 32;
+
+/// A task takes one tile of one key head.
+pub(super) fn attend(
+    backend: &Backend,
+    simd: Simd,
+    queries: Buffer,
+    step: &Step,
+    layer: usize,
+    mixed: Buffer,
+) -> Result<()> {
+    let (heads @ Heads { keys: key_heads, dim, .. }, precision) = (step.heads, step.precision(layer)?);
+    let (group, pitch) = (heads.group(), dim.div_ceil(RUN));
+    let caches = (0..step.spans.len()).map(|span| step.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+    backend.team.run(step.tiles.len() * key_heads, &|task| {
+        let ([first_token, len, first_row], head) = (step.tiles[task / key_heads], task % key_heads);
+        let ([span, start], rows) = (step.places[first_token], first_row..(len * group).min(first_row + TILE_ROWS));
+        let offset = |row: usize| ((first_token + row / group) * heads.queries + head * group + row % group) * dim;
+        let visible = |row: usize| start + row / group + 1;
+        let ((cache, capacity), seen) = (caches[span], visible(rows.end - 1));
+        let [keys, values] = [head, key_heads + head]
+            .map(|head| Raw::dense(cache, precision, head * capacity..head * capacity + seen, dim));
+
+        let mut runs = vec![Run::default(); rows.len() * pitch];
+        for (row, runs) in rows.clone().zip(runs.chunks_mut(pitch)) {
+            queries.read(offset(row), &mut flat_mut(runs)[..dim]);
+            flat_mut(runs).iter_mut().for_each(|value| *value *= heads.scale());
+        }
+        let (mut scores, mut panel) = (products(simd, &keys, 0..seen, &runs), Vec::new());
+        runs.fill(Run::default());
+        with_lanes!(simd, V => {
+            for (row, scores) in rows.clone().zip(scores.chunks_mut(seen)) {
+                softmax(&mut scores[..visible(row)]);
+            }
+            for first in (0..seen).step_by(PANEL_KEYS) {
+                unpack_rows::<V>(&values, first..seen.min(first + PANEL_KEYS), 0..dim, &mut panel);
+                for ((row, weights), sums) in rows.clone().zip(scores.chunks(seen)).zip(runs.chunks_mut(pitch)) {
+                    add_weighted::<V>(sums, &weights[first.min(visible(row))..visible(row)], &panel);
+                }
+            }
+            for (row, sums) in rows.clone().zip(runs.chunks(pitch)) {
+                mixed.write(offset(row), &flat(sums)[..dim]);
+            }
+        });
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn add_weighted<V: Lanes>(sums: &mut [Run], weights: &[f32], panel: &[Run]) {
+    let pitch = sums.len();
+    for (column, Run([low, high])) in sums.iter_mut().enumerate() {
+        let mut totals = [V::load(low), V::load(high)];
+        for (weight, row) in weights.iter().zip(panel.chunks_exact(pitch)) {
+            let (weight, Run([low, high])) = (V::splat(*weight), &row[column]);
+            totals = [V::load(low).mul_add(weight, totals[0]), V::load(high).mul_add(weight, totals[1])];
+        }
+        (*low, *high) = (totals[0].to_array(), totals[1].to_array());
+    }
+}
+
+/// Recomputes one head of one token in f64.
+pub(super) fn sample_is_right(
+    [queries, mixed]: [Buffer; 2],
+    step: &Step,
+    layer: usize,
+    seed: u64,
+    [of_terms, floor]: [f32; 2],
+) -> Result<bool> {
+    let heads @ Heads { dim, .. } = step.heads;
+    let index = (draw(seed, 0) % (queries.len / dim) as u64) as usize;
+    let ([span, position], head) = (step.places[index / heads.queries], index % heads.queries / heads.group());
+    let (cache, capacity) = step.cache(span, layer)?;
+    let rows = |buffer: Buffer, first: usize, count: usize| {
+        let mut values = vec![0.0; count * dim];
+        buffer.read(first * dim, &mut values);
+        values
+    };
+    let [keys, values] = [head, heads.keys + head].map(|head| rows(cache, head * capacity, position + 1));
+    let expected = attention(&rows(queries, index, 1), &keys, &values);
+    Ok(rows(mixed, index, 1).into_iter().zip(expected).all(|(got, (sum, terms))| {
+        !terms.is_finite() || (f64::from(got) - sum).abs() <= f64::from(of_terms) * terms + f64::from(floor)
+    }))
+}

@@ -1,0 +1,130 @@
+use candle_core::Tensor;
+
+use super::{Heads, Rotation, Span, Step};
+use crate::ops::decoder::reference::{EPS, rms_norm};
+use crate::ops::gemm::FaultFlag;
+use crate::ops::softmax::reference::softmax;
+use crate::suite::{Size, Trial};
+use crate::{Backend, Precision, Result};
+
+/// Each column of one query's result, with the sum of its terms' magnitudes.
+pub(super) fn attention<T: Copy + Into<f64>>(query: &[T], keys: &[T], values: &[T]) -> Vec<(f64, f64)> {
+    let dim = query.len();
+    let score =
+        |key: &[T]| query.iter().zip(key).map(|(&q, &k)| q.into() * k.into()).sum::<f64>() / (dim as f64).sqrt();
+    let mut sums = vec![(0.0, 0.0); dim];
+    for (weight, row) in softmax(&keys.chunks(dim).map(score).collect::<Vec<_>>()).into_iter().zip(values.chunks(dim)) {
+        for ((sum, terms), &value) in sums.iter_mut().zip(row) {
+            (*sum, *terms) = (*sum + weight * value.into(), *terms + (weight * value.into()).abs());
+        }
+    }
+    sums
+}
+
+/// A step of two layers over spans given as `(start, len)`, and the second layer's caches. Past its span, a cache has one
+/// row of NaN.
+fn random_step(trial: &mut Trial, heads: Heads, spans: &[(usize, usize)]) -> Result<(Step, Vec<Vec<f64>>)> {
+    let mut exact = Vec::new();
+    let mut span = |&(start, len): &(usize, usize)| {
+        let (shape, precision) = ((2, heads.keys, start + len + 1, heads.dim), trial.precision);
+        let draw =
+            |i: usize| if i / heads.dim % shape.2 == start + len { f32::NAN } else { trial.rng.uniform() as f32 };
+        let values =
+            (0..2 * heads.keys * shape.2 * heads.dim).map(draw).map(|value| precision.round(3.0 * value - 1.5));
+        let values: Vec<f32> = values.collect();
+        exact.push(values.iter().copied().map(f64::from).collect());
+        let caches = vec![trial.backend.output(shape, precision)?, trial.backend.upload(values, shape, precision)?];
+        Ok(Span { start, len, caches })
+    };
+    let spans = spans.iter().map(&mut span).collect::<Result<Vec<_>>>()?;
+    let tokens = vec![0; spans.iter().map(|span| span.len).sum()];
+    Ok((trial.backend.step(heads, &tokens, spans, None)?, exact))
+}
+
+fn compare(
+    trial: &mut Trial,
+    heads: Heads,
+    spans: &[(usize, usize)],
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<()> {
+    let ((step, caches), dim) = (random_step(trial, heads, spans)?, heads.dim);
+    let (queries, exact) = trial.normal((step.places.len(), heads.queries * dim), trial.precision, 0.0, 2.0)?;
+    let expected = exact.chunks(dim).enumerate().flat_map(|(index, query)| {
+        let ([span, position], head) = (step.places[index / heads.queries], index % heads.queries / heads.group());
+        let rows = |head: usize| &caches[span][head * caches[span].len() / 2 / heads.keys..][..(position + 1) * dim];
+        attention(query, rows(head), rows(heads.keys + head)).into_iter().map(|(sum, _)| sum)
+    });
+    let (backend, seed, slack) = (trial.backend.clone(), trial.rng.bits(), 4.0 * trial.precision.roundoff() + 2e-5);
+    let (mixed, flag) = (backend.causal_attention(&queries, &step, 1, trial.precision)?, FaultFlag::new(&backend)?);
+    tamper(&mixed)?;
+    trial.expect_within("causal attention", &mixed, &expected.collect::<Vec<_>>(), slack)?;
+    backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, &flag, 0)?;
+    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects right attention")?;
+    backend.scale(&mixed, 0.5)?;
+    backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, &flag, 0)?;
+    trial.require(flag.read(&backend)?.is_some(), "the spot check accepts wrong attention")
+}
+
+/// Checks fused causal attention against f64 on prompts and on single tokens, after `tamper` has had each result.
+/// Returns the worst error as a share of its tolerance, or an error if that is not at most 1.
+pub fn probe_causal_attention(
+    backend: &Backend,
+    heads: Heads,
+    precision: Precision,
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<f64> {
+    let mut trial = Trial::new(backend, precision, Size::RAGGED, 0);
+    compare(&mut trial, heads, &[(0, 67), (120, 11), (5, 1)], tamper)?;
+    compare(&mut trial, heads, &[(0, 1), (200, 1)], tamper).map(|()| trial.worst)
+}
+
+pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
+    let (len, start) = (trial.rows.clamp(1, 150), trial.width);
+    for (queries, keys, dim) in [(4, 1, 128), (6, 2, 24), (2, 2, 64)] {
+        let heads = Heads { queries, keys, dim };
+        if trial.backend.fuses_causal_attention(heads, trial.precision) {
+            compare(trial, heads, &[(0, len), (start, 9)], &|_| Ok(()))?;
+            compare(trial, heads, &[(0, 1), (2 * start, 1), (len - 1, 1)], &|_| Ok(()))?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
+    for (dim, normed, interleaved) in [(trial.width.min(132).next_multiple_of(2), true, false), (6, false, true)] {
+        let (heads, len) = (Heads { queries: 2, keys: 1, dim }, trial.rows.clamp(1, 5));
+        let (step, mut caches) = random_step(trial, heads, &[(0, len), (trial.rows, 1)])?;
+        let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;
+        let [query_gain, key_gain] = [(); 2].map(|()| trial.normal(dim, Precision::F32, 1.0, 0.2));
+        let (gains, (frequencies, radians)) =
+            ([query_gain?, key_gain?], trial.normal(dim / 2, Precision::F32, 0.0, 1.0)?);
+        let mut queries = Vec::new();
+        for (index, row) in inputs.chunks(dim).enumerate() {
+            let ([span, position], head) = (step.places[index / 4], index % 4);
+            let mut row = if normed && head < 3 { rms_norm(row, &gains[head / 2].1) } else { row.to_vec() };
+            for pair in (0..dim / 2).filter(|_| head < 3) {
+                let (sin, cos) = f64::from(position as f32 * radians[pair] as f32).sin_cos();
+                let (x, y) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + dim / 2) };
+                (row[x], row[y]) = (1.25 * (row[x] * cos - row[y] * sin), 1.25 * (row[y] * cos + row[x] * sin));
+            }
+            let half = caches[span].len() / 2;
+            match head {
+                0 | 1 => queries.extend(row),
+                _ => caches[span][(head - 2) * half + position * dim..][..dim].copy_from_slice(&row),
+            }
+        }
+        let gains = normed.then_some([&gains[0].0, &gains[1].0]);
+        let rotation = Rotation { gains, eps: EPS, frequencies: &frequencies, magnitude: 1.25, interleaved };
+        let got = trial.backend.rotate(&qkv, rotation, &step, 1)?;
+        trial.expect("queries", &got, &queries)?;
+        for (span, mut expected) in step.spans.iter().zip(caches) {
+            expected.retain(|value| !value.is_nan());
+            let written = trial.backend.to_host(&span.caches[1])?.narrow(2, 0, span.start + span.len)?;
+            trial.expect("cache", &written, &expected)?;
+        }
+    }
+    let scores = trial.backend.upload(vec![1.0; 2 * 3 * 5], (2, 3, 5), Precision::F32)?;
+    trial.backend.mask_future(&scores, 4)?;
+    let hidden = trial.backend.download(&scores)?.into_iter().map(|score| score == f32::NEG_INFINITY);
+    trial.require(hidden.eq((0..30).map(|i| (2 + i / 5 % 3..4).contains(&(i % 5)))), "the wrong scores are masked")
+}

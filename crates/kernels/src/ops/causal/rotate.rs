@@ -1,0 +1,108 @@
+//! What lies between the projection and attention, in one pass: head norms, rotary positions and the cache.
+
+use candle_core::Tensor;
+
+use super::{Heads, Step};
+use crate::backend::Engine;
+use crate::gpu::{Launch, Source, cuda_source};
+use crate::memory::Buffer;
+use crate::ops::decoder::normalise;
+use crate::{Backend, Result};
+
+const SOURCE: Source = cuda_source!("rotate.cu");
+
+/// How queries and keys are prepared. All of it is computed in f32.
+#[derive(Clone, Copy)]
+pub struct Rotation<'a> {
+    /// The f32 gains of an RMS norm over each query head and each key head.
+    pub gains: Option<[&'a Tensor; 2]>,
+    /// Added to that norm's mean square.
+    pub eps: f32,
+    /// The f32 radians per position of each pair.
+    pub frequencies: &'a Tensor,
+    /// A factor on the cosines and sines.
+    pub magnitude: f32,
+    /// Whether pairs are neighbours. Otherwise they are half a head apart.
+    pub interleaved: bool,
+}
+
+impl Backend {
+    /// From rows of all query, key and value heads: writes the caches of `layer`, and returns the queries in their type.
+    pub fn rotate(&self, qkv: &Tensor, rotation: Rotation, step: &Step, layer: usize) -> Result<Tensor> {
+        let (Heads { queries, keys, dim }, tokens) = (step.heads, step.places.len());
+        let (Rotation { eps, magnitude, .. }, heads) = (rotation, queries + 2 * keys);
+        let output = self.output((tokens, queries * dim), step.precision(layer)?)?;
+        let (qkv, result) = (self.optional(Some(qkv), tokens * heads * dim)?, Buffer::of(&output)?);
+        let [query_gain, key_gain] =
+            [0, 1].map(|which| self.optional_f32(rotation.gains.map(|gains| gains[which]), dim));
+        let (gains, frequencies) = ([query_gain?, key_gain?], self.f32_buffer(rotation.frequencies, dim / 2)?);
+        let (stride, apart) = if rotation.interleaved { (2usize, 1) } else { (1, dim / 2) };
+        match &self.engine {
+            Engine::Cpu(_) => {
+                let caches = (0..step.spans.len()).map(|span| step.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+                let gains = rotation.gains.map(|_| gains.map(|gain| gain.to_vec_or(1.0, dim)));
+                self.team.run(tokens, &|token| {
+                    let ([span, position], mut values) = (step.places[token], vec![0.0; dim]);
+                    let (cache, capacity) = caches[span];
+                    let turns: Vec<_> =
+                        (0..dim / 2).map(|pair| (position as f32 * frequencies.get(pair)).sin_cos()).collect();
+                    for head in 0..heads {
+                        qkv.read((token * heads + head) * dim, &mut values);
+                        if head < queries + keys {
+                            if let Some(gains) = &gains {
+                                normalise(&mut values, &gains[usize::from(head >= queries)], eps);
+                            }
+                            for (pair, (sin, cos)) in turns.iter().enumerate() {
+                                let (x, y) = (values[pair * stride], values[pair * stride + apart]);
+                                values[pair * stride] = (x * cos - y * sin) * magnitude;
+                                values[pair * stride + apart] = (y * cos + x * sin) * magnitude;
+                            }
+                        }
+                        match head.checked_sub(queries) {
+                            None => result.write((token * queries + head) * dim, &values),
+                            Some(head) => cache.write((head * capacity + position) * dim, &values),
+                        }
+                    }
+                });
+            }
+            Engine::Gpu(gpu) => gpu.launch(
+                &Launch::new(&SOURCE, "rotate").warps_for(tokens * heads).overlapping(),
+                &[
+                    &step.layer(layer)?,
+                    &qkv,
+                    &gains[0],
+                    &gains[1],
+                    &frequencies,
+                    &result,
+                    &stride,
+                    &apart,
+                    &eps,
+                    &magnitude,
+                ],
+            )?,
+        }
+        Ok(output)
+    }
+
+    /// Hides the future in f32 scores `[.., queries, padded keys]` whose last query sees all `keys`.
+    pub fn mask_future(&self, scores: &Tensor, keys: usize) -> Result<()> {
+        let [outer, inner, queries, pitch] = self.view(scores)?.dims;
+        let (rows, scores) = (outer * inner * queries, self.f32_buffer(scores, scores.elem_count())?);
+        if queries > keys || keys > pitch {
+            return Err(crate::Error::input(format!("cannot mask {keys} of {pitch} keys for {queries} queries")));
+        }
+        match &self.engine {
+            _ if queries <= 1 => Ok(()),
+            Engine::Cpu(_) => {
+                let hidden = vec![f32::NEG_INFINITY; queries];
+                for (row, future) in (0..rows).map(|row| (row, queries - 1 - row % queries)) {
+                    scores.write(row * pitch + keys - future, &hidden[..future]);
+                }
+                Ok(())
+            }
+            Engine::Gpu(gpu) => {
+                gpu.launch(&Launch::new(&SOURCE, "mask_future").warps_for(rows), &[&scores, &queries, &keys, &pitch])
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Unpacks rows into registers, 32 values at a time.
+
+use std::ops::Range;
+
+use super::{Format, Raw};
+use crate::cpu::lanes::{Lanes, prefetch_past};
+
+/// 32 values on whole cache lines. A row's last run is filled up with zeros.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(crate) struct Run(pub(crate) [[f32; 16]; 2]);
+
+pub(crate) const RUN: usize = 32;
+
+#[inline(always)]
+pub(crate) fn flat(runs: &[Run]) -> &[f32] {
+    // SAFETY: a run is 32 floats with no padding.
+    unsafe { std::slice::from_raw_parts(runs.as_ptr().cast(), runs.len() * RUN) }
+}
+
+#[inline(always)]
+pub(crate) fn flat_mut(runs: &mut [Run]) -> &mut [f32] {
+    // SAFETY: as above.
+    unsafe { std::slice::from_raw_parts_mut(runs.as_mut_ptr().cast(), runs.len() * RUN) }
+}
+
+/// Replaces `runs` with `columns` of `rows`.
+#[inline(always)]
+pub(crate) fn unpack_rows<V: Lanes>(matrix: &Raw, rows: Range<usize>, columns: Range<usize>, runs: &mut Vec<Run>) {
+    runs.clear();
+    runs.reserve(rows.len() * columns.len().div_ceil(RUN));
+    for row in rows {
+        unpack::<V>(
+            matrix,
+            row,
+            columns.clone(),
+            #[inline(always)]
+            |[low, high]| runs.push(Run([low.to_array(), high.to_array()])),
+        );
+    }
+}
+
+/// Gives `take` each run of `columns`, which begin at a multiple of 256, in order.
+#[inline(always)]
+pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, mut take: impl FnMut([V; 2])) {
+    let format = matrix.format;
+    let bytes = &matrix.row(row)[format.row_bytes(columns.start)..format.row_bytes(columns.end)];
+    macro_rules! each_block {
+        ($len:literal, $block:ident => $body:expr) => {{
+            let (blocks, rest) = bytes.as_chunks::<$len>();
+            for $block in blocks {
+                prefetch_past($block);
+                $body;
+            }
+            if !rest.is_empty() {
+                let mut padded = [0; $len];
+                padded[..rest.len()].copy_from_slice(rest);
+                let $block = &padded;
+                $body;
+            }
+        }};
+    }
+    match format {
+        Format::F32 => each_block!(128, block => take([from_f32(at(block, 0)), from_f32(at(block, 64))])),
+        Format::Bf16 => each_block!(64, block => take([V::from_bf16(at(block, 0)), V::from_bf16(at(block, 32))])),
+        Format::F16 => each_block!(64, block => take([V::from_f16(at(block, 0)), V::from_f16(at(block, 32))])),
+        Format::Int8 => {
+            let scale = V::splat(matrix.scale(row, 0));
+            each_block!(32, block => take(scaled_bytes(block, scale)));
+        }
+        Format::Nf4 | Format::Fp4 => {
+            let table = V::load(&format.table());
+            for (index, block) in bytes.as_chunks::<16>().0.iter().enumerate() {
+                prefetch_past(block);
+                let values = table.mul(V::splat(matrix.scale(row, columns.start + RUN * index)));
+                take([values.lookup(V::nibbles(at(block, 0))), values.lookup(V::nibbles(at(block, 8)))]);
+            }
+        }
+        Format::Q8 => each_block!(34, block => take(scaled_bytes(at(block, 2), V::splat_f16(*at(block, 0))))),
+        Format::Q4K => each_block!(144, block => q4_k(block, &mut take)),
+        Format::Q6K => each_block!(210, block => q6_k(block, &mut take)),
+    }
+}
+
+#[inline(always)]
+fn at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
+    &bytes[start..start + N].as_chunks().0[0]
+}
+
+#[inline(always)]
+fn from_f32<V: Lanes>(bytes: &[u8; 64]) -> V {
+    let mut values = [0.0; 16];
+    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = f32::from_le_bytes(*bytes);
+    }
+    V::load(&values)
+}
+
+#[inline(always)]
+fn scaled_bytes<V: Lanes>(bytes: &[u8; 32], scale: V) -> [V; 2] {
+    [V::from_i8(at(bytes, 0)).mul(scale), V::from_i8(at(bytes, 16)).mul(scale)]
+}
+
+#[inline(always)]
+fn q4_k<V: Lanes>(block: &[u8; 144], take: &mut impl FnMut([V; 2])) {
+    const SIX_BITS: u32 = 0x3f3f_3f3f;
+    const FOUR_BITS: u32 = 0x0f0f_0f0f;
+    let word = |index: usize| u32::from_le_bytes(*at(block, 4 * index));
+    let (scales, minima, rest) = (word(1), word(2), word(3));
+    let last_four = |low: u32, high: u32| low & FOUR_BITS | high >> 2 & 0x3030_3030;
+    let words = [scales & SIX_BITS, last_four(rest, scales), minima & SIX_BITS, last_four(rest >> 4, minima)];
+    let numbers = V::from_i8(at(words.map(u32::to_le_bytes).as_flattened(), 0));
+    let factors = [
+        numbers.mul(V::splat_f16(*at(block, 0))).to_array(),
+        numbers.mul(V::splat_f16([block[2], block[3] ^ 0x80])).to_array(),
+    ];
+    // From memory a broadcast is free, and from a register it competes with the unpacking.
+    let [scales, offsets] = std::hint::black_box(&factors);
+    for pair in 0..4 {
+        let (low, high) = (V::bytes(at(block, 16 + 32 * pair)), V::bytes(at(block, 32 + 32 * pair)));
+        for half in 0..2 {
+            let (scale, offset) = (V::splat(scales[2 * pair + half]), V::splat(offsets[8 + 2 * pair + half]));
+            let (low, high) = (V::shift(low, 4 * half as i32), V::shift(high, 4 * half as i32));
+            take([V::scaled_nibbles(low, scale, offset), V::scaled_nibbles(high, scale, offset)]);
+        }
+    }
+}
+
+#[inline(always)]
+fn q6_k<V: Lanes>(block: &[u8; 210], take: &mut impl FnMut([V; 2])) {
+    let scales = V::from_i8(at(block, 192)).mul(V::splat_f16(*at(block, 208)));
+    let factors = [scales.to_array(), scales.mul(V::splat(-32.0)).to_array()];
+    let [scales, offsets] = std::hint::black_box(&factors);
+    for half in 0..2 {
+        for quarter in 0..4 {
+            let mut values = [V::splat(0.0); 2];
+            for (part, value) in values.iter_mut().enumerate() {
+                let low = V::bytes(at(block, 64 * half + 32 * (quarter % 2) + 16 * part));
+                let high = V::bytes(at(block, 128 + 32 * half + 16 * part));
+                let low = if quarter < 2 { V::and(low, 15) } else { V::shift(low, 4) };
+                let code = V::or(low, V::and(V::shift(high, 2 * quarter as i32 - 4), 0x30));
+                let index = 8 * half + 2 * quarter + part;
+                *value = V::from_integers(code).mul_add(V::splat(scales[index]), V::splat(offsets[index]));
+            }
+            take(values);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! One token's weights go from memory to registers. With more, a panel is unpacked once and multiplied from the cache.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Operands;
+use crate::Simd;
+use crate::cpu::lanes::{Lanes, with_lanes};
+use crate::cpu::team::Team;
+use crate::ops::decoder::gate;
+use crate::ops::matrix::Raw;
+use crate::ops::matrix::cpu::{RUN, Run, flat_mut, unpack, unpack_rows};
+
+/// The weights in one task for a single token.
+const TASK_BYTES: usize = 96 << 10;
+/// A panel fits the second-level cache, and a tile of tokens as wide as it fits the first.
+const PANEL_ROWS: usize = 32;
+const PANEL_COLUMNS: usize = 1024;
+
+pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
+    let Operands { x, residual, y, weights: [weights, up], tokens, pitch, gated, .. } = *operands;
+    let (n, k) = (weights.rows, weights.columns);
+    let mut inputs = vec![Run::default(); tokens * k.div_ceil(RUN)];
+    for (token, runs) in inputs.chunks_mut(k.div_ceil(RUN)).enumerate() {
+        x.read(token * k, &mut flat_mut(runs)[..k]);
+    }
+    let grain = if tokens == 1 { (TASK_BYTES / weights.row_bytes).next_multiple_of(16).max(16) } else { PANEL_ROWS };
+    team.run(n.div_ceil(grain), &|task| {
+        let rows = task * grain..n.min((task + 1) * grain);
+        let mut sums = products(simd, &weights, rows.clone(), &inputs);
+        let ups = if gated == 1 { products(simd, &up, rows.clone(), &inputs) } else { Vec::new() };
+        simd.run(
+            #[inline(always)]
+            || {
+                gate(&mut sums, &ups);
+                for (token, sums) in sums.chunks_mut(rows.len()).enumerate() {
+                    if residual.is_present() {
+                        sums.iter_mut().zip(rows.clone()).for_each(|(sum, row)| *sum += residual.get(token * n + row));
+                    }
+                    y.write(token * pitch + rows.start, sums);
+                }
+            },
+        );
+    });
+}
+
+/// The dot product of each row of `inputs` with each of `rows`, as `[inputs, rows]`.
+pub(crate) fn products(simd: Simd, matrix: &Raw, rows: Range<usize>, inputs: &[Run]) -> Vec<f32> {
+    let tokens = inputs.len() / matrix.columns.div_ceil(RUN);
+    let mut sums = vec![0.0; tokens * rows.len()];
+    if tokens == 1 {
+        with_lanes!(simd, V => for (sum, row) in sums.iter_mut().zip(rows) {
+            *sum = dot::<V>(matrix, row, inputs);
+        });
+    } else {
+        with_lanes!(simd, V => match (V::ROOMY, tokens) {
+            (true, 5..) => by_panels::<V, 4, 6>(matrix, rows, inputs, &mut sums),
+            (true, _) => by_panels::<V, 4, 2>(matrix, rows, inputs, &mut sums),
+            (false, _) => by_panels::<V, 2, 3>(matrix, rows, inputs, &mut sums),
+        });
+    }
+    sums
+}
+
+#[inline(always)]
+fn dot<V: Lanes>(matrix: &Raw, row: usize, input: &[Run]) -> f32 {
+    assert!(input.len() * RUN >= matrix.columns, "a kernel left its input");
+    let (mut sums, mut next) = ([V::splat(0.0); 4], input.as_ptr());
+    unpack::<V>(
+        matrix,
+        row,
+        0..matrix.columns,
+        #[inline(always)]
+        |[low, high]| {
+            // SAFETY: there is one call for each run of the row, and the input has as many.
+            let Run([first, second]) = unsafe { &*next };
+            next = next.wrapping_add(1);
+            // Taking turns keeps four additions in flight.
+            sums = [sums[2], sums[3], low.mul_add(V::load(first), sums[0]), high.mul_add(V::load(second), sums[1])];
+        },
+    );
+    let one = V::splat(1.0);
+    sums[0].mul_add(one, sums[1]).mul_add(one, sums[2].mul_add(one, sums[3])).sum()
+}
+
+#[inline(always)]
+fn by_panels<V: Lanes, const ROWS: usize, const TOKENS: usize>(
+    matrix: &Raw,
+    rows: Range<usize>,
+    inputs: &[Run],
+    sums: &mut [f32],
+) {
+    let (pitch, count, mut panel) = (matrix.columns.div_ceil(RUN), rows.len(), Vec::new());
+    let tokens = inputs.len() / pitch;
+    for top in (0..count).step_by(PANEL_ROWS) {
+        let height = PANEL_ROWS.min(count - top);
+        for left in (0..matrix.columns).step_by(PANEL_COLUMNS) {
+            let columns = left..matrix.columns.min(left + PANEL_COLUMNS);
+            let width = columns.len().div_ceil(RUN);
+            unpack_rows::<V>(matrix, rows.start + top..rows.start + top + height, columns, &mut panel);
+            for token in (0..tokens).step_by(TOKENS) {
+                // A tile that sticks out repeats the last row or token.
+                let x = std::array::from_fn(|t| &inputs[(token + t).min(tokens - 1) * pitch + left / RUN..][..width]);
+                for row in (0..height).step_by(ROWS) {
+                    let weights = std::array::from_fn(|r| &panel[(row + r).min(height - 1) * width..][..width]);
+                    let tile = tile::<V, ROWS, TOKENS>(weights, x, width);
+                    for (t, tile) in tile.iter().enumerate().take(tokens - token) {
+                        let sums = &mut sums[(token + t) * count + top..][row..height];
+                        sums.iter_mut().zip(tile).for_each(|(sum, part)| *sum += part);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tile<V: Lanes, const ROWS: usize, const TOKENS: usize>(
+    weights: [&[Run]; ROWS],
+    inputs: [&[Run]; TOKENS],
+    width: usize,
+) -> [[f32; ROWS]; TOKENS] {
+    let mut sums = [[V::splat(0.0); ROWS]; TOKENS];
+    for run in 0..width {
+        for half in 0..2 {
+            let mut loaded = [V::splat(0.0); ROWS];
+            for row in 0..ROWS {
+                loaded[row] = V::load(&weights[row][run].0[half]);
+            }
+            for token in 0..TOKENS {
+                let input = V::load(&inputs[token][run].0[half]);
+                for row in 0..ROWS {
+                    sums[token][row] = loaded[row].mul_add(input, sums[token][row]);
+                }
+            }
+        }
+    }
+    let mut totals = [[0.0; ROWS]; TOKENS];
+    for token in 0..TOKENS {
+        for row in 0..ROWS {
+            totals[token][row] = sums[token][row].sum();
+        }
+    }
+    totals
+}

@@ -1,0 +1,202 @@
+//! A language model's linear layers, straight from the stored weights.
+//!
+//! With few tokens the time goes to reading the weights, so nothing else may cost a pass or a launch: the norm before
+//! a layer, and the gate or the residual after it, are part of the product.
+
+pub(crate) mod cpu;
+pub(crate) mod reference;
+mod spot_check;
+
+use std::fmt;
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+
+pub use reference::probe_projection;
+
+use crate::backend::Engine;
+use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
+use crate::memory::Buffer;
+use crate::ops::decoder::RmsNorm;
+use crate::ops::matrix::{Format, Matrix, Raw};
+use crate::{Backend, Error, Precision, Result};
+
+const TENSOR_CORES: Source = cuda_source!("tensor_cores.cu");
+const PLAIN: Source = cuda_source!("plain.cu");
+/// Tokens in one tile of the tensor-core kernel, and the most that the plain kernel takes.
+const TOKEN_TILE: usize = 8;
+/// Columns that a warp multiplies at once.
+const UNIT: usize = 64;
+/// The most values that a block normalises for itself, in shared memory.
+const MAX_STAGED: usize = 12 << 10;
+
+/// `y = x weightsᵀ`, with what comes before and after.
+#[derive(Clone, Copy)]
+pub struct Projection<'a> {
+    /// `[tokens, k]`, in `precision`, or in f32 with a norm.
+    pub x: &'a Tensor,
+    /// Applied to `x` first. [`Backend::projects`] says when it may be given.
+    pub norm: Option<RmsNorm<'a>>,
+    /// `[n, k]`.
+    pub weights: &'a Matrix,
+    /// Weights of the same shape and format. With them the result is `silu(x weightsᵀ) * x upᵀ`.
+    pub up: Option<&'a Matrix>,
+    /// An f32 `[tokens, n]` to add to the result.
+    pub residual: Option<&'a Tensor>,
+    /// `[tokens, n]`, which may be some columns of a wider matrix.
+    pub y: &'a Tensor,
+    /// The type that the operands are rounded to, at most.
+    pub precision: Precision,
+}
+
+/// Everything about a [`Projection`] that decides which code runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProjectionShape {
+    /// Rows of the input.
+    pub tokens: usize,
+    /// Rows of the weights.
+    pub n: usize,
+    /// The inner dimension.
+    pub k: usize,
+    format: Format,
+    precision: Precision,
+    output: Precision,
+    norm: bool,
+    gated: bool,
+    residual: bool,
+}
+
+impl Projection<'_> {
+    /// Its sizes, types and options.
+    pub fn shape(&self) -> Result<ProjectionShape> {
+        let [n, k] = self.weights.shape();
+        Ok(ProjectionShape {
+            tokens: self.x.dims2()?.0,
+            n,
+            k,
+            format: self.weights.format(),
+            precision: self.precision,
+            output: Precision::of(self.y)?,
+            norm: self.norm.is_some(),
+            gated: self.up.is_some(),
+            residual: self.residual.is_some(),
+        })
+    }
+}
+
+impl ProjectionShape {
+    /// Floating-point operations.
+    pub fn flops(&self) -> u64 {
+        [2 + 2 * usize::from(self.gated), self.tokens, self.n, self.k].iter().map(|factor| *factor as u64).product()
+    }
+
+    fn suits_tensor_cores(&self, gpu: &Gpu) -> bool {
+        gpu.info().has_bf16() && self.precision != Precision::F32 && self.k.is_multiple_of(UNIT)
+    }
+
+    /// The error that rounding the operands may add, as a share of the sum of the terms' magnitudes.
+    fn rounding(&self, on_gpu: bool) -> f64 {
+        let exact_weights = !on_gpu || [Format::Int8, self.precision.into()].contains(&self.format);
+        f64::from(u8::from(self.norm) + u8::from(!exact_weights)) * self.precision.roundoff()
+    }
+
+    /// A warp takes a step of columns at a time, and a block's warps share out the steps of a tile of rows.
+    fn on_tensor_cores(&self, multiprocessors: usize) -> Launch {
+        let Self { tokens, n, k, format, .. } = *self;
+        let wanted = if matches!(format, Format::Int8 | Format::Nf4 | Format::Fp4) { 4 } else { 2 };
+        let units = if k.is_multiple_of(wanted * UNIT) { wanted } else { 1 };
+        let (steps, tiles) = (k / UNIT / units, n.div_ceil(if self.gated { 8 } else { 16 }));
+        let evenly = |items: usize, most: usize| items.div_ceil(items.div_ceil(most).max(1));
+        let warps = evenly(steps, if tiles < 2 * multiprocessors { 16 } else { 8 });
+        let token_tiles = tokens.div_ceil(TOKEN_TILE).next_power_of_two();
+        let staged = if self.norm { 2 * tokens * k } else { 0 };
+        let launch = Launch::new(&TENSOR_CORES, "project").constant("ELEMENT", Format::from(self.precision) as usize);
+        let launch = launch.constant("FORMAT", format as usize).constant("TOKEN_TILES", token_tiles);
+        let launch = launch.constant("UNITS", units).grid(evenly(tiles, 3 * multiprocessors), 32 * warps);
+        launch.shared_bytes(warps * token_tiles * TOKEN_TILE * 16 * 4 + staged).overlapping()
+    }
+}
+
+impl fmt::Display for ProjectionShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}x{}x{} with {} weights", self.precision, self.tokens, self.n, self.k, self.format)
+    }
+}
+
+/// A [`Projection`] whose shapes and types agree. Its twin is in `operands.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Operands<'a> {
+    x: Buffer<'a>,
+    gain: Buffer<'a>,
+    residual: Buffer<'a>,
+    y: Buffer<'a>,
+    /// The same matrix twice, unless there is a gate.
+    weights: [Raw<'a>; 2],
+    tokens: usize,
+    /// The distance between rows of `y`.
+    pitch: usize,
+    gated: usize,
+    eps: f64,
+}
+
+impl Argument for Operands<'_> {}
+
+impl Backend {
+    /// Whether [`Self::project`] takes `shape`. With more tokens, a GPU's matrix library is faster.
+    pub fn projects(&self, shape: &ProjectionShape) -> bool {
+        let tensor_cores = self.gpu().is_some_and(|gpu| shape.suits_tensor_cores(gpu));
+        if shape.norm {
+            // The input is rounded before it is scaled, which needs the range of bf16.
+            let fits = shape.tokens <= TOKEN_TILE && shape.tokens * shape.k <= MAX_STAGED;
+            return tensor_cores && shape.precision == Precision::Bf16 && fits;
+        }
+        let needs_unpacking = shape.format != shape.precision.into();
+        self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if tensor_cores && needs_unpacking { 4 } else { 1 }
+    }
+
+    fn projection_operands<'a>(&self, projection: Projection<'a>) -> Result<Operands<'a>> {
+        let Projection { x, norm, weights, up, residual, y, .. } = projection;
+        let (ProjectionShape { tokens, n, k, .. }, y) = (projection.shape()?, self.view(y)?);
+        let (up, x) = (up.unwrap_or(weights), self.optional(Some(x), tokens * k)?);
+        let gain = self.optional_f32(norm.map(|norm| norm.gain), k)?;
+        let aligned = self.gpu().is_none() || !k.is_multiple_of(8) || x.allows_lanes(8) && gain.allows_lanes(4);
+        if (up.shape(), up.format(), y.dims) != ([n, k], weights.format(), [1, 1, tokens, n])
+            || y.is_transposed()
+            || !aligned
+        {
+            return Err(Error::input(format!("the operands of {} do not agree", projection.shape()?)));
+        }
+        Ok(Operands {
+            x,
+            gain,
+            residual: self.optional_f32(residual, tokens * n)?,
+            y: y.buffer,
+            weights: [self.raw(weights)?, self.raw(up)?],
+            tokens,
+            pitch: y.strides[2],
+            gated: projection.up.is_some().into(),
+            eps: norm.map_or(0.0, |norm| norm.eps.into()),
+        })
+    }
+
+    /// Computes `projection`, unchecked.
+    pub fn project(&self, projection: Projection) -> Result<()> {
+        let (shape, operands) = (projection.shape()?, self.projection_operands(projection)?);
+        let input = if shape.norm { Precision::F32 } else { shape.precision };
+        if !self.projects(&shape) || Precision::of(projection.x)? != input {
+            return Err(Error::input(format!("the direct kernels cannot compute {shape} on these tensors")));
+        }
+        match &self.engine {
+            _ if shape.flops() == 0 => Ok(()),
+            Engine::Cpu(simd) => {
+                cpu::project(&self.team, *simd, &operands);
+                Ok(())
+            }
+            Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => {
+                gpu.launch(&shape.on_tensor_cores(gpu.info().multiprocessors), &[&operands])
+            }
+            Engine::Gpu(gpu) => gpu.launch(&Launch::new(&PLAIN, "project_plainly").warps_for(shape.n), &[&operands]),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+use candle_core::Tensor;
+use rayon::prelude::*;
+
+use super::spot_check::gated;
+use super::{Projection, ProjectionShape};
+use crate::ops::decoder::RmsNorm;
+use crate::ops::decoder::reference::{EPS, rms_norm};
+use crate::ops::gemm::FaultFlag;
+use crate::ops::matrix::Format;
+use crate::ops::matrix::reference::random;
+use crate::suite::{Size, Trial};
+use crate::{Backend, Precision, Result};
+
+fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -> Result<()>) -> Result<()> {
+    let ProjectionShape { tokens, n, k, format, precision, .. } = shape;
+    let backend = trial.backend.clone();
+    let (x, mut inputs) = trial.normal((tokens, k), if shape.norm { Precision::F32 } else { precision }, 0.0, 1.5)?;
+    let (gain, gains) = trial.normal(k, Precision::F32, 1.0, 0.2)?;
+    let (residual, added) = trial.normal((tokens, n), Precision::F32, 0.0, 1.0)?;
+    if shape.norm {
+        inputs = inputs.chunks(k).flat_map(|row| rms_norm(row, &gains)).collect();
+    }
+    let mut layer = || {
+        let (host, values) = random(format, [n, k], 1.0 / (k as f32).sqrt(), &mut trial.rng)?;
+        let dot = |x: &[f64], row: &[f64]| x.iter().zip(row).map(|(x, weight)| x * weight).sum::<f64>();
+        let repeated = |x| values.chunks(k).map(|row| dot(x, row)).collect::<Vec<_>>().into_iter().cycle().take(n);
+        Ok::<_, crate::Error>((backend.place(vec![host])?.remove(0), inputs.chunks(k).flat_map(repeated).collect()))
+    };
+    let ((weights, products), up): ((_, Vec<f64>), _) = (layer()?, shape.gated.then(layer).transpose()?);
+    let expected: Vec<f64> = (0..tokens * n)
+        .map(|i| {
+            let value = up.as_ref().map_or(products[i], |(_, ups)| gated((products[i], 0.0), (ups[i], 0.0)).0);
+            value + if shape.residual { added[i] } else { 0.0 }
+        })
+        .collect();
+
+    let wider = backend.output((tokens, n + 3), shape.output)?;
+    let projection = Projection {
+        x: &x,
+        norm: shape.norm.then_some(RmsNorm { gain: &gain, eps: EPS }),
+        weights: &weights,
+        up: up.as_ref().map(|(up, _)| up),
+        residual: shape.residual.then_some(&residual),
+        y: &wider.narrow(1, 2, n)?,
+        precision,
+    };
+    backend.project(projection)?;
+    tamper(projection.y)?;
+    // A gate multiplies one product's error by the other product.
+    let slack = (4.0 * shape.rounding(backend.gpu().is_some()) + k as f64 * 2e-8) * if shape.gated { 4.0 } else { 1.0 };
+    trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, 2, n)?, &expected, slack)?;
+
+    let (flag, seed) = (FaultFlag::new(&backend)?, trial.rng.bits());
+    backend.spot_check_projection(projection, seed, &flag, 0)?;
+    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects a right projection")?;
+    backend.scale(projection.y, f32::NAN)?;
+    backend.spot_check_projection(projection, seed, &flag, 0)?;
+    trial.require(flag.read(&backend)?.is_some(), "the spot check accepts a wrong projection")
+}
+
+/// Checks the direct kernels at `shape` against f64, after `tamper` has had the result. Returns the worst error as a
+/// share of its tolerance, or an error if that is not at most 1.
+pub fn probe_projection(
+    backend: &Backend,
+    shape: ProjectionShape,
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<f64> {
+    let mut trial = Trial::new(backend, shape.precision, Size::RAGGED, 0);
+    compare(&mut trial, shape, tamper).map(|()| trial.worst)
+}
+
+pub(crate) fn check(trial: &mut Trial) -> Result<()> {
+    let (&Trial { ref backend, precision, rows, width, .. }, seed) = (&*trial, trial.rng.clone().bits());
+    // The largest size has more tiles than a GPU has blocks, and several steps for each warp.
+    let (n, k) = if rows > 1000 { (if backend.gpu().is_some() { 3 * rows } else { 70 }, 2304) } else { (rows, width) };
+    let cases = [(1, true, true), (1, false, false), (3, true, false), (7, false, true), (27, false, false)];
+    let check = |format: Format| {
+        let (mut trial, k) = (Trial::new(backend, precision, Size::RAGGED, seed), k.next_multiple_of(format.unit()[0]));
+        for (tokens, norm, gated) in cases {
+            let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
+            let shape = ProjectionShape { tokens, n, k, format, precision, output, norm, gated, residual };
+            let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
+            if n > 0 && backend.projects(&shape) && (tokens < 27 || rows < 1000) {
+                compare(&mut trial, shape, &|_| Ok(()))?;
+            }
+        }
+        Ok(trial.worst)
+    };
+    // In parallel, because each format is compiled on its own.
+    trial.worst = Format::ALL.into_par_iter().map(check).collect::<Result<Vec<_>>>()?.into_iter().fold(0.0, f64::max);
+    Ok(())
+}
