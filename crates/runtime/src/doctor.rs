@@ -124,7 +124,9 @@ pub fn examine(options: &RuntimeOptions, seeds: u64) -> Result<Examination> {
         checks.push(check_kernels(&prober, "own kernels", None, precision, seeds)?);
         if precision != Precision::F32 || has_bf16.is_none() {
             checks.push(check_kernels(&prober, "fused attention", Some("fused attention"), precision, seeds)?);
+            checks.push(check_kernels(&prober, "causal attention", Some("causal attention"), precision, seeds)?);
         }
+        checks.push(check_kernels(&prober, "direct products", Some("direct products"), precision, seeds)?);
     }
     for simd in backend.simd().into_iter().flat_map(|best| best.and_below().skip(1)) {
         let (prober, _) = connect(options, &machine, Setup { simd, ..setup })?;

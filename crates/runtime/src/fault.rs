@@ -34,7 +34,7 @@ pub struct Fault {
     pub(crate) site: Option<String>,
     route: Option<Route>,
     min_k: usize,
-    after: Option<u64>,
+    pub(crate) after: Option<u64>,
 }
 
 /// One product, as a fault sees it.

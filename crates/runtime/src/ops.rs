@@ -3,13 +3,19 @@
 use candle_core::{Shape, Tensor};
 use sconce_kernels::Backend;
 pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
+pub use sconce_kernels::ops::causal::{Heads, Rotation, Span, Step};
 pub use sconce_kernels::ops::columns::Sink;
+pub use sconce_kernels::ops::decoder::RmsNorm;
 pub use sconce_kernels::ops::gather::Gather;
 pub use sconce_kernels::ops::layer_norm::{LayerNorm, LayerNormBackward, NormSaved};
+pub use sconce_kernels::ops::matrix::{Bytes, Format, Matrix};
 pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_taps};
+pub use sconce_kernels::ops::shortlist::Shortlist;
 pub use sconce_kernels::ops::summary::Summary;
 
 pub use crate::seam::attention::AttentionSaved;
+pub use crate::seam::project::Finish;
+pub use crate::seam::replay::Replay;
 pub use crate::site::Site;
 use crate::{ErrorKind, Precision, Result};
 
@@ -45,6 +51,14 @@ labelled_kernels! {
     fn patchify(images: &Tensor, settings: Patchify) -> Tensor;
     fn patch_loss(loss: PatchLoss) -> (Tensor, Option<Tensor>);
     fn add_noise(x: &Tensor, sigmas: &Tensor, seeds: &Tensor, precision: Precision) -> Tensor;
+    fn quantise(matrix: &Matrix, format: Format) -> Matrix;
+    fn place(parts: Vec<Matrix>) -> Vec<Matrix>;
+    fn unpack(matrix: &Matrix, chosen: Option<&Tensor>, precision: Precision) -> Tensor;
+    fn step(heads: Heads, tokens: &[u32], spans: Vec<Span>, earlier: Option<Step>) -> Step;
+    fn rotate(qkv: &Tensor, rotation: Rotation, step: &Step, layer: usize) -> Tensor;
+    fn add_rows(target: &Tensor, source: &Tensor, rows: &Tensor, shares: &Tensor) -> ();
+    fn shortlist(logits: &Tensor) -> Tensor;
+    fn read_shortlists(records: &Tensor) -> Vec<Shortlist>;
     fn adamw(settings: AdamW, buffers: AdamWBuffers) -> ();
 }
 

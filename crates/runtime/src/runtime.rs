@@ -66,6 +66,10 @@ impl Log {
         Ok(())
     }
 
+    pub(crate) fn len(&self) -> usize {
+        lock(&self.0).0.len()
+    }
+
     pub(crate) fn announce(&self, options: &RuntimeOptions) {
         let news = {
             let (fallbacks, announced) = &mut *lock(&self.0);

@@ -5,7 +5,9 @@ use std::time::Instant;
 use rayon::prelude::*;
 use sconce_kernels::Backend;
 use sconce_kernels::ops::attention::{AttentionShape, probe_attention};
+use sconce_kernels::ops::causal::{Heads, probe_causal_attention};
 use sconce_kernels::ops::gemm::{GemmProbe, GemmShape, Pattern};
+use sconce_kernels::ops::project::{ProjectionShape, probe_projection};
 use sconce_kernels::suite::{KERNELS, Size};
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +48,15 @@ pub(crate) enum Job {
         backward: bool,
         symptom: Option<Symptom>,
         seed: u64,
+    },
+    CausalAttention {
+        heads: Heads,
+        precision: Precision,
+        symptom: Option<Symptom>,
+    },
+    Projection {
+        shape: ProjectionShape,
+        symptom: Option<Symptom>,
     },
     /// Our own kernels: those of the start-up probe, or the one named.
     Kernels {
@@ -121,6 +132,14 @@ impl Job {
                     Symptom::strike(symptom, backend, output)
                 })?;
                 Ok(Passed { share, tflops: None })
+            }
+            Self::CausalAttention { heads, precision, symptom } => {
+                let strike = |output: &_| Symptom::strike(symptom, backend, output);
+                Ok(Passed { share: probe_causal_attention(backend, heads, precision, &strike)?, tflops: None })
+            }
+            Self::Projection { shape, symptom } => {
+                let strike = |output: &_| Symptom::strike(symptom, backend, output);
+                Ok(Passed { share: probe_projection(backend, shape, &strike)?, tflops: None })
             }
             Self::Kernels { precision, ref name, seed } => {
                 let chosen = KERNELS

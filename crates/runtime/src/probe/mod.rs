@@ -59,7 +59,7 @@ impl Prober {
     pub(crate) fn run(&self, job: &Job) -> Result<Verdict> {
         let (mut state, start) = (lock(&self.state), Instant::now());
         let verdict = match &mut state.worker {
-            Worker::Here(backend) => job.run(backend).into_verdict(false),
+            Worker::Here(backend) => backend.forbid_recording().and_then(|()| job.run(backend).into_verdict(false)),
             Worker::Child(slot) => {
                 let mut child = slot.take().map_or_else(|| Child::spawn(self.setup), Ok)?;
                 let answer = child.ask(job, self.timeout)?;

@@ -2,18 +2,18 @@
 
 use candle_core::Tensor;
 use sconce_kernels::ops::attention::{Attended, AttentionShape};
-use sconce_kernels::ops::gemm::{FaultFlag, Gemm};
+use sconce_kernels::ops::gemm::Gemm;
 
-use super::Attempt;
-use crate::fault::Symptom;
+use super::own_kernel::OwnKernel;
 use crate::guard::Direction::{self, Backward, Forward};
-use crate::guard::Watch;
 use crate::probe::Job;
-use crate::site::Ban;
-use crate::{AttentionMode, Error, ErrorKind, Fallback, Precision, Result, Site};
+use crate::{AttentionMode, Error, Precision, Result, Site};
 
 /// Eager attention takes as many sequences at once as keep its scores under this many elements.
-const MAX_SCORES: usize = 1 << 26;
+pub(super) const MAX_SCORES: usize = 1 << 26;
+/// Scores overflow f32 from inputs larger than this.
+pub(super) const LARGEST_ATTENTION_INPUT: f32 = 1e17;
+pub(super) const ATTENTION_ROUTES: [&str; 2] = ["fused attention", "eager attention"];
 
 /// What attention keeps for its backward pass. Neither route keeps the scores.
 pub struct AttentionSaved {
@@ -76,94 +76,34 @@ impl Site {
         direction: Direction,
         qkv: &Tensor,
         gradient: Option<&Tensor>,
-        launch: impl FnOnce() -> Result<(Tensor, Attended)>,
+        launch: impl Fn() -> Result<(Tensor, Attended)>,
     ) -> Result<Option<(Tensor, Attended)>> {
-        if self.runtime.0.options.attention == AttentionMode::Eager || !self.backend().fuses_attention(&shape) {
+        let (backend, precision) = (self.backend(), shape.precision);
+        if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_attention(&shape) {
             return Ok(None);
         }
-        if self.why_not_fused(shape, direction)?.is_none()
-            && let Attempt::Done(result) = self.attempt_fused(shape, direction, qkv, gradient, launch)?
-        {
-            self.count_flops(shape.product_flops() * if direction == Forward { 2 } else { 5 });
-            return Ok(Some(result));
-        }
-        let reason = self.why_not_fused(shape, direction)?.unwrap_or_default();
-        self.runtime.record(Fallback::new(self.path(), "fused attention", "eager attention", reason)).map(|()| None)
-    }
-
-    fn why_not_fused(&self, shape: AttentionShape, direction: Direction) -> Result<Option<String>> {
-        if let Some(reason) = self.state.why_banned(None, shape.precision) {
-            return Ok(Some(reason));
-        }
-        let (state, longest) = (&self.runtime.0, if self.backend().gpu().is_some() { 384 } else { 32 });
+        let longest = if backend.gpu().is_some() { 384 } else { 32 };
         let tokens = if shape.tokens > longest + 64 { longest + shape.tokens % 64 } else { shape.tokens };
-        let job = Job::Attention {
-            shape: AttentionShape { batch: 1, tokens, heads: shape.heads.min(2), ..shape },
-            backward: direction == Backward,
-            symptom: self.symptom(None, shape.precision, shape.tokens.max(shape.head_dim), false),
-            seed: 0,
-        };
-        Ok(state
-            .ladder
-            .verdict(&state.prober, job.clone(), || job)?
-            .err()
-            .map(|cause| format!("the probe of {shape} found {cause}")))
-    }
-
-    fn attempt_fused(
-        &self,
-        shape: AttentionShape,
-        direction: Direction,
-        qkv: &Tensor,
-        gradient: Option<&Tensor>,
-        launch: impl FnOnce() -> Result<(Tensor, Attended)>,
-    ) -> Result<Attempt<(Tensor, Attended)>> {
-        let (backend, passes, precision) = (self.backend(), &self.runtime.0.passes, shape.precision);
-        let symptom = self.symptom(None, precision, shape.tokens.max(shape.head_dim), true);
-        let ban = |reason: String| {
-            self.state.ban(Ban { route: None, precision, reason });
-            passes.ask_for_redo();
-            Ok(Attempt::RouteFailed)
-        };
-        let (result, attended) =
-            match launch().and_then(|made| Symptom::strike(symptom, backend, &made.0).map(|()| made)) {
-                Err(error) if error.kind() == ErrorKind::Failed => return ban(format!("it failed with {error}")),
-                made => made?,
-            };
-        let check = |flag: &FaultFlag, label| {
-            backend.spot_check_attention(
-                &attended,
-                gradient.map(|gradient| [gradient, &result]),
-                passes.next_seed(),
-                flag,
-                label,
-            )
-        };
-        match passes.watch() {
-            Watch::Off => {}
-            Watch::Deferred(flag) => check(&flag, passes.label(self, None, precision))?,
-            Watch::Careful if !self.largest(&result)?.is_finite() => {
+        let probed = AttentionShape { batch: 1, tokens, heads: shape.heads.min(2), ..shape };
+        self.own_kernel(OwnKernel {
+            names: ATTENTION_ROUTES,
+            shape: &shape,
+            precision,
+            direction,
+            k: shape.tokens.max(shape.head_dim),
+            flops: shape.product_flops() * if direction == Forward { 2 } else { 5 },
+            probe: &|symptom| Job::Attention { shape: probed, backward: direction == Backward, symptom, seed: 0 },
+            launch: &launch,
+            spot_check: &|(result, attended), seed, flag, label| {
+                backend.spot_check_attention(attended, gradient.map(|gradient| [gradient, result]), seed, flag, label)
+            },
+            out_of_range: &|| {
                 let inputs = self.largest(qkv)?.max(gradient.map_or(Ok(0.0), |gradient| self.largest(gradient))?);
-                // Scores overflow f32 from inputs this large, and only a gradient can outgrow its inputs in f16.
-                if inputs > 1e17 {
-                    return Err(self.out_of_range("input", direction));
-                } else if precision == Precision::F16 && direction == Backward {
-                    return Err(self.out_of_range("gradient", direction));
-                }
-                return ban("it gave non-finite values where the true result is finite, so the kernel is faulty".into());
-            }
-            Watch::Careful => {
-                let flag = FaultFlag::new(backend)?;
-                check(&flag, 0)?;
-                if flag.read(backend)?.is_some() {
-                    passes.note_silent_fault();
-                    passes.ask_for_redo();
-                    self.ban_for_wrong_values(None, precision);
-                    return Ok(Attempt::RouteFailed);
-                }
-            }
-        }
-        Ok(Attempt::Done((result, attended)))
+                // Only a gradient can outgrow its inputs in f16.
+                let outgrown = (precision == Precision::F16 && direction == Backward).then_some("gradient");
+                Ok(if inputs > LARGEST_ATTENTION_INPUT { Some("input") } else { outgrown })
+            },
+        })
     }
 
     fn eager(&self, qkv: &Tensor, shape: AttentionShape, output: Precision) -> Result<Tensor> {

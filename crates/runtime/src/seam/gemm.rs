@@ -12,7 +12,7 @@ use crate::site::Ban;
 use crate::{Error, ErrorKind, Fallback, Precision, Result, Route, Site};
 
 /// The largest finite f16.
-const F16_MAX: f32 = 65_504.0;
+pub(super) const F16_MAX: f32 = 65_504.0;
 
 impl Site {
     pub(super) fn gemm(&self, gemm: Gemm, varying: Varying, direction: Direction) -> Result<()> {

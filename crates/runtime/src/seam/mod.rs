@@ -8,9 +8,13 @@
 //! that pins a module halfway through a pass, the pass goes on to find every other such module, and the guard redoes it.
 
 pub(crate) mod attention;
+mod causal;
 mod gemm;
 mod ladder;
 mod linear;
+mod own_kernel;
+pub(crate) mod project;
+pub(crate) mod replay;
 
 pub(crate) use ladder::Ladder;
 

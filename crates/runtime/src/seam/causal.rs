@@ -1,0 +1,92 @@
+//! Causal attention over a cache: the fused kernel if it passes its probe, and otherwise products around a softmax.
+
+use candle_core::Tensor;
+use sconce_kernels::ops::causal::{Heads, Span, Step};
+use sconce_kernels::ops::gemm::Gemm;
+
+use super::attention::{ATTENTION_ROUTES, LARGEST_ATTENTION_INPUT, MAX_SCORES};
+use super::own_kernel::OwnKernel;
+use crate::guard::Direction::Forward;
+use crate::probe::Job;
+use crate::{AttentionMode, Precision, Result, Site};
+
+impl Site {
+    /// Attends from the `queries` of [`Self::rotate`] to the caches of `layer`, in the type of those caches.
+    pub fn causal_attention(&self, queries: &Tensor, step: &Step, layer: usize, consumer: Precision) -> Result<Tensor> {
+        self.labelled(|_| {
+            let mixed = match self.fused_causal(queries, step, layer, self.output_for(consumer))? {
+                Some((mixed, ())) => mixed,
+                None => self.eager_causal(queries, step, layer, self.output_for(consumer))?,
+            };
+            self.observe(&mixed).map(|()| mixed)
+        })
+    }
+
+    fn fused_causal(
+        &self,
+        queries: &Tensor,
+        step: &Step,
+        layer: usize,
+        output: Precision,
+    ) -> Result<Option<(Tensor, ())>> {
+        let (backend, heads, precision) = (self.backend(), step.heads(), step.precision(layer)?);
+        if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_causal_attention(heads, precision)
+        {
+            return Ok(None);
+        }
+        let keys = heads.keys.min(2);
+        let probed = Heads { queries: keys * heads.group(), keys, ..heads };
+        self.own_kernel(OwnKernel {
+            names: ATTENTION_ROUTES,
+            shape: &format_args!("{precision} causal attention with {} heads of {}", heads.queries, heads.dim),
+            precision,
+            direction: Forward,
+            k: step.spans().iter().map(|span| span.start + span.len).fold(heads.dim, usize::max),
+            flops: step.attention_flops(),
+            probe: &|symptom| Job::CausalAttention { heads: probed, precision, symptom },
+            launch: &|| backend.causal_attention(queries, step, layer, output).map(|mixed| (mixed, ())),
+            spot_check: &|(mixed, ()), seed, flag, label| {
+                backend.spot_check_causal_attention([queries, mixed], (step, layer), seed, flag, label)
+            },
+            out_of_range: &|| {
+                let mut largest = self.largest(queries)?;
+                for Span { start, len, caches } in step.spans() {
+                    largest = largest.max(self.largest(&caches[layer].narrow(2, *start, *len)?)?);
+                }
+                Ok((largest > LARGEST_ATTENTION_INPUT).then_some("input"))
+            },
+        })
+    }
+
+    fn eager_causal(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Tensor> {
+        let (backend, heads @ Heads { keys: key_heads, dim, .. }) = (self.backend(), step.heads());
+        backend.forbid_recording()?;
+        let (mixed, mut first_token) = (backend.output(queries.shape(), output)?, 0);
+        for Span { start, len, caches } in step.spans() {
+            let most = (MAX_SCORES / (heads.queries * (start + len))).max(1);
+            for (done, count) in (0..*len).step_by(most).map(|done| (done, most.min(len - done))) {
+                let seen = start + done + count;
+                // One token's heads are the rows of one product. With more tokens, each head has its own.
+                let by_head = |rows: &Tensor| {
+                    let rows =
+                        rows.narrow(0, first_token + done, count)?.reshape((count, key_heads, heads.group(), dim))?;
+                    if count == 1 { Ok(rows) } else { rows.permute((2, 1, 0, 3)) }
+                };
+                let (batch, _, rows, _) = by_head(queries)?.dims4()?;
+                let cached = |part| {
+                    caches[layer].narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((batch, key_heads, seen, dim))
+                };
+                let scores = backend.output((batch, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
+                let (a, b, c) = (by_head(queries)?, cached(0)?.t()?, scores.narrow(3, 0, seen)?);
+                self.gemm(Gemm { alpha: heads.scale(), ..Gemm::new(&a, &b, &c) }, [true, true, false], Forward)?;
+                if count > 1 {
+                    backend.mask_future(&scores, seen)?;
+                }
+                let weights = backend.softmax(&scores, seen, step.precision(layer)?)?.narrow(3, 0, seen)?;
+                self.gemm(Gemm::new(&weights, &cached(1)?, &by_head(&mixed)?), [true, false, true], Forward)?;
+            }
+            first_token += len;
+        }
+        Ok(mixed)
+    }
+}

@@ -1,0 +1,167 @@
+//! Linear layers over weights in their stored form: directly if that passes its probe, and otherwise by unpacking a
+//! slice of rows at a time for the library's products.
+
+use std::cell::OnceCell;
+
+use candle_core::Tensor;
+use sconce_kernels::ops::decoder::RmsNorm;
+use sconce_kernels::ops::gemm::Gemm;
+use sconce_kernels::ops::matrix::Matrix;
+use sconce_kernels::ops::project::Projection;
+
+use super::gemm::F16_MAX;
+use super::own_kernel::OwnKernel;
+use crate::guard::Direction::Forward;
+use crate::probe::Job;
+use crate::{Error, Precision, Result, Site};
+
+/// The most weights that exist in a wider type at once, on the CPU and on a GPU.
+const MAX_UNPACKED: [usize; 2] = [1 << 21, 1 << 26];
+
+/// What becomes of a layer's products.
+#[derive(Clone, Copy)]
+pub enum Finish<'a> {
+    /// They go as they are to a module that computes in this type.
+    For(Precision),
+    /// The first half gates the second, as in SwiGLU, for a module that computes in this type.
+    GatedFor(Precision),
+    /// They are added to this f32 tensor, which may be overwritten.
+    AddedTo(&'a Tensor),
+}
+
+/// A layer's input, which is normalised or rounded once and only if a kernel needs that.
+struct Input<'a> {
+    x: &'a Tensor,
+    norm: Option<RmsNorm<'a>>,
+    precision: Precision,
+    prepared: OnceCell<Result<Tensor>>,
+}
+
+impl Input<'_> {
+    fn prepared(&self, site: &Site) -> Result<&Tensor> {
+        let prepare = || match self.norm {
+            Some(norm) => site.backend().rms_norm(self.x, norm, self.precision),
+            None => site.backend().cast(self.x, self.precision),
+        };
+        self.prepared.get_or_init(prepare).as_ref().map_err(Error::clone)
+    }
+}
+
+impl Site {
+    /// `norm(x) weightsᵀ`, where `weights` are the layer's rows in one or more parts. With a norm, `x` is f32.
+    pub fn project(&self, x: &Tensor, norm: Option<RmsNorm>, weights: &[Matrix], finish: Finish) -> Result<Tensor> {
+        self.labelled(|backend| {
+            let input = Input { x, norm, precision: self.precision(), prepared: OnceCell::new() };
+            let (tokens, n) = (x.dims2()?.0, weights.iter().map(|part| part.shape()[0]).sum::<usize>());
+            let y = match (finish, weights) {
+                (Finish::For(consumer), _) => self.side_by_side(&input, weights, (tokens, n), consumer)?,
+                (Finish::GatedFor(consumer), _) => {
+                    let y = backend.output((tokens, n / 2), self.output_for(consumer))?;
+                    let halves = match weights {
+                        [both] => Some([both.rows(0..n / 2), both.rows(n / 2..n)]),
+                        [gate, up] if gate.format() == up.format() => Some([gate.clone(), up.clone()]),
+                        _ => None,
+                    };
+                    match halves {
+                        Some([gate, up]) if self.directly(&input, &gate, Some(&up), None, &y)? => y,
+                        _ => {
+                            let both = self.side_by_side(&input, weights, (tokens, n), consumer)?;
+                            backend.swiglu(&both, self.output_for(consumer))?
+                        }
+                    }
+                }
+                (Finish::AddedTo(residual), [whole]) => {
+                    let y = backend.output((tokens, n), Precision::F32)?;
+                    match self.directly(&input, whole, None, Some(residual), &y)? {
+                        true => y,
+                        false => self.by_library(&input, whole, residual, true).map(|()| residual.clone())?,
+                    }
+                }
+                (Finish::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
+            };
+            self.observe(&y).map(|()| y)
+        })
+    }
+
+    fn side_by_side(
+        &self,
+        input: &Input,
+        weights: &[Matrix],
+        shape: (usize, usize),
+        consumer: Precision,
+    ) -> Result<Tensor> {
+        let (y, mut first) = (self.backend().output(shape, self.output_for(consumer))?, 0);
+        for part in weights {
+            let columns = y.narrow(1, first, part.shape()[0])?;
+            if !self.directly(input, part, None, None, &columns)? {
+                self.by_library(input, part, &columns, false)?;
+            }
+            first += part.shape()[0];
+        }
+        Ok(y)
+    }
+
+    /// Whether the direct kernel has filled `y`.
+    fn directly(
+        &self,
+        input: &Input,
+        weights: &Matrix,
+        up: Option<&Matrix>,
+        residual: Option<&Tensor>,
+        y: &Tensor,
+    ) -> Result<bool> {
+        let (backend, &Input { x, norm, precision, .. }) = (self.backend(), input);
+        let mut projection = Projection { x, norm, weights, up, residual, y, precision };
+        if norm.is_none() || !backend.projects(&projection.shape()?) {
+            projection = Projection { x: input.prepared(self)?, norm: None, ..projection };
+        }
+        let shape = projection.shape()?;
+        if !backend.projects(&shape) {
+            return Ok(false);
+        }
+        // The same code runs for any more tokens or rows than these.
+        let (mut probed, [tokens, rows]) = (shape, if backend.gpu().is_some() { [32, 8192] } else { [8, 64] });
+        probed.tokens = shape.tokens.next_power_of_two().min(tokens);
+        probed.n = shape.n.min(rows + shape.n % 16);
+        let kernel = OwnKernel {
+            names: ["direct products", "unpacked weights"],
+            shape: &shape,
+            precision,
+            direction: Forward,
+            k: shape.k,
+            flops: shape.flops(),
+            probe: &|symptom| Job::Projection { shape: probed, symptom },
+            launch: &|| backend.project(projection).map(|()| (y.clone(), ())),
+            spot_check: &|_, seed, flag, label| backend.spot_check_projection(projection, seed, flag, label),
+            out_of_range: &|| self.what_overflows(projection),
+        };
+        Ok(self.own_kernel(kernel)?.is_some())
+    }
+
+    fn what_overflows(&self, projection: Projection) -> Result<Option<&'static str>> {
+        let added = projection.residual.map_or(Ok(0.0), |residual| self.largest(residual))?;
+        if !(self.largest(projection.x)? + added).is_finite() {
+            return Ok(Some("input"));
+        }
+        let y = self.backend().output(projection.y.shape(), Precision::F32)?;
+        self.backend().project(Projection { y: &y, ..projection })?;
+        let largest = self.largest(&y)?;
+        Ok((Precision::of(projection.y)? == Precision::F16 && largest.is_finite() && largest > F16_MAX)
+            .then_some("output"))
+    }
+
+    fn by_library(&self, input: &Input, weights: &Matrix, y: &Tensor, accumulate: bool) -> Result<()> {
+        let (backend, [n, k], x) = (self.backend(), weights.shape(), input.prepared(self)?);
+        let multiply = |weights: &Tensor, y: &Tensor| {
+            self.gemm(Gemm { accumulate, ..Gemm::new(x, &weights.t()?, y) }, [true, false, false], Forward)
+        };
+        if let Some(weights) = weights.as_tensor(input.precision) {
+            return multiply(&weights, y);
+        }
+        let step = (MAX_UNPACKED[usize::from(backend.gpu().is_some())] / k).next_multiple_of(128).max(128);
+        (0..n).step_by(step).try_for_each(|first| {
+            let rows = backend.unpack(&weights.rows(first..first + step), None, input.precision)?;
+            multiply(&rows, &y.narrow(1, first, step.min(n - first))?)
+        })
+    }
+}
