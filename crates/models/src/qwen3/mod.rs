@@ -2,9 +2,23 @@
 //!
 //! Every way of describing a model ends in one checked [`Qwen3Config`]. A setting that would change the result and
 //! is not implemented is refused there by name, so the model itself has no cases to reject.
+//!
+//! A [`Checkpoint`] loads into a [`Qwen3`], which holds no state. A [`Session`] feeds it tokens, and each sequence has a
+//! [`Cache`].
 
+mod cache;
+mod checkpoint;
 mod config;
+mod experts;
+mod linear;
+mod model;
 mod rope;
+mod session;
 
+pub use cache::Cache;
+pub use checkpoint::Checkpoint;
 pub use config::{MoeConfig, Qwen3Config};
+pub use linear::Quantisation;
+pub use model::Qwen3;
 pub use rope::Rope;
+pub use session::{Feed, Logits, Session};

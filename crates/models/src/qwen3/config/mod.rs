@@ -118,6 +118,21 @@ impl Qwen3Config {
         embeddings + blocks + width
     }
 
+    /// Fails unless `tokens` can follow `earlier` others: there are some, they exist, and all fit the context.
+    pub fn check_tokens(&self, earlier: usize, tokens: &[u32]) -> Result<()> {
+        let (total, Self { vocab_size, max_position_embeddings: context, .. }) = (earlier + tokens.len(), self);
+        if tokens.is_empty() {
+            Err(Error::input("the prompt is empty"))
+        } else if total > *context {
+            Err(Error::input(format!("{total} tokens do not fit the model's context of {context}"))
+                .advise("Shorten the text"))
+        } else if let Some(token) = tokens.iter().find(|token| **token as usize >= *vocab_size) {
+            Err(Error::input(format!("token {token} is outside the model's vocabulary of {vocab_size}")))
+        } else {
+            Ok(())
+        }
+    }
+
     fn validated(self) -> Result<Self> {
         self.rope.validate()?;
         let mut sizes = vec![

@@ -1,0 +1,120 @@
+//! Guarded forward passes.
+//!
+//! A pass writes only past the end of each cache, and the caches advance once the guard has accepted it. So the guard
+//! can redo a pass as often as it needs to.
+
+use candle_core::Tensor;
+use sconce_runtime::ops::{Replay, Shortlist, Site, Step};
+use sconce_runtime::{Error, ErrorKind, Result};
+
+use super::{Cache, Qwen3};
+
+/// The next tokens of one sequence.
+pub struct Feed<'a> {
+    /// What came before them.
+    pub cache: &'a mut Cache,
+    /// At least one token.
+    pub tokens: &'a [u32],
+}
+
+/// Runs one model's passes. On a GPU it replays those that repeat as a CUDA graph.
+pub struct Session<'a> {
+    model: &'a Qwen3,
+    decoding: Decoding,
+}
+
+/// The last pass in which each sequence had one token. A session leaves it to the model's next one.
+#[derive(Default)]
+pub(super) struct Decoding {
+    replay: Replay<[Tensor; 2]>,
+    step: Option<Step>,
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        std::mem::swap(&mut *self.model.idle_decoding(), &mut self.decoding);
+    }
+}
+
+/// Rows of finite logits. They stay on the device, and the next pass may overwrite them.
+pub struct Logits<'a> {
+    site: &'a Site,
+    values: Tensor,
+    shortlists: Vec<Shortlist>,
+}
+
+impl Qwen3 {
+    /// Prepares to run passes.
+    pub fn session(&self) -> Session<'_> {
+        Session { model: self, decoding: std::mem::take(&mut self.idle_decoding()) }
+    }
+}
+
+impl Session<'_> {
+    /// Adds each feed's tokens to its cache, and returns one row of logits for each feed: its last token's.
+    ///
+    /// Without `spot_check`, only non-finite results are caught, until a later pass with it vouches for the kernels.
+    pub fn advance(&mut self, feeds: &mut [Feed], spot_check: bool) -> Result<Logits<'_>> {
+        self.pass(feeds, spot_check, false)
+    }
+
+    /// Like [`Self::advance`] with spot checks, but returns a row for every token.
+    pub fn score(&mut self, feed: Feed) -> Result<Logits<'_>> {
+        self.pass(&mut [feed], true, true)
+    }
+
+    fn pass(&mut self, feeds: &mut [Feed], spot_check: bool, every_token: bool) -> Result<Logits<'_>> {
+        let Self { model, decoding } = self;
+        let (runtime, site) = (model.runtime(), model.site());
+        let (mut tokens, mut ends) = (Vec::new(), Vec::new());
+        for feed in &*feeds {
+            model.config().check_tokens(feed.cache.tokens.len(), feed.tokens)?;
+            tokens.extend(feed.tokens);
+            ends.push(tokens.len() as u32 - 1);
+        }
+        let is_decoding = tokens.len() == feeds.len();
+        let chosen = (!every_token && !is_decoding).then(|| Tensor::new(ends, runtime.device())).transpose()?;
+
+        let (values, shortlists) = runtime.guard().spot_check(spot_check).run(|| {
+            let spans =
+                feeds.iter_mut().map(|feed| feed.cache.reserve(model, feed.tokens.len())).collect::<Result<_>>()?;
+            let mut step = site.step(model.heads(), &tokens, spans, decoding.step.take_if(|_| is_decoding))?;
+            let work = || {
+                let logits = model.forward(&step, chosen.as_ref())?;
+                Ok([site.shortlist(&logits)?, logits])
+            };
+            let [records, logits] =
+                if is_decoding { decoding.replay.run(runtime, step.identity(), work)? } else { work()? };
+            let shortlists = site.read_shortlists(&records)?;
+            if is_decoding {
+                step.release_caches();
+                decoding.step = Some(step);
+            }
+            match shortlists.iter().all(|list| list.log_sum.is_finite()) {
+                true => Ok((logits, shortlists)),
+                false => Err(Error::new(ErrorKind::NonFinite, "a logit is not finite")),
+            }
+        })?;
+        feeds.iter_mut().for_each(|feed| feed.cache.tokens.extend(feed.tokens));
+        Ok(Logits { site, values, shortlists })
+    }
+}
+
+impl Logits<'_> {
+    /// The likeliest tokens of each row, which are on the host already.
+    #[doc(hidden)]
+    pub fn shortlists(&self) -> &[Shortlist] {
+        &self.shortlists
+    }
+
+    /// Copies a row to the host.
+    pub fn row(&self, row: usize) -> Result<Vec<f32>> {
+        self.site.download(&self.values.narrow(0, row, 1)?)
+    }
+
+    /// The log-probability of `token` in a row.
+    pub fn logprob(&self, row: usize, token: u32) -> Result<f64> {
+        let logit = self.site.download(&self.values.get(row)?.narrow(0, token as usize, 1)?)?[0];
+        Ok(f64::from(logit) - self.shortlists[row].log_sum)
+    }
+}
