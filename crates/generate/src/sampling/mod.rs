@@ -1,7 +1,7 @@
 //! Picks the next token from logits, on the host.
 //!
 //! The order is transformers': penalties, temperature, top-k, top-p, min-p. A vocabulary has 150,000 entries and few
-//! of them matter, so each filter first drops what it can without sorting.
+//! of them matter, so each filter first drops what it can without sorting. Usually the device's shortlist is enough.
 
 mod filters;
 #[cfg(test)]
@@ -9,6 +9,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use sconce_runtime::ops::Shortlist;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use self::filters::Candidate;
@@ -92,7 +93,6 @@ pub struct Sampler {
     rng: Rng,
     /// How often each token is in the reply. Tokens that are only in the prompt have 0.
     seen: BTreeMap<u32, u32>,
-    scores: Vec<f32>,
 }
 
 impl Sampler {
@@ -102,11 +102,11 @@ impl Sampler {
         Self::over(settings, tokenizer.ids().clone(), prompt, rng)
     }
 
-    fn over(settings: &Sampling, ids: TokenIds, prompt: &[u32], rng: Rng) -> Result<Self> {
+    pub(crate) fn over(settings: &Sampling, ids: TokenIds, prompt: &[u32], rng: Rng) -> Result<Self> {
         settings.validate()?;
         let penalised_prompt = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
         let seen = penalised_prompt.iter().map(|&token| (token, 0)).collect();
-        Ok(Self { settings: settings.clone(), ids, rng, seen, scores: Vec::new() })
+        Ok(Self { settings: settings.clone(), ids, rng, seen })
     }
 
     /// Chooses the next token. A logit that is NaN or +∞ is an [`ErrorKind::NonFinite`] error, and changes nothing.
@@ -116,40 +116,74 @@ impl Sampler {
             return Err(Error::new(ErrorKind::NonFinite, "the logits are NaN or infinite"));
         }
         let candidates = self.candidates(logits);
-        let total = filters::total(&candidates);
-        let mut remaining = self.rng.uniform() * total;
+        let token =
+            self.draw(&candidates).ok_or_else(|| Error::new(ErrorKind::NonFinite, "no token has a finite logit"))?;
+        Ok(Choice { token, logprob: logits[token as usize] - max - log_sum })
+    }
+
+    /// What [`Self::sample`] would choose from the whole row, or `None` if a token outside `list` has a chance.
+    pub(crate) fn sample_shortlist(&mut self, list: &Shortlist) -> Option<Choice> {
+        let Sampling { temperature, top_k, repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            self.settings;
+        let needed = if temperature == 0.0 { 1 } else { top_k };
+        if needed == 0 || repetition_penalty < 1.0 || presence_penalty.min(frequency_penalty) < 0.0 {
+            return None;
+        }
+        let score = |&(token, logit): &(u32, f32)| {
+            let exists = (token as usize) < self.ids.end && self.ids.gaps.binary_search(&token).is_err();
+            let score = self.seen.get(&token).map_or(logit, |&times| self.settings.penalised(logit, times));
+            (exists && score > list.floor).then_some((token, logit, score))
+        };
+        let mut listed: Vec<_> =
+            list.entries.iter().filter(|(_, logit)| *logit > list.floor).filter_map(score).collect();
+        if listed.len() < needed {
+            return None;
+        }
+        listed.sort_unstable_by_key(|(token, ..)| *token);
+        let mut candidates = self.filter(&listed.iter().map(|(.., score)| *score).collect::<Vec<_>>());
+        candidates.iter_mut().for_each(|candidate| candidate.token = listed[candidate.token as usize].0);
+        let token = self.draw(&candidates)?;
+        let (_, logit, _) = listed.into_iter().find(|(listed, ..)| *listed == token)?;
+        Some(Choice { token, logprob: (f64::from(logit) - list.log_sum) as f32 })
+    }
+
+    fn draw(&mut self, candidates: &[Candidate]) -> Option<u32> {
+        let last = candidates.last()?;
+        let mut remaining = self.rng.uniform() * filters::total(candidates);
         let drawn = candidates.iter().find(|candidate| {
             remaining -= f64::from(candidate.weight);
             remaining < 0.0
         });
-        let Some(&Candidate { token, .. }) = drawn.or(candidates.last()) else {
-            return Err(Error::new(ErrorKind::NonFinite, "no token has a finite logit"));
-        };
+        let token = drawn.unwrap_or(last).token;
         *self.seen.entry(token).or_default() += 1;
-        Ok(Choice { token, logprob: logits[token as usize] - max - log_sum })
+        Some(token)
     }
 
     /// The tokens that may be drawn, with weights in proportion to their probabilities.
-    fn candidates(&mut self, logits: &[f32]) -> Vec<Candidate> {
-        let Self { settings, ids, seen, scores, .. } = self;
-        scores.clear();
-        scores.extend_from_slice(&logits[..logits.len().min(ids.end)]);
-        for (&token, &times_in_reply) in seen.iter() {
+    fn candidates(&self, logits: &[f32]) -> Vec<Candidate> {
+        let mut scores = logits[..logits.len().min(self.ids.end)].to_vec();
+        for (&token, &times_in_reply) in &self.seen {
             if let Some(score) = scores.get_mut(token as usize) {
-                *score = settings.penalised(*score, times_in_reply);
+                *score = self.settings.penalised(*score, times_in_reply);
             }
         }
-        for &gap in &ids.gaps {
+        for &gap in &self.ids.gaps {
             if let Some(score) = scores.get_mut(gap as usize) {
                 *score = f32::NEG_INFINITY;
             }
         }
-        if settings.temperature == 0.0 {
+        self.filter(&scores)
+    }
+
+    /// The places in `scores` that pass the filters.
+    fn filter(&self, scores: &[f32]) -> Vec<Candidate> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        if temperature == 0.0 {
             return filters::likeliest(scores).into_iter().collect();
         }
-        let mut candidates = filters::top_k(scores, settings.top_k, settings.temperature);
-        filters::top_p(&mut candidates, settings.top_p);
-        candidates.retain(|candidate| candidate.weight >= settings.min_p);
+        let mut candidates = filters::top_k(scores, top_k, temperature);
+        filters::top_p(&mut candidates, top_p);
+        candidates.retain(|candidate| candidate.weight >= min_p);
         candidates
     }
 }

@@ -1,0 +1,55 @@
+//! A chat that keeps its history and its cache.
+//!
+//! Each turn renders the whole history again, because a template may rewrite earlier turns: Qwen3's drops their
+//! reasoning. The cache is kept up to the first token that differs.
+
+use sconce_models::qwen3::Cache;
+use sconce_runtime::{ErrorKind, Result, Rng};
+
+use crate::{Chat, LanguageModel, Message, Output, Prompt, Settings, Token};
+
+/// A conversation with a model. Made by [`LanguageModel::conversation`].
+pub struct Conversation<'a> {
+    model: &'a LanguageModel,
+    chat: Chat,
+    cache: Cache,
+}
+
+impl LanguageModel {
+    /// Continues `chat`, which may be empty or hold only a system prompt.
+    pub fn conversation(&self, chat: Chat) -> Conversation<'_> {
+        Conversation { model: self, chat, cache: Cache::default() }
+    }
+}
+
+impl Conversation<'_> {
+    /// The history.
+    pub fn chat(&self) -> &Chat {
+        &self.chat
+    }
+
+    /// The tokens whose keys and values are kept for the next turn.
+    pub fn cached_tokens(&self) -> &[u32] {
+        self.cache.tokens()
+    }
+
+    /// Adds `message` and the model's reply to the history, calling `on_token` as the reply is made.
+    ///
+    /// A cancelled reply is kept as far as it got. After any other error the history is as it was.
+    pub fn reply(&mut self, message: Message, settings: &Settings, mut on_token: impl FnMut(&Token)) -> Result<Output> {
+        let mut chat = self.chat.clone();
+        chat.messages.push(message);
+        let prompt = self.model.files().encode(&Prompt::Chat(chat.clone()))?;
+        let seed = Rng::new(settings.seed).fork(chat.messages.len() as u64).bits();
+        let mut generation = self.model.generate(vec![prompt], &Settings { seed, ..settings.clone() })?;
+        generation.spare = std::mem::take(&mut self.cache);
+        let outcome = generation.try_for_each(|token| token.map(|token| on_token(&token)));
+        self.cache = std::mem::take(&mut generation.spare);
+        outcome.or_else(|error| if error.kind() == ErrorKind::Cancelled { Ok(()) } else { Err(error) })?;
+
+        let output = generation.outputs()[0].clone();
+        chat.messages.push(Message::assistant(&output.text));
+        self.chat = chat;
+        Ok(output)
+    }
+}

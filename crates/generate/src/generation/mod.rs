@@ -1,0 +1,267 @@
+//! The decoding loop: batches prompts of any lengths, and hands out only tokens that the guard has vouched for.
+//!
+//! Spot checks on every step would cost as much as the step. So tokens are held back until a later step, with the same
+//! shapes and kernels, has passed its checks. If it fails, or the policy changes, every sequence goes back to the last
+//! such step. Prompts are always checked, and the batch changes only after a checked step.
+
+mod sequence;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use sconce_models::qwen3::{Cache, Feed, Qwen3, Qwen3Config, Session};
+use sconce_runtime::{Error, ErrorKind, Result, Rng};
+
+use self::sequence::Sequence;
+pub use self::sequence::{FinishReason, Output, Token};
+use crate::tokenizer::TokenIds;
+use crate::{Sampler, Sampling, TextStream, Tokenizer};
+
+/// A step is checked once tokens have been held for this long, or for this many steps.
+const MAX_HOLD: Duration = Duration::from_millis(250);
+const MAX_UNCHECKED_STEPS: usize = 128;
+
+/// How to generate. [`ModelFiles::settings`](crate::ModelFiles::settings) gives a model's own.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// The most tokens in a reply. It also ends with the context.
+    pub max_tokens: usize,
+    /// Ids that end a reply.
+    pub eos_tokens: Vec<u32>,
+    /// Strings that end a reply.
+    pub stop_strings: Vec<String>,
+    /// Seeds the sampling. Each prompt draws from its own stream, so batching does not change its draws.
+    pub seed: u64,
+    /// The most prompts in progress at once.
+    pub batch: usize,
+    /// The most prompt tokens in one pass. Without it, that is 4,096 on a GPU and 256 on the CPU.
+    pub prefill_chunk: Option<usize>,
+    /// Setting this from any thread ends the work with [`ErrorKind::Cancelled`] after the current pass.
+    pub cancel: Arc<AtomicBool>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (sampling, eos_tokens, stop_strings, cancel) = Default::default();
+        Self { sampling, max_tokens: 2048, eos_tokens, stop_strings, seed: 0, batch: 32, prefill_chunk: None, cancel }
+    }
+}
+
+impl Settings {
+    /// Refuses a setting that is out of range, by name.
+    pub fn validate(&self) -> Result<()> {
+        let counts = [
+            ("max_tokens", self.max_tokens),
+            ("batch", self.batch),
+            ("prefill_chunk", self.prefill_chunk.unwrap_or(1)),
+        ];
+        match counts.into_iter().find(|(_, count)| *count == 0) {
+            Some((name, _)) => Err(Error::input(format!("{name} is 0, and must be at least 1"))),
+            None if self.stop_strings.iter().any(String::is_empty) => Err(Error::input("a stop string is empty")),
+            None => self.sampling.validate(),
+        }
+    }
+}
+
+pub(crate) fn check_prompt(config: &Qwen3Config, prompt: &[u32]) -> Result<()> {
+    config.check_tokens(0, prompt)?;
+    match prompt.len() < config.max_position_embeddings {
+        true => Ok(()),
+        false => Err(Error::input(format!("the prompt fills the model's context of {} tokens", prompt.len()))
+            .advise("Shorten it")),
+    }
+}
+
+/// The tokens of all replies, as they are made. Those of one reply come in order. It ends after an error.
+pub struct Generation<'a> {
+    model: &'a Qwen3,
+    session: Session<'a>,
+    settings: Settings,
+    waiting: VecDeque<Sequence>,
+    active: Vec<(Sequence, Cache)>,
+    /// The active sequences and their cached lengths after the last checked step, and when that was.
+    verified: Vec<(Sequence, usize)>,
+    verified_at: Instant,
+    /// The runtime's revision then.
+    revision: u64,
+    unchecked_steps: usize,
+    held: Vec<Token>,
+    ready: VecDeque<Token>,
+    /// The cache of a finished reply. The next prompt keeps as much of it as they have in common.
+    pub(crate) spare: Cache,
+    outputs: Vec<Output>,
+}
+
+impl<'a> Generation<'a> {
+    pub(crate) fn new(
+        model: &'a Qwen3,
+        tokenizer: Option<&Tokenizer>,
+        prompts: Vec<Vec<u32>>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        settings.validate()?;
+        let (config, rng) = (model.config(), Rng::new(settings.seed));
+        let ids = tokenizer
+            .map_or(TokenIds { end: config.vocab_size, gaps: Vec::new() }, |tokenizer| tokenizer.ids().clone());
+        let sequence = |(prompt, tokens): (usize, &Vec<u32>)| {
+            check_prompt(config, tokens)?;
+            Ok(Sequence {
+                prompt,
+                limit: tokens.len().saturating_add(settings.max_tokens).min(config.max_position_embeddings),
+                sampler: Sampler::over(&settings.sampling, ids.clone(), tokens, rng.fork(prompt as u64))?,
+                text: tokenizer.map(|tokenizer| TextStream::new(tokenizer, &settings.stop_strings)).transpose()?,
+                tokens: tokens.clone(),
+                finished: false,
+            })
+        };
+        let waiting = prompts.iter().enumerate().map(sequence).collect::<Result<_>>()?;
+        let at_once = prompts.chunks(settings.batch).map(|batch| batch.iter().map(Vec::len).sum()).max().unwrap_or(0);
+        model.require_cache_memory(at_once).map_err(|error| error.advise("Use shorter prompts or a smaller batch"))?;
+        Ok(Self {
+            model,
+            session: model.session(),
+            settings: settings.clone(),
+            waiting,
+            active: Vec::new(),
+            verified: Vec::new(),
+            verified_at: Instant::now(),
+            revision: 0,
+            unchecked_steps: 0,
+            held: Vec::new(),
+            ready: VecDeque::new(),
+            spare: Cache::default(),
+            outputs: prompts.into_iter().map(|prompt_tokens| Output { prompt_tokens, ..Output::default() }).collect(),
+        })
+    }
+
+    /// Each prompt's reply, as far as its tokens have been handed out.
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// Runs to the end, and returns the replies in the order of their prompts.
+    pub fn finish(mut self) -> Result<Vec<Output>> {
+        self.try_for_each(|token| token.map(drop))?;
+        Ok(self.outputs)
+    }
+
+    fn admit(&mut self) {
+        while self.active.len() < self.settings.batch
+            && let Some(sequence) = self.waiting.pop_front()
+        {
+            let mut cache = std::mem::take(&mut self.spare);
+            let common = cache.tokens().iter().zip(&sequence.tokens).take_while(|(a, b)| a == b).count();
+            // The last token is fed again, for its logits.
+            cache.truncate(common.min(sequence.tokens.len() - 1));
+            self.verified.push((sequence.clone(), cache.tokens().len()));
+            self.active.push((sequence, cache));
+        }
+    }
+
+    /// One pass: a token for each sequence that has caught up, and a chunk of the prompts that have not.
+    fn step(&mut self) -> Result<()> {
+        if self.settings.cancel.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Cancelled, "generation was cancelled"));
+        }
+        let runtime = self.model.runtime();
+        if self.unchecked_steps == 0 {
+            self.admit();
+            self.revision = runtime.revision();
+        }
+        let usual_chunk = if runtime.device().is_cpu() { 256 } else { 4096 };
+        let mut budget = self.settings.prefill_chunk.unwrap_or(usual_chunk);
+        let mut checked = self.unchecked_steps + 1 >= MAX_UNCHECKED_STEPS || self.verified_at.elapsed() >= MAX_HOLD;
+        let (mut feeds, mut fed) = (Vec::new(), Vec::new());
+        for (index, (sequence, cache)) in self.active.iter_mut().enumerate() {
+            let mut tokens = &sequence.tokens[cache.tokens().len()..];
+            let in_prompt = sequence.tokens.len() == self.outputs[sequence.prompt].prompt_tokens.len();
+            checked |= in_prompt || sequence.tokens.len() + 1 == sequence.limit;
+            if in_prompt {
+                tokens = &tokens[..tokens.len().min(budget)];
+                budget -= tokens.len();
+            }
+            if !tokens.is_empty() {
+                feeds.push(Feed { cache, tokens });
+                fed.push(index);
+            }
+        }
+
+        let logits = self.session.advance(&mut feeds, checked)?;
+        for (row, index) in fed.into_iter().enumerate() {
+            let (sequence, cache) = &mut self.active[index];
+            if cache.tokens().len() == sequence.tokens.len() {
+                self.held.push(sequence.extend(&logits, row, &self.settings.eos_tokens)?);
+            }
+        }
+        let ends_unchecked = !checked && self.active.iter().any(|(sequence, _)| sequence.finished);
+        if ends_unchecked {
+            self.check_last_step()?;
+        }
+        self.unchecked_steps += usize::from(!checked);
+        if self.unchecked_steps > 0 && runtime.revision() != self.revision {
+            self.roll_back();
+        } else if checked || ends_unchecked {
+            self.release();
+        }
+        Ok(())
+    }
+
+    /// Feeds each sequence's last cached token again, with spot checks.
+    fn check_last_step(&mut self) -> Result<()> {
+        let mut feeds = Vec::new();
+        for (sequence, cache) in &mut self.active {
+            let last = cache.tokens().len() - 1;
+            cache.truncate(last);
+            feeds.push(Feed { cache, tokens: &sequence.tokens[last..=last] });
+        }
+        self.session.advance(&mut feeds, true).map(drop)
+    }
+
+    fn roll_back(&mut self) {
+        for ((sequence, cache), (verified, cached)) in self.active.iter_mut().zip(&self.verified) {
+            sequence.clone_from(verified);
+            cache.truncate(*cached);
+        }
+        self.held.clear();
+        self.unchecked_steps = 0;
+    }
+
+    fn release(&mut self) {
+        self.ready.extend(self.held.drain(..));
+        if let Some((_, cache)) = self.active.extract_if(.., |(sequence, _)| sequence.finished).last() {
+            self.spare = cache;
+        }
+        self.verified = self.active.iter().map(|(sequence, cache)| (sequence.clone(), cache.tokens().len())).collect();
+        (self.verified_at, self.unchecked_steps) = (Instant::now(), 0);
+    }
+
+    /// Gives up all unfinished replies, and keeps the verified part of a cache.
+    fn abandon(&mut self) {
+        self.roll_back();
+        self.waiting.clear();
+        if let Some((_, cache)) = self.active.drain(..).next() {
+            self.spare = cache;
+        }
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<Token>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() && !(self.active.is_empty() && self.waiting.is_empty()) {
+            if let Err(error) = self.step() {
+                self.abandon();
+                return Some(Err(error));
+            }
+        }
+        let token = self.ready.pop_front()?;
+        self.outputs[token.prompt].push(&token);
+        Some(Ok(token))
+    }
+}

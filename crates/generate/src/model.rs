@@ -1,0 +1,154 @@
+//! A model with its tokenizer, template and defaults.
+//!
+//! Opening and loading are separate, so that a bad prompt is refused before any weight is read.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use sconce_models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
+use sconce_models::source::{Hub, ModelSource, expand_home};
+use sconce_runtime::gguf::Gguf;
+use sconce_runtime::{Error, Result, Runtime};
+
+use crate::generation::check_prompt;
+use crate::{Chat, ChatTemplate, Generation, GenerationDefaults, Message, Prompt, Settings, Tokenizer};
+
+/// The model to use when none is named.
+pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-4B-Instruct-2507";
+
+/// Everything of a model but its weights, which are neither downloaded nor read yet.
+#[derive(Clone)]
+pub struct ModelFiles {
+    origin: Origin,
+    config: Qwen3Config,
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+    defaults: GenerationDefaults,
+}
+
+#[derive(Clone)]
+enum Origin {
+    Folder(ModelSource),
+    Gguf(Arc<Gguf>),
+}
+
+impl ModelFiles {
+    /// Opens a Hub id, a folder or a GGUF file.
+    pub fn open(name: &str, hub: &Hub) -> Result<Self> {
+        let files = if Self::is_gguf(name) {
+            let file = Gguf::open(expand_home(Path::new(name)))?;
+            let (config, tokenizer) = (Qwen3Config::from_gguf(&file)?, Tokenizer::from_gguf(&file)?);
+            let (template, defaults) =
+                (ChatTemplate::from_gguf(&file)?, GenerationDefaults::from_gguf(&file, &tokenizer)?);
+            Self { origin: Origin::Gguf(Arc::new(file)), config, tokenizer, template, defaults }
+        } else {
+            let source = ModelSource::resolve(name, hub)?;
+            let (config, tokenizer) = (Qwen3Config::from_source(&source)?, Tokenizer::from_source(&source)?);
+            let template = ChatTemplate::from_source(&source)?;
+            let defaults = GenerationDefaults::from_source(&source, &tokenizer)?;
+            Self { origin: Origin::Folder(source), config, tokenizer, template, defaults }
+        };
+        let (tokens, embeddings) = (files.tokenizer.vocab_size(), files.config.vocab_size);
+        if tokens > embeddings {
+            let error =
+                Error::input(format!("{name} has {tokens} tokens in its tokenizer and a vocab_size of {embeddings}"));
+            return Err(error.advise("Use the tokenizer that the model was trained with"));
+        }
+        Ok(files)
+    }
+
+    /// Whether `name` is a language model that [`Self::open`] is meant for, rather than some other kind of model.
+    pub fn recognises(name: &str, hub: &Hub) -> bool {
+        let config = || ModelSource::resolve(name, hub)?.json("config.json");
+        Self::is_gguf(name) || config().is_ok_and(|config| config.get("vocab_size").is_some())
+    }
+
+    fn is_gguf(name: &str) -> bool {
+        let path = expand_home(Path::new(name));
+        let begins_so =
+            |file| std::io::Read::bytes(std::io::BufReader::new(file)).map_while(Result::ok).take(4).eq(*b"GGUF");
+        path.is_file() && (name.ends_with(".gguf") || std::fs::File::open(path).is_ok_and(begins_so))
+    }
+
+    /// The model's shape.
+    pub fn config(&self) -> &Qwen3Config {
+        &self.config
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The model's chat template. A base model has none.
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.template.as_ref()
+    }
+
+    /// The model's own way to generate.
+    pub fn settings(&self) -> Settings {
+        let GenerationDefaults { sampling, eos_tokens, stop_strings, max_new_tokens } = self.defaults.clone();
+        let usual = Settings::default();
+        Settings { sampling, eos_tokens, stop_strings, max_tokens: max_new_tokens.unwrap_or(usual.max_tokens), ..usual }
+    }
+
+    /// The tokens of `prompt` under the chat template. A text is one message from the user.
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let chat = match prompt {
+            Prompt::Text(text) => &Chat::new([Message::user(text)]),
+            Prompt::Chat(chat) => chat,
+        };
+        if chat.messages.last().is_some_and(|last| last.role() == "user" && last.content().is_empty()) {
+            return Err(Error::input("the prompt is empty"));
+        }
+        let untemplated = || Error::input("the model has no chat template").advise("Give it raw text to continue");
+        let template = self.template().ok_or_else(untemplated)?;
+        if !chat.tools.is_empty() && !template.reads("tools") {
+            return Err(
+                Error::input("the model's chat template takes no tools").advise("Describe them in a system prompt")
+            );
+        }
+        self.checked(self.tokenizer.encode_verbatim(&template.render(chat)?)?)
+    }
+
+    /// The tokens of a text to be continued as it is.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.checked(if text.is_empty() { Vec::new() } else { self.tokenizer.encode(text)? })
+    }
+
+    fn checked(&self, tokens: Vec<u32>) -> Result<Vec<u32>> {
+        check_prompt(&self.config, &tokens).map(|()| tokens)
+    }
+
+    /// Puts the weights on the runtime's device, downloading them if need be.
+    pub fn load(&self, runtime: &Runtime, quantisation: Option<Quantisation>) -> Result<LanguageModel> {
+        let checkpoint = match &self.origin {
+            Origin::Folder(source) => Checkpoint::from_source(source)?,
+            Origin::Gguf(file) => Checkpoint::from_gguf(file.clone())?,
+        };
+        Ok(LanguageModel { network: Qwen3::load(runtime, &checkpoint, quantisation)?, files: self.clone() })
+    }
+}
+
+/// A loaded model. It holds no state, so threads can share it, and their passes take turns.
+pub struct LanguageModel {
+    files: ModelFiles,
+    network: Qwen3,
+}
+
+impl LanguageModel {
+    /// Its tokenizer, template and defaults.
+    pub fn files(&self) -> &ModelFiles {
+        &self.files
+    }
+
+    /// The network, for those who want its logits.
+    pub fn network(&self) -> &Qwen3 {
+        &self.network
+    }
+
+    /// Begins to continue `prompts`. All are checked now, and the work is done as the iterator is advanced.
+    pub fn generate(&self, prompts: Vec<Vec<u32>>, settings: &Settings) -> Result<Generation<'_>> {
+        Generation::new(&self.network, Some(&self.files.tokenizer), prompts, settings)
+    }
+}

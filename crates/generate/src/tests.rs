@@ -1,0 +1,250 @@
+//! Whole models against transformers, healthy and with faults.
+
+use std::sync::atomic::Ordering;
+
+use sconce_models::qwen3::Quantisation;
+use sconce_models::source::Hub;
+use sconce_runtime::{AttentionMode, ErrorKind, Precision, Result, Rng, Runtime, RuntimeOptions, Simd};
+use serde_json::Value;
+
+use crate::testing::*;
+use crate::*;
+
+fn in_f32() -> RuntimeOptions {
+    Runtime::options().precision(Precision::F32)
+}
+
+/// Loads a name from `expected.json`, such as `tied --quant nf4`.
+fn load(name: &str, options: RuntimeOptions) -> Result<LanguageModel> {
+    let (name, quantisation) = name.split_once(" --quant ").map_or((name, None), |(name, to)| (name, to.parse().ok()));
+    let files = ModelFiles::open(fixture("qwen3").join(name).to_str().unwrap(), &Hub::from_env())?;
+    files.load(&options.open()?, quantisation)
+}
+
+fn greedy(model: &LanguageModel, max_tokens: usize) -> Settings {
+    Settings { sampling: Sampling::default(), max_tokens, ..model.files().settings() }
+}
+
+fn numbers<T: serde::de::DeserializeOwned>(json: &Value) -> Vec<T> {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+fn prompts(model: &LanguageModel, cases: &Value) -> Vec<Vec<u32>> {
+    let encode = |case: &Value| match (case["prompt"].as_str().unwrap(), case["raw"] == true) {
+        (text, true) => model.files().encode_raw(text).unwrap(),
+        (text, false) => model.files().encode(&Prompt::Text(text.into())).unwrap(),
+    };
+    cases.as_array().unwrap().iter().map(encode).collect()
+}
+
+/// Returns the largest error of a log-probability.
+#[track_caller]
+fn assert_as_transformers(model: &LanguageModel, cases: &Value, settings: &Settings, label: &str) -> f32 {
+    let outputs = model.generate(prompts(model, cases), settings).unwrap().finish().unwrap();
+    let mut worst = 0f32;
+    for (output, case) in outputs.iter().zip(cases.as_array().unwrap()) {
+        assert_eq!(output.prompt_tokens, numbers::<u32>(&case["prompt_tokens"]), "{label}");
+        assert_eq!(output.tokens, numbers::<u32>(&case["tokens"]), "{label}");
+        assert_eq!(output.text, case["text"], "{label}");
+        for (got, expected) in output.logprobs.iter().zip(numbers::<f32>(&case["logprobs"])) {
+            assert!((got - expected).abs() <= 2e-3, "{label}: {got} is not {expected}");
+            worst = worst.max((got - expected).abs());
+        }
+    }
+    worst
+}
+
+#[test]
+fn every_model_matches_transformers_batched_and_single_fused_and_eager() -> Result<()> {
+    let portable = in_f32().simd(Simd::None);
+    let ways = [in_f32(), in_f32().attention(AttentionMode::Eager), in_f32().simd(Simd::Avx2), portable];
+    for (name, cases) in json_fixture("qwen3/expected.json").as_object().unwrap() {
+        for options in &ways {
+            let model = load(name, options.clone().strict(true))?;
+            let worst = [(4, None), (1, None), (3, Some(7))].map(|(batch, prefill_chunk)| {
+                assert_as_transformers(&model, cases, &Settings { batch, prefill_chunk, ..greedy(&model, 12) }, name)
+            });
+            println!("{name}: {worst:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn bf16_at_4096_positions_is_as_close_to_f32_as_transformers_is() -> Result<()> {
+    let expected = json_fixture("qwen3/long_context.json");
+    let (tokens, exact) = (numbers::<u32>(&expected["tokens"]), numbers::<f64>(&expected["f32"]));
+    let errors = |precision| {
+        let logprobs = load("tied", Runtime::options().precision(precision).strict(true))?.logprobs(&tokens)?;
+        Ok::<Vec<f64>, sconce_runtime::Error>(
+            logprobs.iter().rev().zip(exact.iter().rev()).map(|(a, b)| (a - b).abs()).collect(),
+        )
+    };
+    let (wide, narrow) = (errors(Precision::F32)?, errors(Precision::Bf16)?);
+    let ours = (narrow.iter().map(|error| error * error).sum::<f64>() / narrow.len() as f64).sqrt();
+    println!("f32 at most {:e}, bf16 {ours}", wide.iter().copied().fold(0.0, f64::max));
+    assert!(wide.iter().all(|error| *error <= 2e-3));
+    assert!(ours <= 1.5 * expected["bf16_rms_error"].as_f64().unwrap(), "{ours}");
+    Ok(())
+}
+
+#[test]
+fn a_broken_type_gives_the_f32_result() -> Result<()> {
+    let expected = json_fixture("qwen3/expected.json");
+    for (precision, name) in [(Precision::Bf16, "nf4"), (Precision::F16, "moe"), (Precision::Bf16, "q4_k_m.gguf")] {
+        for kind in ["error", "wrong", "nan"] {
+            // With a site or a delay the start-up probe passes, and each module has to find out for itself.
+            for scope in ["", ",site=*", ",after=0"] {
+                let fault = format!("dtype={precision},kind={kind}{scope}");
+                let model = load(name, Runtime::options().precision(precision).inject_fault(fault.parse()?))?;
+                assert_as_transformers(&model, &expected[name], &greedy(&model, 12), &fault);
+                assert!(!model.network().runtime().report().pinned.is_empty(), "{fault}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_fault_at_one_site_or_size_pins_only_that() -> Result<()> {
+    let down = ["model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"];
+    let out = ["model.layers.0.self_attn.o_proj", "model.layers.1.self_attn.o_proj"];
+    for (scope, pinned) in
+        [("site=*.1.mlp.down_proj", vec![down[1]]), ("min-k=128", vec![down[0], out[0], down[1], out[1]])]
+    {
+        let fault = format!("dtype=bf16,kind=wrong,{scope}").parse()?;
+        let model = load("tied", Runtime::options().precision(Precision::Bf16).inject_fault(fault))?;
+        model.generate(vec![vec![1, 2, 3]], &greedy(&model, 3))?.finish()?;
+        assert_eq!(model.network().runtime().report().pinned, pinned);
+    }
+    let model = load("tied", Runtime::options().inject_fault("dtype=all,kind=wrong,site=lm_head".parse()?))?;
+    assert_eq!(model.generate(vec![vec![1]], &greedy(&model, 3))?.finish().unwrap_err().kind(), ErrorKind::NoSafeRoute);
+    Ok(())
+}
+
+#[test]
+fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
+    let cases = &json_fixture("qwen3/expected.json")["tied"];
+    for kind in ["wrong", "nan", "error"] {
+        for after in [20, 47, 70] {
+            let fault = format!("dtype=bf16,kind={kind},after={after}");
+            let model = load("tied", Runtime::options().precision(Precision::Bf16).inject_fault(fault.parse()?))?;
+            let prompt = prompts(&model, cases).swap_remove(1);
+            // Ending at a token, and not at the limit, makes the loop check a step after the fact.
+            let tokens = numbers::<u32>(&cases[1]["tokens"]);
+            let settings = Settings { eos_tokens: vec![tokens[7]], ..greedy(&model, 99) };
+            let output = model.generate(vec![prompt], &settings)?.finish()?.remove(0);
+            assert_eq!(output.tokens, tokens[..8], "{fault}");
+            let close = |(got, expected): (&f32, f32)| (got - expected).abs() <= 0.1;
+            assert!(output.logprobs.iter().zip(numbers(&cases[1]["logprobs"])).all(close), "{fault}");
+            assert!(!model.network().runtime().report().fallbacks.is_empty(), "{fault}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_seam_counts_every_product() -> Result<()> {
+    let model = load("tied", in_f32())?;
+    model.generate(vec![vec![5; 10]], &greedy(&model, 4))?.finish()?;
+    let (tokens, keys_seen) = (13, 13 * 14 / 2);
+    let layer = tokens * 2 * 64 * (256 + 128 + 3 * 128) + keys_seen * 4 * 128;
+    assert_eq!(model.network().runtime().flops(), 2 * layer + 4 * 2 * 64 * 320);
+    Ok(())
+}
+
+#[test]
+fn the_shortlist_draws_what_the_whole_row_draws() -> Result<()> {
+    let (runtime, mut rng) = (in_f32().open()?, Rng::new(0));
+    let site = runtime.site("logits");
+    let ids = tokenizer::TokenIds { end: 2990, gaps: (0..500).map(|gap| 5 * gap).collect() };
+    let penalised =
+        Sampling { temperature: 0.8, top_k: 20, top_p: 0.9, repetition_penalty: 1.3, ..Sampling::default() };
+    for settings in [Sampling::default(), Sampling { presence_penalty: 1.5, ..penalised }] {
+        let [mut short, mut whole] =
+            [(); 2].map(|()| Sampler::over(&settings, ids.clone(), &[7], Rng::new(1)).unwrap());
+        let (logits, mut answered): (Vec<f32>, _) = ((0..3000).map(|_| 2.0 * rng.normal()).collect(), 0);
+        let list =
+            site.read_shortlists(&site.shortlist(&site.upload(logits.clone(), (1, 3000), Precision::F32)?)?)?;
+        for _ in 0..200 {
+            let choice = short
+                .sample_shortlist(&list[0])
+                .inspect(|_| answered += 1)
+                .map_or_else(|| short.sample(&logits), Ok)?;
+            let expected = whole.sample(&logits)?;
+            assert!(choice.token == expected.token && (choice.logprob - expected.logprob).abs() <= 1e-5);
+        }
+        assert!(answered > 20);
+    }
+    Ok(())
+}
+
+#[test]
+fn replies_end_at_a_stop_string_and_at_the_context() -> Result<()> {
+    let (model, case) = (load("tied", in_f32())?, &json_fixture("qwen3/expected.json")["tied"][0]);
+    let settings = Settings { stop_strings: vec!["Aon".into()], ..greedy(&model, 12) };
+    let output = model.generate(vec![numbers(&case["prompt_tokens"])], &settings)?.finish()?.remove(0);
+    let before = case["text"].as_str().unwrap().split("Aon").next().unwrap();
+    assert_eq!((output.text.as_str(), output.finish_reason), (before, Some(FinishReason::Stop)));
+
+    // Its context is 512, so the cache also has to grow.
+    let model = load("yarn", in_f32())?;
+    let settings = Settings { eos_tokens: Vec::new(), ..greedy(&model, 999) };
+    let output = model.generate(vec![(0..250).collect()], &settings)?.finish()?.remove(0);
+    assert_eq!((output.tokens.len(), output.finish_reason), (262, Some(FinishReason::Length)));
+    let rescored = model.logprobs(&[output.prompt_tokens, output.tokens].concat())?;
+    assert!(rescored[249..].iter().zip(output.logprobs).all(|(a, b)| (a - f64::from(b)).abs() <= 1e-3));
+    Ok(())
+}
+
+#[test]
+fn a_conversation_reuses_its_cache_and_survives_a_cancelled_reply() -> Result<()> {
+    let model = load("tied", in_f32())?;
+    let (settings, runtime) = (greedy(&model, 6), model.network().runtime());
+    let mut conversation = model.conversation(Chat::new([Message::system("the lamp on the wall ".repeat(20))]));
+    let first =
+        conversation.reply(Message::user("light"), &settings, |_| settings.cancel.store(true, Ordering::Relaxed))?;
+    assert_eq!((first.tokens.len(), first.finish_reason), (1, None));
+    settings.cancel.store(false, Ordering::Relaxed);
+
+    let before = runtime.flops();
+    let second = conversation.reply(Message::user("night"), &settings, |_| ())?;
+    let reusing = runtime.flops() - before;
+    let fresh = model.generate(vec![second.prompt_tokens.clone()], &settings)?.finish()?.remove(0);
+    assert_eq!((&second.tokens, conversation.chat().messages.len()), (&fresh.tokens, 5));
+    assert!(3 * reusing < runtime.flops() - before - reusing);
+    Ok(())
+}
+
+#[test]
+fn bad_input_is_refused_before_any_work() -> Result<()> {
+    let model = load("yarn", in_f32())?;
+    assert_refused(model.files().encode_raw(""), "empty");
+    assert_refused(model.files().encode(&Prompt::Text(String::new())), "empty");
+    assert_refused(model.files().encode_raw(&"1".repeat(513)), "context of 512");
+    assert_refused(model.generate(vec![vec![1], vec![320]], &Settings::default()), "vocabulary");
+    assert_refused(model.generate(vec![vec![1]], &greedy(&model, 0)), "max_tokens");
+    assert_refused(load("nf4 --quant int8", in_f32()), "nf4 already");
+    assert_refused(load("tied", in_f32().pin_f32("*.q_proj")), "matches no module");
+    assert_eq!(model.network().runtime().flops(), 0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the Hub"]
+fn smollm2_matches_transformers_and_bitsandbytes() -> Result<()> {
+    let (files, expected) = (ModelFiles::open(SMOLLM2, &Hub::from_env())?, json_fixture("smollm2/expected.json"));
+    let text = files.tokenizer().encode(&std::fs::read_to_string(fixture("smollm2/perplexity.txt")).unwrap())?;
+    let figures =
+        [(None, "f32", 1e-4), (Some(Quantisation::Nf4), "nf4", 0.02), (Some(Quantisation::Int8), "llm_int8", 0.02)];
+    for (quantisation, name, tolerance) in figures {
+        let model = files.load(&in_f32().strict(true).open()?, quantisation)?;
+        if quantisation.is_none() {
+            println!("{:e}", assert_as_transformers(&model, &expected["cases"], &greedy(&model, 16), SMOLLM2));
+        }
+        let ours = model.perplexity(&text, 512, |_| ())?.perplexity;
+        println!("{name}: {ours}");
+        assert!((ours / expected["perplexity"][name].as_f64().unwrap() - 1.0).abs() <= tolerance, "{name}: {ours}");
+    }
+    Ok(())
+}
