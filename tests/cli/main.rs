@@ -6,5 +6,6 @@ mod faults;
 mod harness;
 mod models;
 mod protection;
+mod qwen3;
 mod released;
 mod training;

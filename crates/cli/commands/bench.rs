@@ -12,6 +12,8 @@ pub enum Job {
     Decoder(Training),
     /// Pre-train ViT-MAE
     Mae(Training),
+    /// Generate with Qwen3
+    Qwen3(super::bench_qwen3::Args),
 }
 
 #[derive(clap::Args)]
@@ -38,6 +40,7 @@ pub fn run(job: &Job, common: &Common, console: &Console) -> Result<u8> {
     match job {
         Job::Decoder(args) => training("decoder", args, common, console),
         Job::Mae(args) => training("mae", args, common, console),
+        Job::Qwen3(args) => super::bench_qwen3::run(args, common, console),
     }
 }
 

@@ -1,6 +1,7 @@
+use sconce::generate::ModelFiles;
 use sconce::models::vision::Noise;
 use sconce::runtime::doctor::{Check, Status, examine, kernel_suite};
-use sconce::runtime::{Drift, Report, Rng};
+use sconce::runtime::{AttentionMode, Drift, Report, Rng};
 use sconce::train::checkpoint::open_model;
 use sconce::train::data::Transform;
 use sconce::{ErrorKind, Result, Runtime};
@@ -42,18 +43,26 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         );
         return Ok(u8::from(failed > 0));
     }
-    let blueprint = args.model.as_deref().map(|name| open_model(name, &common.hub(console))).transpose()?;
+    let (name, hub) = (args.model.as_deref(), common.hub(console));
+    let files =
+        name.filter(|name| ModelFiles::recognises(name, &hub)).map(|name| ModelFiles::open(name, &hub)).transpose()?;
+    let blueprint = name.filter(|_| files.is_none()).map(|name| open_model(name, &hub)).transpose()?;
+    let options = if files.is_some() { options.attention(AttentionMode::Fused) } else { options };
     // The report has all that the notices would say.
     let options = options.on_notice(|_| ());
     let mut examination = examine(&options, args.repeat)?;
-    let runtime = match options.open() {
+    let runtime = match options.clone().open() {
         Err(error) if error.kind() == ErrorKind::Input => return Err(error),
         opened => opened,
     };
-    let drift = match (&runtime, blueprint) {
-        (Ok(runtime), Some(blueprint)) => image_drift(runtime, &blueprint)?,
-        _ => Vec::new(),
+    let (model_checks, drift) = match (&runtime, blueprint, files) {
+        (Ok(runtime), Some(blueprint), _) => (Vec::new(), image_drift(runtime, &blueprint)?),
+        (Ok(runtime), _, Some(files)) => super::doctor_qwen3::examine(&files, &options, runtime)?,
+        _ => Default::default(),
     };
+    let any = |status| model_checks.iter().any(|check| check.status == status);
+    let is_safe = runtime.is_ok() && (any(Status::Pass) || !any(Status::Fail));
+    examination.checks.extend(model_checks);
     examination
         .checks
         .extend(runtime.as_ref().err().map(|error| Check::new("a safe route", "f32", Status::Fail, error)));
@@ -74,7 +83,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let mut value = json!(examination);
     (value["runtime"], value["drift"]) = (json!(report), json!(drift));
     console.result(value, text);
-    Ok(if runtime.is_ok() { 0 } else { 3 })
+    Ok(if is_safe { 0 } else { 3 })
 }
 
 fn policy(report: &Report) -> String {

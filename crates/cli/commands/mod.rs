@@ -1,11 +1,16 @@
 //! One file for each command. Each returns the process's exit code.
 
 mod bench;
+mod bench_qwen3;
+mod chat;
 mod convert;
 mod doctor;
+mod doctor_qwen3;
 mod eval;
 mod export;
+mod generate;
 mod inspect;
+mod perplexity;
 mod reconstruct;
 mod sanitize;
 mod train;
@@ -26,6 +31,12 @@ pub enum Command {
     Eval(eval::Args),
     /// Write a model's reconstructions of images
     Reconstruct(reconstruct::Args),
+    /// Answer or continue prompts with a language model
+    Generate(generate::Args),
+    /// Talk to a language model
+    Chat(chat::Args),
+    /// Score how well a language model predicts a text
+    Perplexity(perplexity::Args),
     /// Show what computes correctly on this machine, in a form fit for a bug report
     Doctor(doctor::Args),
     /// List a checkpoint's tensors, and the devices that they were saved on and load on
@@ -47,6 +58,9 @@ impl Command {
             Self::Train(args) => train::run(args, common, console),
             Self::Eval(args) => eval::run(args, common, console),
             Self::Reconstruct(args) => reconstruct::run(args, common, console),
+            Self::Generate(args) => generate::run(args, common, console),
+            Self::Chat(args) => chat::run(args, common, console),
+            Self::Perplexity(args) => perplexity::run(args, common, console),
             Self::Doctor(args) => doctor::run(args, common, console),
             Self::Inspect(args) => inspect::run(args, common, console),
             Self::Convert(args) => convert::run(args, console),
