@@ -38,7 +38,7 @@ impl Console {
     pub fn error(&self, error: &Error) {
         self.status(format_args!("error: {error}"));
         if self.json {
-            self.write(format_args!("{}\n", json!({ "error": error.to_string() })));
+            self.deliver(format_args!("{}\n", json!({ "error": error.to_string() })));
         }
     }
 
@@ -46,17 +46,24 @@ impl Console {
     pub fn result(&self, value: impl Serialize, text: impl Display) {
         self.bars.clear().ok();
         match self.json {
-            true => self.write(format_args!("{}\n", json!(value))),
-            false => self.write(format_args!("{}\n", text.to_string().trim_end())),
-        }
+            true => self.deliver(format_args!("{}\n", json!(value))),
+            false => self.deliver(format_args!("{}\n", text.to_string().trim_end())),
+        };
     }
 
     /// Text on stdout, at once. If its reader has gone, as `head` does, the program ends quietly.
     pub fn write(&self, text: impl Display) {
+        if !self.deliver(text) {
+            std::process::exit(0);
+        }
+    }
+
+    /// Returns whether anyone is still reading. A result that nobody reads must not change the exit code.
+    fn deliver(&self, text: impl Display) -> bool {
         let mut stdout = std::io::stdout().lock();
         match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
-            Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+            Ok(()) => true,
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => false,
             Err(error) => {
                 self.status(format_args!("error: cannot write to stdout: {error}"));
                 std::process::exit(1)

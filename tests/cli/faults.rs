@@ -137,6 +137,17 @@ fn a_fault_that_begins_later_is_caught_and_undone() {
 }
 
 #[test]
+fn steps_spoiled_in_silence_are_undone_when_the_fault_turns_loud() {
+    let (faults, sandbox) = (
+        "--inject-fault dtype=bf16,kind=error,after=500 --inject-fault dtype=bf16,kind=wrong,after=200",
+        Sandbox::new(),
+    );
+    assert_follows(&train(&format!("--dtype bf16 {faults}")).1, &train("--dtype f32").1, 2e-2);
+    sandbox.says(&format!("{TRAIN} --out run --dtype bf16 --strict {faults}"), 3, &["strict"]);
+    assert!(sandbox.losses("run").len() <= 1);
+}
+
+#[test]
 fn a_late_crash_exits_1_and_the_run_resumes_with_its_pins() {
     let (sandbox, pin) = (Sandbox::new(), "--inject-fault dtype=bf16,kind=nan,site=decoder.head");
     let line = format!("{TRAIN} {SHORT} --dtype bf16 --set train.checkpoint_every=2 --out run {pin}");
@@ -148,6 +159,9 @@ fn a_late_crash_exits_1_and_the_run_resumes_with_its_pins() {
     let resumed = sandbox.json("train --out run --resume");
     assert_eq!(strings(&resumed["runtime"]["pinned"], None), ["decoder.head"]);
     assert_eq!(sandbox.losses("run"), train(&format!("--dtype bf16 {pin}")).1);
+    assert!(strings(&resumed["runtime"]["fallbacks"], Some("site")).contains(&"decoder.head".into()));
+    let cured = sandbox.json("train --out run --resume --set train.steps=13 --set runtime.forget_pins=true");
+    assert!(strings(&cured["runtime"]["pinned"], None).is_empty() && sandbox.path("run/final-earlier-1").exists());
 }
 
 #[test]

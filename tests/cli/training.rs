@@ -92,6 +92,18 @@ fn a_run_is_never_overwritten() {
 }
 
 #[test]
+fn a_run_among_its_images_spares_them_and_its_config() {
+    let sandbox = Sandbox::new();
+    sandbox.write("photos/0.png", std::fs::read(fixture("vision/images/0.png")).unwrap());
+    sandbox.json(
+        "train @vision/training.toml --set model.from=@vision/mae --set train.epochs=8 --data photos --out photos/run",
+    );
+    assert_eq!((sandbox.losses("photos/run").len(), &sandbox.json("eval photos/run photos")["images"]), (2, &1.into()));
+    sandbox.write("own/run.toml", "# mine");
+    sandbox.says("train own/run.toml --out own", 2, &["overwritten"]);
+}
+
+#[test]
 fn a_benchmark_prints_the_peers_figures() {
     let result = Sandbox::new().json("bench decoder --size S --batch 1 --steps 1");
     let flops =

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
-use sconce::Result;
 use sconce::models::source::expand_home;
 use sconce::train::Evaluator;
 use sconce::train::data::{Dataset, read_npy_f32};
 use sconce::train::output::EvaluationFiles;
+use sconce::{Error, Result};
 
 use crate::common::Common;
 use crate::console::{Console, table, with_runtime};
@@ -54,10 +54,16 @@ pub struct Args {
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let data = expand_home(&args.data);
     let [npz, csv, worst] = [&args.save_npz, &args.csv, &args.worst].map(|path| path.as_deref().map(expand_home));
-    [&npz, &csv, &worst]
-        .into_iter()
-        .flatten()
-        .try_for_each(|output| super::reconstruct::refuse_to_replace(output, std::slice::from_ref(&data)))?;
+    let model_path = expand_home(args.model.model.as_ref());
+    let inputs: Vec<PathBuf> =
+        [data.clone(), model_path].into_iter().chain(args.mask_noise.as_deref().map(expand_home)).collect();
+    let outputs: Vec<&PathBuf> = [&npz, &csv, &worst].into_iter().flatten().collect();
+    for (index, output) in outputs.iter().enumerate() {
+        super::reconstruct::refuse_to_replace(output, &inputs)?;
+        if outputs[..index].contains(output) {
+            return Err(Error::input(format!("{} is named for two outputs", output.display())));
+        }
+    }
     let (dataset, noise) =
         (Dataset::open(&data)?, args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?);
     let model = args.model.load(common, console)?;

@@ -72,6 +72,9 @@ impl Args {
             }
         };
         if let Some(data) = &self.data {
+            data.to_str().ok_or_else(|| {
+                Error::reading(data, "a run's config can hold only UTF-8 paths: link to it under another name")
+            })?;
             config.data.train =
                 Some(std::path::absolute(expand_home(data)).map_err(|cause| Error::reading(data, cause))?);
         }
@@ -90,6 +93,9 @@ impl Args {
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let (config, folder) = (args.config(common)?, args.folder());
+    if let Some(file) = args.config.as_deref().filter(|_| !args.resume) {
+        super::reconstruct::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
+    }
     if config.data.train.is_none() {
         console.notice("there is no `--data`, so the built-in photos are used");
     }

@@ -66,7 +66,7 @@ pub(crate) struct Passes {
     current: Mutex<Option<Pass>>,
     ended: Condvar,
     checks: AtomicU64,
-    silent_faults: AtomicU64,
+    late_faults: AtomicU64,
     pub(crate) recording: Mutex<Option<Recording>>,
 }
 
@@ -99,10 +99,6 @@ impl Passes {
             pass.checked.len() - 1
         };
         self.with(add).unwrap_or(0)
-    }
-
-    pub(crate) fn note_silent_fault(&self) {
-        self.silent_faults.fetch_add(1, Ordering::Relaxed);
     }
 }
 
@@ -149,10 +145,10 @@ impl Runtime {
         }
     }
 
-    /// How many silently wrong products have been caught. When it grows, whatever was computed without a spot check
-    /// since the last clean one cannot be trusted.
-    pub fn silent_faults(&self) -> u64 {
-        self.0.passes.silent_faults.load(Ordering::Relaxed)
+    /// How often a route has failed after passing its probe. When this grows, whatever was computed without a spot check
+    /// since the last clean one cannot be trusted: the route may have been silently wrong before it failed openly.
+    pub fn late_faults(&self) -> u64 {
+        self.0.passes.late_faults.load(Ordering::Relaxed)
     }
 }
 
@@ -206,7 +202,6 @@ impl Guard<'_> {
             }
             let redo = passes.with(|pass| pass.redo) == Some(true);
             if let Some(label) = flag.map_or(Ok(None), |flag| flag.read(backend))? {
-                passes.note_silent_fault();
                 passes.with(|pass| {
                     pass.checked
                         .get(label)
@@ -236,12 +231,13 @@ impl Guard<'_> {
 }
 
 impl Site {
+    pub(crate) fn ban(&self, ban: Ban) {
+        self.runtime.0.passes.late_faults.fetch_add(1, Ordering::Relaxed);
+        self.state.ban(ban);
+    }
+
     pub(crate) fn ban_for_wrong_values(&self, route: Option<Route>, precision: Precision) {
-        self.state.ban(Ban {
-            route,
-            precision,
-            reason: "a spot check found wrong values, so the kernel is faulty".into(),
-        });
+        self.ban(Ban { route, precision, reason: "a spot check found wrong values, so the kernel is faulty".into() });
     }
 
     /// What to do about values that are really out of range in `what`: lower the loss scale, pin, or give up.

@@ -122,11 +122,17 @@ impl Runtime {
         }
     }
 
-    /// Pins the modules that an earlier report lists, as a resumed run must.
+    /// Pins the modules that an earlier report lists, and keeps the reasons, as a resumed run must.
     pub fn adopt_pins(&self, earlier: &Report) {
         for (_, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
             site.set_pin(Pin::Reported);
         }
+        let (fallbacks, announced) = &mut *lock(&self.0.log.0);
+        let behind_a_pin =
+            |fallback: &&Fallback| fallback.to == Precision::F32.to_string() && !fallbacks.contains(fallback);
+        let inherited: Vec<Fallback> = earlier.fallbacks.iter().filter(behind_a_pin).cloned().collect();
+        *announced += inherited.len();
+        fallbacks.splice(..0, inherited);
     }
 
     /// Fails if a glob given to [`RuntimeOptions::pin_f32`] matches no module. Call it once the model is built.

@@ -118,6 +118,9 @@ impl<'a> Evaluator<'a> {
                 "the mask noise has shape {shape:?}, and this model needs [images, {patches}]"
             )));
         }
+        if values.iter().any(|value| value.is_nan()) {
+            return Err(Error::input("the mask noise holds NaN"));
+        }
         Ok(Self { mask_noise: Some(values), ..self })
     }
 

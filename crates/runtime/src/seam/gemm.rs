@@ -71,7 +71,7 @@ impl Site {
             (!matches!(watch, Watch::Off)).then(|| backend.sample_gemm(gemm, passes.next_seed())).transpose()?;
         let before =
             (gemm.accumulate && matches!(watch, Watch::Careful)).then(|| gemm.c.force_contiguous()).transpose()?;
-        let ban = |reason: String| self.state.ban(Ban { route: Some(route), precision: shape.input, reason });
+        let ban = |reason: String| self.ban(Ban { route: Some(route), precision: shape.input, reason });
 
         match (self.launch(route, gemm, shape), &watch, &sample) {
             (Err(error), ..) if error.kind() == ErrorKind::Failed => ban(format!("a product failed with {error}")),
@@ -90,7 +90,6 @@ impl Site {
                     }
                     ban("it gave non-finite values where the true result is finite, so the kernel is faulty".into());
                 } else if flag.read(backend)?.is_some() {
-                    passes.note_silent_fault();
                     self.ban_for_wrong_values(Some(route), shape.input);
                 } else {
                     return Ok(Attempt::Done(()));

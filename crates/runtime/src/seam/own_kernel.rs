@@ -61,7 +61,7 @@ impl Site {
         let (backend, passes, precision) = (self.backend(), &self.runtime.0.passes, kernel.precision);
         let symptom = self.symptom(None, precision, kernel.k, true);
         let ban = |reason: String| {
-            self.state.ban(Ban { route: None, precision, reason });
+            self.ban(Ban { route: None, precision, reason });
             passes.ask_for_redo();
             Ok(Attempt::RouteFailed)
         };
@@ -83,7 +83,6 @@ impl Site {
                 let flag = FaultFlag::new(backend)?;
                 check(&flag, 0)?;
                 if flag.read(backend)?.is_some() {
-                    passes.note_silent_fault();
                     passes.ask_for_redo();
                     self.ban_for_wrong_values(None, precision);
                     return Ok(Attempt::RouteFailed);

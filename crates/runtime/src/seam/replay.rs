@@ -39,7 +39,7 @@ impl Runtime {
     /// have used a route that is no longer there to be checked.
     #[doc(hidden)]
     pub fn revision(&self) -> u64 {
-        self.0.log.len() as u64 + self.silent_faults()
+        self.0.log.len() as u64 + self.late_faults()
     }
 }
 

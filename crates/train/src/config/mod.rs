@@ -6,6 +6,7 @@ mod parse;
 use std::path::PathBuf;
 
 pub use model::{Kind, ModelConfig, PartConfig};
+use sconce_runtime::placement::DeviceRequest;
 use sconce_runtime::{Error, Precision, Result};
 use serde::{Deserialize, Serialize};
 
@@ -146,6 +147,8 @@ pub struct RuntimeConfig {
     pub dtype: Option<Precision>,
     /// Globs of modules to keep in f32.
     pub pin_f32: Vec<String>,
+    /// Whether a resumed run drops the pins that fallbacks had made, as it can once their cause is cured.
+    pub forget_pins: bool,
 }
 
 fn require(key: &str, value: impl std::fmt::Debug, holds: bool, wanted: &str) -> Result<()> {
@@ -163,6 +166,9 @@ impl Config {
         require("train.micro_batch", 0, micro_batch != Some(0), "at least 1")?;
         require("train.keep_checkpoints", keep_checkpoints, keep_checkpoints > 0, "at least 1")?;
         require("train.seed", seed, i64::try_from(seed).is_ok(), "below 2^63")?;
+        if let Some(device) = &self.runtime.device {
+            device.parse::<DeviceRequest>().map_err(|error| error.within("`runtime.device`"))?;
+        }
         require("data.workers", self.data.workers, self.data.workers <= 1024, "at most 1,024")?;
         let OptimizerConfig { lr, final_lr, warmup, betas, epsilon, weight_decay, clip, ema } = *optimizer;
         for (key, value) in

@@ -98,7 +98,7 @@ impl Config {
         toml::to_string(self).map_err(|cause| Error::input(format!("the config cannot be written as TOML: {cause}")))
     }
 
-    /// Applies an override such as `train.steps=100`. Text needs no quotes.
+    /// Applies an override such as `train.steps=100`. Text needs no quotes. Setting `train.epochs` clears `train.steps`.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         let invalid = || Error::input(format!("`{assignment}` is not KEY=VALUE"));
         let (key, text) =
@@ -119,6 +119,9 @@ impl Config {
             Ok(value) => with(value).or_else(|error| with(text.into()).map_err(|_| error)),
             Err(_) => with(text.into()),
         }?;
+        if key == "train.epochs" {
+            self.train.steps = None;
+        }
         self.resolve_paths(Path::new(""));
         Ok(())
     }

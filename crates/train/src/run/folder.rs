@@ -61,13 +61,14 @@ impl Folder {
     pub(super) fn open(path: &Path, lock: Lock, config: &Config, step: u64) -> Result<Self> {
         let text = config.to_toml()?;
         StagedFile::replace(&path.join(CONFIG), |file| file.write_all(text.as_bytes()))?;
-        let (metrics, board) = open_logs(path, step)?;
+        // A run that starts over also validates at step 0 again.
+        let (metrics, board) = open_logs(path, step, if step == 0 { 0 } else { step + 1 })?;
         Ok(Self { path: path.into(), store: Store::of_run(path), metrics, board, _lock: lock })
     }
 
     /// Forgets the steps after `step`.
     pub(super) fn rewind(&mut self, step: u64) -> Result<()> {
-        (self.metrics, self.board) = open_logs(&self.path, step)?;
+        (self.metrics, self.board) = open_logs(&self.path, step, step + 1)?;
         Ok(())
     }
 
@@ -106,20 +107,26 @@ impl Folder {
         StagedFile::replace(&self.path.join("runtime.json"), |file| writeln!(file, "{:#}", json!(report)))
     }
 
-    /// A run that was extended replaces its earlier result, once the new one is whole.
-    pub(super) fn write_final(&self, model: &Autoencoder) -> Result<PathBuf> {
-        let [path, new, old] = [FINAL, ".final-new", ".final-old"].map(|name| self.path.join(name));
-        [&new, &old].into_iter().for_each(|leftover| drop(fs::remove_dir_all(leftover)));
-        model.export(&new)?;
-        let retire = if path.exists() { fs::rename(&path, &old) } else { Ok(()) };
-        retire.and_then(|()| fs::rename(&new, &path)).map_err(|cause| Error::writing(&path, cause))?;
-        fs::remove_dir_all(old).ok();
+    /// Moves the result of a run that is being extended aside, so that `final` is never out of date.
+    pub(super) fn retire_final(&self) -> Result<()> {
+        let path = self.path.join(FINAL);
+        match (1..).map(|number| self.path.join(format!("{FINAL}-earlier-{number}"))).find(|aside| !aside.exists()) {
+            Some(aside) if path.exists() => fs::rename(&path, aside).map_err(|cause| Error::writing(&path, cause)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn write_final(&self, model: impl FnOnce() -> Result<Autoencoder>) -> Result<PathBuf> {
+        let path = self.path.join(FINAL);
+        if !path.exists() {
+            model()?.export(&path)?;
+        }
         Ok(path)
     }
 }
 
 /// Opens both logs for appending after `step`, without later lines or one that a kill cut short.
-fn open_logs(folder: &Path, step: u64) -> Result<(File, TensorBoard)> {
+fn open_logs(folder: &Path, step: u64, first_stale: u64) -> Result<(File, TensorBoard)> {
     let path = folder.join(METRICS);
     let open = || {
         let file = File::options().read(true).append(true).create(true).open(&path)?;
@@ -132,9 +139,9 @@ fn open_logs(folder: &Path, step: u64) -> Result<(File, TensorBoard)> {
             }
             kept += std::mem::take(&mut line).len() as u64;
         }
-        let had_more = file.metadata()?.len() > kept;
-        file.set_len(kept).map(|()| (file, had_more))
+        file.set_len(kept).map(|()| file)
     };
-    let (file, had_more) = open().map_err(|cause| Error::writing(&path, cause))?;
-    Ok((file, TensorBoard::create(folder.join("tensorboard"), (had_more || step > 0).then_some(step + 1))?))
+    let file = open().map_err(|cause| Error::writing(&path, cause))?;
+    let events = folder.join("tensorboard");
+    Ok((file, TensorBoard::create(&events, events.exists().then_some(first_stale))?))
 }

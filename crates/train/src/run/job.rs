@@ -55,8 +55,12 @@ impl Job<'_> {
         let reported = self.folder.write_report(&self.runtime().report());
         let interrupted = outcome?;
         reported?;
-        let model = (!interrupted).then(|| self.folder.write_final(&self.final_model()?)).transpose()?;
+        let model = (!interrupted).then(|| self.folder.write_final(|| self.final_model())).transpose()?;
         let History { loss, initial, best, .. } = self.history;
+        if initial.zip(best).is_some_and(|(initial, best)| best.loss > initial.loss) {
+            self.runtime()
+                .notify("no validation was as good as the one before the first step: the starting weights are better");
+        }
         let (steps, runtime) = (self.trainer.steps_taken(), self.runtime().report());
         let stopped_early = self.out_of_patience() && steps < self.steps;
         Ok(RunSummary { steps, loss, initial, best, stopped_early, interrupted, model, skipped: self.skipped, runtime })
@@ -72,6 +76,9 @@ impl Job<'_> {
         let (parameters, images) = (self.trainer.model().weights().counts().0, self.images.train.len());
         (self.observer)(Progress::Started { step, steps: self.steps, parameters, images, runtime: &report });
         self.folder.write_report(&report)?;
+        if step < self.steps && !self.out_of_patience() {
+            self.folder.retire_final()?;
+        }
         let mut batches = self.batches()?;
         if step == 0 {
             if self.images.val_is_seen {
@@ -90,13 +97,15 @@ impl Job<'_> {
 
             let batch = batches.next().ok_or_else(|| Error::failed("the image loader stopped"))??;
             self.note_skipped(batch.skipped, true);
-            let faults = self.runtime().silent_faults();
-            let step = self.trainer.step(&batch.pixels, checked)?;
-            if self.runtime().silent_faults() > faults && unchecked_steps > 0 {
+            let faults = self.runtime().late_faults();
+            let step = self.trainer.step(&batch.pixels, checked);
+            if self.runtime().late_faults() > faults && unchecked_steps > 0 {
                 self.roll_back(&verified)?;
+                step?;
                 (batches, unchecked_steps, first) = (self.batches()?, 0, true);
                 continue;
             }
+            let step = step?;
             unchecked_steps = if checked { 0 } else { unchecked_steps + 1 };
             self.history.loss = step.loss;
             let images_per_s = batch.indices.len() as f64 / start.elapsed().as_secs_f64();
@@ -145,7 +154,7 @@ impl Job<'_> {
     fn roll_back(&mut self, verified: &Verified) -> Result<()> {
         let (from, to) = (self.trainer.steps_taken(), verified.snapshot.step);
         self.runtime().notify(format!(
-            "a spot check failed at step {from}, so the run goes back to its verified state after step {to}"
+            "a kernel was found faulty near step {from}, so the run goes back to its verified state after step {to}"
         ));
         self.history = verified.history.clone();
         self.trainer.restore(&verified.snapshot)?;
@@ -207,7 +216,12 @@ impl Job<'_> {
     fn final_model(&self) -> Result<Autoencoder> {
         match self.history.best.filter(|best| self.config.train.patience > 0 && best.step != self.trainer.steps_taken())
         {
-            Some(best) => Checkpoint::open(&self.folder.store.path(best.step))?.blueprint()?.load(self.runtime()),
+            Some(best) => Checkpoint::open(&self.folder.store.path(best.step))
+                .map_err(|error| {
+                    error.advise("It held the best weights. `sconce export` can write a model from another checkpoint")
+                })?
+                .blueprint()?
+                .load(self.runtime()),
             None => self.trainer.averaged_model(),
         }
     }

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 
 use sconce_models::source::Hub;
 use sconce_models::vision::Trainable;
+use sconce_runtime::placement::DeviceId;
 use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
 use serde::{Deserialize, Serialize};
 
@@ -84,11 +85,16 @@ pub struct RunSummary {
     /// Whether it was asked to stop. It then has a checkpoint to resume from, and no model.
     pub interrupted: bool,
     /// The `final` folder.
+    #[serde(serialize_with = "lossy")]
     pub model: Option<PathBuf>,
     /// Images that could not be read.
     pub skipped: Vec<Skipped>,
     /// The device, fallbacks and pins.
     pub runtime: Report,
+}
+
+fn lossy<S: serde::Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
 }
 
 type Observer<'a> = Box<dyn FnMut(Progress) + 'a>;
@@ -139,11 +145,9 @@ impl<'a> Run<'a> {
         if path.exists() {
             return Config::from_file(&path).map(Some);
         }
-        Store::of_run(folder)
-            .list()
-            .pop()
-            .map(|(_, path)| Checkpoint::open(&path).map(|checkpoint| checkpoint.state.config))
-            .transpose()
+        let newest_whole =
+            Store::of_run(folder).list().into_iter().rev().find_map(|(_, path)| Checkpoint::open(&path).ok());
+        Ok(newest_whole.map(|checkpoint| checkpoint.state.config))
     }
 
     /// Goes on from the folder's newest whole checkpoint, or from the start if it has none.
@@ -197,8 +201,8 @@ impl<'a> Run<'a> {
         };
         let early_lock = out.exists().then(claim).transpose()?;
         let images = Images::open(&config.data, default_images)?;
-        let checkpoint = Store::of_run(&out).newest_whole(|warning| options.notify(warning))?;
-        let (blueprint, trainable) = match &checkpoint {
+        let mut checkpoint = Store::of_run(&out).newest_whole(|warning| options.notify(warning))?;
+        let (blueprint, trainable) = match &mut checkpoint {
             Some(checkpoint) => {
                 adopt(checkpoint, &mut config, &images.train, &options)?;
                 let trainable =
@@ -219,7 +223,9 @@ impl<'a> Run<'a> {
             }
         };
 
-        let device = checkpoint.as_ref().map(|checkpoint| checkpoint.state.runtime.device.to_string());
+        let same_setting = |checkpoint: &&Checkpoint| checkpoint.state.config.runtime.device == config.runtime.device;
+        let device =
+            checkpoint.as_ref().filter(same_setting).map(|checkpoint| checkpoint.state.runtime.device.to_string());
         let device = device
             .or(config.runtime.device.clone().filter(|device| device != "auto"))
             .or(blueprint.saved_on().map(Into::into));
@@ -235,7 +241,10 @@ impl<'a> Run<'a> {
         let mut trainer = Trainer::new(model, &planned, steps)?;
         loss.into_iter().for_each(|loss| trainer.set_loss(loss));
         if let Some(checkpoint) = &checkpoint {
-            runtime.adopt_pins(&checkpoint.state.runtime);
+            // It holds for this resume only, so that later pins survive the next one.
+            if !std::mem::take(&mut config.runtime.forget_pins) {
+                inherit_pins(&runtime, &checkpoint.state.runtime);
+            }
             trainer.restore(&checkpoint.snapshot(trainer.model().weights())?)?;
         }
         let folder = Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken())?;
@@ -246,8 +255,18 @@ impl<'a> Run<'a> {
     }
 }
 
+fn inherit_pins(runtime: &Runtime, earlier: &Report) {
+    let before = runtime.report().pinned.len();
+    runtime.adopt_pins(earlier);
+    if let added @ 1.. = runtime.report().pinned.len() - before {
+        runtime.notify(format!(
+            "{added} modules stay in f32, as in the checkpoint. If the cause is cured, set `runtime.forget_pins = true`"
+        ));
+    }
+}
+
 /// Makes `config` agree with what `checkpoint` fixes, and refuses what would make it another run.
-fn adopt(checkpoint: &Checkpoint, config: &mut Config, images: &Dataset, options: &RuntimeOptions) -> Result<()> {
+fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, images: &Dataset, options: &RuntimeOptions) -> Result<()> {
     let (state, before) = (&checkpoint.state, &checkpoint.state.config);
     for (key, was, is) in [
         ("train.batch", before.train.batch as u64, config.train.batch as u64),
@@ -260,13 +279,23 @@ fn adopt(checkpoint: &Checkpoint, config: &mut Config, images: &Dataset, options
             )));
         }
     }
-    options.notify(format!("resuming from {}", checkpoint.path.display()));
+    options.notify(format!("resuming from {}, which was saved on {}", checkpoint.path.display(), state.runtime.device));
     if config.model != before.model {
         options.notify("`[model]` differs from the checkpoint's, and the checkpoint's is used");
         config.model = before.model.clone();
     }
     if state.data_fingerprint != images.fingerprint() {
         options.notify("the training images are not the ones that this run began with");
+    }
+    if state.plan.threads != rayon::current_num_threads() && state.runtime.device == DeviceId::Cpu {
+        options.notify(format!(
+            "the run had {} threads, and with another number its last bits may differ",
+            state.plan.threads
+        ));
+    }
+    if (&config.data.val, config.data.holdout) != (&before.data.val, before.data.holdout) {
+        options.notify("the validation images have changed, so the best validation so far is forgotten");
+        (checkpoint.state.history.best, checkpoint.state.history.stale) = (None, 0);
     }
     Ok(())
 }

@@ -115,7 +115,7 @@ impl Trainer {
 
     /// Takes a step on packed RGB images of the model's size. With `spot_check`, its products are checked.
     ///
-    /// If [`Runtime::silent_faults`](sconce_runtime::Runtime::silent_faults) grows, this step is right but the unchecked
+    /// If [`Runtime::late_faults`](sconce_runtime::Runtime::late_faults) grows, this step is right but the unchecked
     /// ones before it may not be. [`Run`](crate::Run) then rolls back.
     pub fn step(&mut self, pixels: &[u8], spot_check: bool) -> Result<Step> {
         let images = self.model.upload(pixels)?;

@@ -64,7 +64,7 @@ impl Autoencoder {
                 let config = transformers::mae_config(architecture, mask_ratio, normalised_targets);
                 write_model(folder, config, resample, &[encoder, decoder("decoder.")?].concat())
             }
-            Task::Rae { encoder_affine, .. } => {
+            Task::Rae { encoder_affine, noise, .. } => {
                 if !is_mae {
                     // DINOv2 has this token for pre-training. Nothing here uses it, but transformers looks for it.
                     let unused =
@@ -76,7 +76,7 @@ impl Autoencoder {
                     &folder.join("decoder/config.json"),
                     format!("{:#}\n", transformers::decoder_config(architecture.decoder)),
                 )?;
-                write_text(&folder.join(rae::FILE), rae::document(architecture, encoder_affine))?;
+                write_text(&folder.join(rae::FILE), rae::document(architecture, encoder_affine, noise))?;
                 write_torch(&folder.join("model.pt"), &decoder("")?)
             }
         }

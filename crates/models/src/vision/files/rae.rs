@@ -119,15 +119,22 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
     Ok(Blueprint { encoder: Some(encoder_source.weights()?), decoder: decoder_file, ..blueprint })
 }
 
+/// Why RAE's own code would not reproduce this model's pictures.
+pub(super) fn caveat(architecture: &Architecture) -> Option<String> {
+    let registers = architecture.encoder.registers;
+    (architecture.encoder.family != Family::Mae && registers != 4).then(|| format!("this encoder has {registers} registers and RAE's own code assumes 4, so there only the decoder loads correctly"))
+}
+
 /// The YAML for a folder that holds `encoder/`, `decoder/config.json` and `model.pt`.
-pub(super) fn document(architecture: &Architecture, encoder_affine: bool) -> String {
+pub(super) fn document(architecture: &Architecture, encoder_affine: bool, noise: f64) -> String {
     let (class, params) = match architecture.encoder.family {
         Family::Mae => ("MAEwNorm", "{model_name: encoder}".into()),
         _ => ("Dinov2withNorm", format!("{{dinov2_path: encoder, normalize: {}}}", !encoder_affine)),
     };
     let (input, patch) = (architecture.encoder_input(), architecture.decoder_patch());
+    let warning = caveat(architecture).map_or(String::new(), |caveat| format!("# Note: {caveat}.\n"));
     format!(
-        "stage_1:
+        "{warning}stage_1:
   target: stage1.RAE
   params:
     encoder_cls: {class}
@@ -137,7 +144,7 @@ pub(super) fn document(architecture: &Architecture, encoder_affine: bool) -> Str
     decoder_config_path: decoder
     decoder_patch_size: {patch}
     pretrained_decoder_path: model.pt
-    noise_tau: 0.0
+    noise_tau: {noise:?} # RAE adds it in training mode only
     reshape_to_2d: true
 "
     )

@@ -54,7 +54,9 @@ pub(super) fn walk(root: &Path) -> Result<Vec<PathBuf>> {
     while let Some(relative) = folders.pop().or_else(|| links.pop_first()) {
         let folder = root.join(&relative);
         let real = canonical(&folder)?;
-        if !visited.insert(real.clone()) {
+        // A run that is kept among its images must not train on its own sheets.
+        let is_a_run = real != real_root && ["run.toml", "metrics.jsonl"].iter().all(|name| folder.join(name).exists());
+        if is_a_run || !visited.insert(real.clone()) {
             continue;
         }
         let unreadable = |cause| Error::reading(&folder, cause);
