@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result};
 
-const HEADERS: [(&CStr, &str); 7] = [
+const HEADERS: [(&CStr, &str); 8] = [
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
     (c"matrix.cuh", concat!(include_str!("../ops/matrix/matrix.cuh"), "\0")),
@@ -17,6 +17,7 @@ const HEADERS: [(&CStr, &str); 7] = [
     (c"step.cuh", concat!(include_str!("../ops/causal/step.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
+    (c"warp.cuh", concat!(include_str!("../ops/attention/warp.cuh"), "\0")),
 ];
 
 /// Machine code for `capability`, or PTX for the driver to finish if the GPU is newer than NVRTC.

@@ -94,8 +94,9 @@ impl Block {
 
         self.proj.weight_gradient(gradients, &middle.branch, &saved.mixed)?;
         let slope = self.proj.input_gradient(weights, &middle.branch, self.attention.precision())?;
-        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision())?;
-        self.qkv.parameter_gradients(gradients, &slope, &saved.attention_input)?;
+        let bias = gradients.sink(self.qkv.bias)?;
+        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision(), &bias)?;
+        self.qkv.weight_gradient(gradients, &slope, &saved.attention_input)?;
         let slope = self.qkv.input_gradient(weights, &slope, self.qkv.precision())?;
         self.norm1.backward(
             (weights, gradients),

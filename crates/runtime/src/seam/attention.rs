@@ -2,6 +2,7 @@
 
 use candle_core::Tensor;
 use sconce_kernels::ops::attention::{Attended, AttentionShape};
+use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gemm::Gemm;
 
 use super::own_kernel::OwnKernel;
@@ -42,7 +43,8 @@ impl Site {
             let shape = AttentionShape { batch, tokens: rows / batch, heads, head_dim: width / 3 / heads, precision };
             let qkv = backend.cast(qkv, precision)?;
             let launch = || backend.attention(&qkv, shape).map(|attended| (attended.output.clone(), attended));
-            let fused = if output == precision { self.fused(shape, Forward, &qkv, None, launch)? } else { None };
+            let fused =
+                if output == precision { self.fused(shape, &qkv, None, launch, |attended| attended)? } else { None };
             let (mixed, fused) = match fused {
                 Some((mixed, attended)) => (mixed, Some(attended)),
                 None => (self.eager(&qkv, shape, output)?, None),
@@ -52,33 +54,46 @@ impl Site {
         })
     }
 
-    /// The gradient of `qkv`, for a producer that computes in `producer`.
-    pub fn attention_backward(&self, gradient: &Tensor, saved: &AttentionSaved, producer: Precision) -> Result<Tensor> {
+    /// The gradient of `qkv`, for a producer that computes in `producer`. Its column sums go to that producer's `bias`.
+    pub fn attention_backward(
+        &self,
+        gradient: &Tensor,
+        saved: &AttentionSaved,
+        producer: Precision,
+        bias: &Sink,
+    ) -> Result<Tensor> {
         self.labelled(|backend| {
             let (shape, output) =
                 (AttentionShape { precision: self.precision(), ..saved.shape }, self.output_for(producer));
             let gradient = backend.cast(gradient, shape.precision)?;
             if let Some(attended) = saved.fused.as_ref().filter(|_| output == saved.shape.precision) {
-                let launch =
-                    || backend.attention_backward(attended, &gradient).map(|result| (result, attended.clone()));
-                if let Some((result, _)) = self.fused(shape, Backward, &saved.qkv, Some(&gradient), launch)? {
-                    return Ok(result);
+                let launch = || {
+                    backend
+                        .attention_backward(attended, &gradient)
+                        .map(|(result, sums)| (result, (attended.clone(), sums)))
+                };
+                if let Some((result, (_, sums))) =
+                    self.fused(shape, &saved.qkv, Some(&gradient), launch, |made| &made.0)?
+                {
+                    return backend.attention_bias_gradient(&sums, bias).map(|()| result);
                 }
             }
-            self.eager_backward(&gradient, &backend.cast(&saved.qkv, shape.precision)?, shape, output)
+            let result = self.eager_backward(&gradient, &backend.cast(&saved.qkv, shape.precision)?, shape, output)?;
+            backend.column_sums(&result, bias).map(|()| result)
         })
     }
 
-    /// The result of `launch`, or `None` if the fused route is not to be used.
-    fn fused(
+    /// What `launch` made, or `None` if the fused route is not to be used. With a `gradient` it is a backward pass.
+    fn fused<T>(
         &self,
         shape: AttentionShape,
-        direction: Direction,
         qkv: &Tensor,
         gradient: Option<&Tensor>,
-        launch: impl Fn() -> Result<(Tensor, Attended)>,
-    ) -> Result<Option<(Tensor, Attended)>> {
+        launch: impl Fn() -> Result<(Tensor, T)>,
+        attended: fn(&T) -> &Attended,
+    ) -> Result<Option<(Tensor, T)>> {
         let (backend, precision) = (self.backend(), shape.precision);
+        let direction = if gradient.is_some() { Backward } else { Forward };
         if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_attention(&shape) {
             return Ok(None);
         }
@@ -94,8 +109,14 @@ impl Site {
             flops: shape.product_flops() * if direction == Forward { 2 } else { 5 },
             probe: &|symptom| Job::Attention { shape: probed, backward: direction == Backward, symptom, seed: 0 },
             launch: &launch,
-            spot_check: &|(result, attended), seed, flag, label| {
-                backend.spot_check_attention(attended, gradient.map(|gradient| [gradient, result]), seed, flag, label)
+            spot_check: &|(result, made), seed, flag, label| {
+                backend.spot_check_attention(
+                    attended(made),
+                    gradient.map(|gradient| [gradient, result]),
+                    seed,
+                    flag,
+                    label,
+                )
             },
             out_of_range: &|| {
                 let inputs = self.largest(qkv)?.max(gradient.map_or(Ok(0.0), |gradient| self.largest(gradient))?);

@@ -8,7 +8,7 @@
 // variant: ELEMENT=F16 HEAD=32 WARPS=7
 // variant: ELEMENT=BF16 HEAD=128 WARPS=8
 // variant: ELEMENT=F16 HEAD=8 WARPS=2
-#include "tiles.cuh"
+#include "warp.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 
@@ -21,46 +21,15 @@ struct Stage {
 
 extern __shared__ __align__(16) Stage stages[];
 
-template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
-
-// Which head and rows this warp has.
-struct Place {
-    int tokens, first_row, lane;
-    i64 head, width, row_offset, column;
-    INLINE Place(i64 tokens, i64 heads) : tokens(tokens), lane(threadIdx.x % 32), width(heads * HEAD) {
-        u32 parts = ((u32)tokens + TILE * WARPS - 1) / (TILE * WARPS), index = blockIdx.x / parts;
-        first_row = (blockIdx.x % parts * WARPS + threadIdx.x / 32) * TILE;
-        head = index, row_offset = index / (u32)heads * tokens, column = index % (u32)heads * HEAD;
-    }
-    INLINE bool active() const { return first_row < tokens; }
-    INLINE int row(int half) const { return first_row + lane / 4 + 8 * half; }
-    // This head's first row in a buffer whose rows have `parts` groups of all heads.
-    INLINE u16* matrix(const Buffer& buffer, int parts, int part) const { return (u16*)buffer.data + (row_offset * parts + part) * width + column; }
-};
-
-// Rows past the end repeat the last one. What is computed from them is never stored.
-INLINE void load_rows(Rows& rows, const u16* matrix, i64 pitch, const Place& place) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        const u32* row = (const u32*)(matrix + min(place.row(half), place.tokens - 1) * pitch) + place.lane % 4;
-        UNROLL for (int group = 0; group < GROUPS; group++) rows[group][half] = __ldg(row + 4 * group);
-    }
+INLINE Place own_place(i64 tokens, i64 heads) {
+    u32 parts = ((u32)tokens + TILE * WARPS - 1) / (TILE * WARPS);
+    return Place(tokens, heads, blockIdx.x / parts, (blockIdx.x % parts * WARPS + threadIdx.x / 32) * TILE);
 }
 
-// Goes through shared memory, which no warp may still be reading, so that the stores are 16 bytes wide.
-INLINE void store_rows(u16* matrix, i64 pitch, const Sums& sums, float2 factors, const Place& place) {
-    u16(*tile)[PITCH] = (u16(*)[PITCH])stages + threadIdx.x / 32 * TILE;
-    __syncwarp();
-    UNROLL for (int group = 0; group < GROUPS; group++) {
-        int row = place.lane / 4, column = 8 * group + place.lane % 4 * 2;
-        *(u32*)&tile[row][column] = pack(ELEMENT, sums[group][0] * factors.x, sums[group][1] * factors.x);
-        *(u32*)&tile[row + 8][column] = pack(ELEMENT, sums[group][2] * factors.y, sums[group][3] * factors.y);
-    }
-    __syncwarp();
-    UNROLL for (int first = 0; first < TILE * GROUPS; first += 32) {
-        int index = first + place.lane, row = index / GROUPS, column = index % GROUPS * 8;
-        if (row < TILE && place.first_row + row < place.tokens)
-            *(uint4*)(matrix + (place.first_row + row) * pitch + column) = *(const uint4*)&tile[row][column];
-    }
+// Each tile of a sequence leaves its column sums in a row of `partials`. No warp may still be reading the stages.
+INLINE void store_part(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, const Place& place) {
+    i64 tile = place.sequence * ((place.tokens + TILE - 1) / TILE) + place.first_row / TILE;
+    store_gradient(result, part, sums, factor, (float*)partials.data + (3 * tile + part) * place.width + place.column, stages, place);
 }
 
 // Two matrices, and optionally two numbers for each of their rows, passing through two stages of shared memory.
@@ -82,7 +51,7 @@ struct Stream {
         if (row_terms && 2 * threadIdx.x < rows) copy_async(&stage.row_terms[2 * threadIdx.x], row_terms + start + 2 * threadIdx.x, true);
     }
 
-    // After `fetch(0)`: calls `step(stage, row, token, Flag<true>)` for each whole chunk, and with `Flag<false>` for
+    // After `fetch(0)`: calls `step(stage, row, token, Constant<true>)` for each whole chunk, and with `Constant<false>` for
     // each tile of the rest.
     template <typename Step> INLINE void run(bool active, Step step) const {
         for (int start = 0; start < tokens; start += CHUNK) {
@@ -91,51 +60,38 @@ struct Stream {
             if (start + CHUNK < tokens) fetch(start + CHUNK);
             const Stage& stage = stages[start / CHUNK % 2];
             if (!active) continue;
-            if (start + CHUNK <= tokens) step(stage, 0, start, Flag<true>());
-            else for (int row = 0; start + row < tokens; row += TILE) step(stage, row, start + row, Flag<false>());
+            if (start + CHUNK <= tokens) step(stage, 0, start, Constant<true>());
+            else for (int row = 0; start + row < tokens; row += TILE) step(stage, row, start + row, Constant<false>());
         }
         __syncthreads();
     }
 };
 
-INLINE void mask_past_the_end(Scores& scores, int first_token, const Place& place) {
-    UNROLL for (int i = 0; i < 8; i++)
-        if (first_token + i / 4 * 8 + place.lane % 4 * 2 + i % 2 >= place.tokens) scores[i / 4][i % 4] = -INFINITY;
-}
-
 KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
     attention(Buffer qkv, Buffer output, Buffer log_sums, i64 tokens, i64 heads, float scale) {
-    Place place(tokens, heads);
+    Place place = own_place(tokens, heads);
     i64 pitch = 3 * place.width;
     Stream stream = {place.matrix(qkv, 3, 1), place.matrix(qkv, 3, 2), pitch, pitch, nullptr, place.tokens};
     stream.fetch(0);
     Rows queries;
     load_rows(queries, place.matrix(qkv, 3, 0), pitch, place);
 
-    Sums mixed = {};
-    float to_log2 = scale * LOG2_E, maxima[2] = {-INFINITY, -INFINITY}, totals[2] = {};
+    Softmax softmax;
     stream.run(place.active(), [&](const Stage& stage, int row, int token, auto whole) {
         constexpr int TILES = whole.value ? CHUNK / TILE : 1;
         Scores scores[TILES];
         UNROLL for (int t = 0; t < TILES; t++) multiply_transposed(scores[t], queries, stage.first + row + t * TILE);
         if (!whole.value) mask_past_the_end(scores[0], token, place);
-        weigh(scores, mixed, maxima, totals, to_log2);
-        UNROLL for (int t = 0; t < TILES; t++) accumulate(mixed, scores[t], stage.second + row + t * TILE);
+        softmax.weigh(scores, scale * LOG2_E);
+        UNROLL for (int t = 0; t < TILES; t++) accumulate(softmax.mixed, scores[t], stage.second + row + t * TILE);
     });
-
-    if (!place.active()) return;
-    UNROLL for (int half = 0; half < 2; half++) {
-        totals[half] = row_sum(totals[half]);
-        if (place.lane % 4 == 0 && place.row(half) < tokens)
-            ((float*)log_sums.data)[place.head * tokens + place.row(half)] = (maxima[half] + log2f(totals[half])) / LOG2_E;
-    }
-    store_rows(place.matrix(output, 1, 0), place.width, mixed, {1 / totals[0], 1 / totals[1]}, place);
+    if (place.active()) softmax.store(output, log_sums, stages, place);
 }
 
-// Also leaves `row_terms` for the next kernel: each query's log sum in base 2, and its output dotted with its gradient.
+// Also leaves `row_terms` for the next kernel.
 KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_query_gradient(
-    Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, i64 tokens, i64 heads, float scale) {
-    Place place(tokens, heads);
+    Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
+    Place place = own_place(tokens, heads);
     i64 pitch = 3 * place.width, padded = (tokens + TILE - 1) / TILE * TILE;
     Stream stream = {place.matrix(qkv, 3, 1), place.matrix(qkv, 3, 2), pitch, pitch, nullptr, place.tokens};
     stream.fetch(0);
@@ -165,20 +121,17 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_q
             multiply_transposed(scores, queries, stage.first + first + t * TILE);
             multiply_transposed(score_slopes, slopes, stage.second + first + t * TILE);
             if (!whole.value) mask_past_the_end(scores, token, place);
-            UNROLL for (int i = 0; i < 8; i++) {
-                float2 term = terms[i % 4 / 2];
-                score_slopes[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] * to_log2 - term.x) * (score_slopes[i / 4][i % 4] - term.y);
-            }
+            differentiate_rows(scores, score_slopes, terms, to_log2);
             accumulate(sums, score_slopes, stage.first + first + t * TILE);
         }
     });
-    if (place.active()) store_rows(place.matrix(result, 3, 0), pitch, sums, {scale, scale}, place);
+    if (place.active()) store_part(result, partials, 0, sums, scale, place);
 }
 
 // The warp owns keys and values, so its scores are transposed: a column is a query.
 KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
-    attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, i64 tokens, i64 heads, float scale) {
-    Place place(tokens, heads);
+    attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
+    Place place = own_place(tokens, heads);
     i64 pitch = 3 * place.width, padded = (tokens + TILE - 1) / TILE * TILE;
     const float2* own_terms = (const float2*)row_terms.data + place.head * padded;
     Stream stream = {place.matrix(qkv, 3, 0), place.matrix(gradient, 1, 0), pitch, place.width, own_terms, place.tokens};
@@ -195,18 +148,12 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
             Scores weights, score_slopes;
             multiply_transposed(weights, keys, stage.first + row);
             multiply_transposed(score_slopes, values, stage.second + row);
-            UNROLL for (int group = 0; group < 2; group++) {
-                float4 terms = *(const float4*)&stage.row_terms[row + 8 * group + place.lane % 4 * 2];
-                UNROLL for (int i = 0; i < 4; i++) {
-                    weights[group][i] = fast_exp2(weights[group][i] * to_log2 - (i % 2 ? terms.z : terms.x));
-                    score_slopes[group][i] = weights[group][i] * (score_slopes[group][i] - (i % 2 ? terms.w : terms.y));
-                }
-            }
+            differentiate_columns(weights, score_slopes, stage.row_terms + row, to_log2);
             accumulate(value_sums, weights, stage.second + row);
             accumulate(key_sums, score_slopes, stage.first + row);
         }
     });
     if (!place.active()) return;
-    store_rows(place.matrix(result, 3, 1), pitch, key_sums, {scale, scale}, place);
-    store_rows(place.matrix(result, 3, 2), pitch, value_sums, {1, 1}, place);
+    store_part(result, partials, 1, key_sums, scale, place);
+    store_part(result, partials, 2, value_sums, 1, place);
 }

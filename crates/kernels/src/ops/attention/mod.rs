@@ -18,6 +18,7 @@ pub use reference::probe_attention;
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::Buffer;
+use crate::ops::columns::Sink;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("attention.cu");
@@ -93,6 +94,10 @@ pub struct Attended {
     log_sums: Tensor,
 }
 
+/// Partial column sums of the gradient of `qkv`, which reach a parameter only through [`Backend::attention_bias_gradient`].
+#[derive(Clone, Debug)]
+pub struct BiasSums(Tensor);
+
 impl Backend {
     /// Whether the fused kernels take `shape`. On a GPU they need Ampere's tensor cores and a 16-bit type.
     pub fn fuses_attention(&self, shape: &AttentionShape) -> bool {
@@ -133,8 +138,8 @@ impl Backend {
         Ok(attended)
     }
 
-    /// The gradient of `qkv` from the `gradient` of the output.
-    pub fn attention_backward(&self, attended: &Attended, gradient: &Tensor) -> Result<Tensor> {
+    /// The gradient of `qkv` from the `gradient` of the output, and the sums for its bias.
+    pub fn attention_backward(&self, attended: &Attended, gradient: &Tensor) -> Result<(Tensor, BiasSums)> {
         let shape @ AttentionShape { batch, tokens, heads, .. } = attended.shape;
         let result = self.output((shape.rows(), 3 * shape.width()), shape.precision)?;
         let (qkv, gradient) =
@@ -144,21 +149,35 @@ impl Backend {
             self.buffer(&attended.log_sums, batch * heads * tokens)?,
         );
         let target = Buffer::of(&result)?;
-        match &self.engine {
-            Engine::Cpu(simd) => cpu::backward(*simd, shape, [qkv, output, log_sums, gradient], target),
+        let sums = match &self.engine {
+            Engine::Cpu(simd) => {
+                cpu::backward(*simd, shape, [qkv, output, log_sums, gradient], target);
+                result.clone()
+            }
             Engine::Gpu(gpu) => {
-                let row_terms = self.output((batch * heads * tokens.next_multiple_of(TILE), 2), Precision::F32)?;
-                let (row_terms, scale) = (Buffer::of(&row_terms)?, shape.scale());
+                let (tiles, scale) = (tokens.div_ceil(TILE), shape.scale());
+                let row_terms = self.output((batch * heads * tiles * TILE, 2), Precision::F32)?;
+                let sums = self.output((batch * tiles, 3 * shape.width()), Precision::F32)?;
+                let (row_terms, partials) = (Buffer::of(&row_terms)?, Buffer::of(&sums)?);
                 gpu.launch(
                     &shape.launch("attention_query_gradient", qkv),
-                    &[&qkv, &output, &log_sums, &gradient, &row_terms, &target, &tokens, &heads, &scale],
+                    &[&qkv, &output, &log_sums, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
                 )?;
                 gpu.launch(
                     &shape.launch("attention_key_value_gradient", qkv),
-                    &[&qkv, &gradient, &row_terms, &target, &tokens, &heads, &scale],
+                    &[&qkv, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
                 )?;
+                sums
             }
+        };
+        Ok((result, BiasSums(sums)))
+    }
+
+    /// Finishes `sums` into `sink`. It is a step of its own so that a rejected backward pass leaves the sink alone.
+    pub fn attention_bias_gradient(&self, BiasSums(sums): &BiasSums, sink: &Sink) -> Result<()> {
+        match &self.engine {
+            Engine::Cpu(_) => self.column_sums(sums, sink),
+            Engine::Gpu(gpu) => self.finish_on_gpu(gpu, sums, sums.dims2()?.1, &[Some(sink)]),
         }
-        Ok(result)
     }
 }

@@ -1,11 +1,13 @@
-use candle_core::Tensor;
+use candle_core::{DType, Device, Tensor};
 
 use super::AttentionShape;
 use super::cpu::Head;
+use crate::ops::columns::Sink;
+use crate::ops::columns::reference::column_sums;
 use crate::ops::gemm::FaultFlag;
 use crate::ops::softmax::reference::{softmax, softmax_backward};
 use crate::suite::{Size, Trial};
-use crate::{Backend, Result};
+use crate::{Backend, Precision, Result};
 
 /// The output, and the gradient of `qkv` if there is a `gradient`.
 fn attention(shape: AttentionShape, qkv: &[f64], gradient: Option<&[f64]>) -> (Vec<f64>, Vec<f64>) {
@@ -56,7 +58,18 @@ fn compare(
     tamper(&attended.output)?;
     trial.expect_within("attention", &attended.output, &output, slack)?;
     backend.spot_check_attention(&attended, None, seed, &flag, 0)?;
-    let got = if backward { backend.attention_backward(&attended, &gradient)? } else { attended.output.clone() };
+    let got = if backward {
+        let (got, sums) = backend.attention_backward(&attended, &gradient)?;
+        let width = 3 * shape.width();
+        let (tensor, mut expected) = trial.normal(width, Precision::F32, 0.0, 1.0)?;
+        let rounded = got.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?;
+        expected.iter_mut().zip(column_sums(&rounded, width)).for_each(|(total, sum)| *total += sum);
+        backend.attention_bias_gradient(&sums, &Sink { tensor: tensor.clone(), accumulate: true })?;
+        trial.expect("attention bias gradient", &tensor, &expected)?;
+        got
+    } else {
+        attended.output.clone()
+    };
     let gradients = backward.then_some([&gradient, &got]);
     if backward {
         tamper(&got)?;
