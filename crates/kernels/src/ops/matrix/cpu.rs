@@ -27,17 +27,23 @@ pub(crate) fn flat_mut(runs: &mut [Run]) -> &mut [f32] {
 /// Replaces `runs` with `columns` of `rows`.
 #[inline(always)]
 pub(crate) fn unpack_rows<V: Lanes>(matrix: &Raw, rows: Range<usize>, columns: Range<usize>, runs: &mut Vec<Run>) {
+    let width = columns.len().div_ceil(RUN);
     runs.clear();
-    runs.reserve(rows.len() * columns.len().div_ceil(RUN));
+    runs.reserve(rows.len() * width);
+    let mut slots = runs.spare_capacity_mut().iter_mut();
+    let room = slots.len();
     for row in rows {
         unpack::<V>(
             matrix,
             row,
             columns.clone(),
             #[inline(always)]
-            |[low, high]| runs.push(Run([low.to_array(), high.to_array()])),
+            |[low, high]| _ = slots.next().map(|slot| slot.write(Run([low.to_array(), high.to_array()]))),
         );
     }
+    let written = room - slots.len();
+    // SAFETY: that many slots were written, from the first on. `push` would spill the registers around its growth.
+    unsafe { runs.set_len(written) };
 }
 
 /// Gives `take` each run of `columns`, which begin at a multiple of 256, in order.
@@ -60,6 +66,22 @@ pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, 
             }
         }};
     }
+    // A block's scales take long to unpack, so those of several blocks are begun before the first is needed.
+    macro_rules! scales_first {
+        ($len:literal, $factors:ident, $values:ident) => {{
+            let mut factors = Factors([[[0.0; 16]; 2]; 4]);
+            for blocks in bytes.as_chunks::<$len>().0.chunks(4) {
+                for (block, factors) in blocks.iter().zip(&mut factors.0) {
+                    *factors = $factors::<V>(block);
+                }
+                // From memory a broadcast is free, and from a register it competes with the unpacking.
+                for (block, factors) in blocks.iter().zip(&std::hint::black_box(&factors).0) {
+                    prefetch_past(block);
+                    $values(block, factors, &mut take);
+                }
+            }
+        }};
+    }
     match format {
         Format::F32 => each_block!(128, block => take([from_f32(at(block, 0)), from_f32(at(block, 64))])),
         Format::Bf16 => each_block!(64, block => take([V::from_bf16(at(block, 0)), V::from_bf16(at(block, 32))])),
@@ -77,10 +99,14 @@ pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, 
             }
         }
         Format::Q8 => each_block!(34, block => take(scaled_bytes(at(block, 2), V::splat_f16(*at(block, 0))))),
-        Format::Q4K => each_block!(144, block => q4_k(block, &mut take)),
-        Format::Q6K => each_block!(210, block => q6_k(block, &mut take)),
+        Format::Q4K => scales_first!(144, q4_k_factors, q4_k),
+        Format::Q6K => scales_first!(210, q6_k_factors, q6_k),
     }
 }
+
+/// The scales and offsets of four K-quant blocks.
+#[repr(align(64))]
+struct Factors([[[f32; 16]; 2]; 4]);
 
 #[inline(always)]
 fn at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
@@ -102,7 +128,7 @@ fn scaled_bytes<V: Lanes>(bytes: &[u8; 32], scale: V) -> [V; 2] {
 }
 
 #[inline(always)]
-fn q4_k<V: Lanes>(block: &[u8; 144], take: &mut impl FnMut([V; 2])) {
+fn q4_k_factors<V: Lanes>(block: &[u8; 144]) -> [[f32; 16]; 2] {
     const SIX_BITS: u32 = 0x3f3f_3f3f;
     const FOUR_BITS: u32 = 0x0f0f_0f0f;
     let word = |index: usize| u32::from_le_bytes(*at(block, 4 * index));
@@ -110,12 +136,12 @@ fn q4_k<V: Lanes>(block: &[u8; 144], take: &mut impl FnMut([V; 2])) {
     let last_four = |low: u32, high: u32| low & FOUR_BITS | high >> 2 & 0x3030_3030;
     let words = [scales & SIX_BITS, last_four(rest, scales), minima & SIX_BITS, last_four(rest >> 4, minima)];
     let numbers = V::from_i8(at(words.map(u32::to_le_bytes).as_flattened(), 0));
-    let factors = [
-        numbers.mul(V::splat_f16(*at(block, 0))).to_array(),
-        numbers.mul(V::splat_f16([block[2], block[3] ^ 0x80])).to_array(),
-    ];
-    // From memory a broadcast is free, and from a register it competes with the unpacking.
-    let [scales, offsets] = std::hint::black_box(&factors);
+    let [scale, minimum] = [*at(block, 0), (u16::from_le_bytes(*at(block, 2)) ^ 0x8000).to_le_bytes()];
+    [numbers.mul(V::splat_f16(scale)).to_array(), numbers.mul(V::splat_f16(minimum)).to_array()]
+}
+
+#[inline(always)]
+fn q4_k<V: Lanes>(block: &[u8; 144], [scales, offsets]: &[[f32; 16]; 2], take: &mut impl FnMut([V; 2])) {
     for pair in 0..4 {
         let (low, high) = (V::bytes(at(block, 16 + 32 * pair)), V::bytes(at(block, 32 + 32 * pair)));
         for half in 0..2 {
@@ -127,10 +153,13 @@ fn q4_k<V: Lanes>(block: &[u8; 144], take: &mut impl FnMut([V; 2])) {
 }
 
 #[inline(always)]
-fn q6_k<V: Lanes>(block: &[u8; 210], take: &mut impl FnMut([V; 2])) {
+fn q6_k_factors<V: Lanes>(block: &[u8; 210]) -> [[f32; 16]; 2] {
     let scales = V::from_i8(at(block, 192)).mul(V::splat_f16(*at(block, 208)));
-    let factors = [scales.to_array(), scales.mul(V::splat(-32.0)).to_array()];
-    let [scales, offsets] = std::hint::black_box(&factors);
+    [scales.to_array(), scales.mul(V::splat(-32.0)).to_array()]
+}
+
+#[inline(always)]
+fn q6_k<V: Lanes>(block: &[u8; 210], [scales, offsets]: &[[f32; 16]; 2], take: &mut impl FnMut([V; 2])) {
     for half in 0..2 {
         for quarter in 0..4 {
             let mut values = [V::splat(0.0); 2];
