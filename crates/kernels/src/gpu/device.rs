@@ -53,6 +53,8 @@ impl Gpu {
         let cuda = device.as_cuda_device()?.clone();
         // SAFETY: all work on this device goes to its one stream, which orders it.
         unsafe { cuda.disable_event_tracking() };
+        // A libcublas beside another release's libcublasLt frees memory twice when its handle is destroyed.
+        std::mem::forget(cuda.cublas_handle());
         let stream = cuda.cuda_stream();
         let gpu = Self {
             info: describe(ordinal as i32)?,
