@@ -16,12 +16,15 @@ use crate::embedded;
 pub struct Args {
     /// Also run this model, and show how far each module drifts from f32
     model: Option<String>,
-    /// Repeat every check with this many different operands
+    /// Repeat the start-up probes with this many different operands
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     repeat: u64,
     /// Only run every kernel against its f64 reference, at sizes from empty to large
     #[arg(long, conflicts_with_all = ["model", "repeat"])]
     kernels: bool,
+    /// With --kernels, run just this one
+    #[arg(long, requires = "kernels", value_name = "NAME")]
+    only: Option<String>,
     /// With --kernels, print failures only
     #[arg(long, requires = "kernels")]
     quiet: bool,
@@ -34,7 +37,7 @@ fn check_table<'a>(checks: impl Iterator<Item = &'a Check>) -> String {
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let options = common.runtime_options(console)?;
     if args.kernels {
-        let checks = kernel_suite(&options)?;
+        let checks = kernel_suite(&options, args.only.as_deref())?;
         let failed = checks.iter().filter(|check| check.status == Status::Fail).count();
         let rows = check_table(checks.iter().filter(|check| !args.quiet || check.status == Status::Fail));
         console.result(

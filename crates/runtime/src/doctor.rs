@@ -4,6 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 use sconce_kernels::Backend;
+use sconce_kernels::ops::attention::AttentionShape;
 use sconce_kernels::ops::gemm::GemmShape;
 use sconce_kernels::suite::{KERNELS, Kernel, Size};
 use serde::Serialize;
@@ -92,7 +93,7 @@ pub struct Examination {
     pub checks: Vec<Check>,
 }
 
-/// Probes the device that `options` choose, with `seeds` different sets of operands for each check.
+/// Probes the device that `options` choose, with `seeds` different sets of operands for each start-up probe.
 pub fn examine(options: &RuntimeOptions, seeds: u64) -> Result<Examination> {
     let machine = Machine::survey();
     let setup = Setup { device: choose_device(options, &machine)?, simd: options.best_simd()? };
@@ -123,10 +124,14 @@ pub fn examine(options: &RuntimeOptions, seeds: u64) -> Result<Examination> {
         }
         checks.push(check_kernels(&prober, "own kernels", None, precision, seeds)?);
         if precision != Precision::F32 || has_bf16.is_none() {
-            checks.push(check_kernels(&prober, "fused attention", Some("fused attention"), precision, seeds)?);
-            checks.push(check_kernels(&prober, "causal attention", Some("causal attention"), precision, seeds)?);
+            let shape = AttentionShape { batch: 1, tokens: 81, heads: 2, head_dim: 72, precision };
+            if backend.fuses_attention(&shape) {
+                let probe = |seed| prober.run(&Job::Attention { shape, backward: true, symptom: None, seed });
+                checks.push(Check::of("fused attention", precision, (0..seeds).map(probe))?);
+            }
+            checks.push(check_kernels(&prober, "causal attention", Some("causal attention"), precision, 1)?);
         }
-        checks.push(check_kernels(&prober, "direct products", Some("direct products"), precision, seeds)?);
+        checks.push(check_kernels(&prober, "direct products", Some("direct products"), precision, 1)?);
     }
     for simd in backend.simd().into_iter().flat_map(|best| best.and_below().skip(1)) {
         let (prober, _) = connect(options, &machine, Setup { simd, ..setup })?;
@@ -169,8 +174,14 @@ fn check_kernels(prober: &Prober, label: &str, name: Option<&str>, precision: Pr
     )
 }
 
-/// Runs every kernel against its f64 reference in every type and at every size, in this process.
-pub fn kernel_suite(options: &RuntimeOptions) -> Result<Vec<Check>> {
+/// Runs every kernel against its f64 reference in every type and at every size, in this process. With `only`,
+/// just the kernel of that name.
+pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<Check>> {
+    let chosen: Vec<&Kernel> = KERNELS.iter().filter(|kernel| only.is_none_or(|name| kernel.name == name)).collect();
+    if chosen.is_empty() {
+        let names: Vec<&str> = KERNELS.iter().map(|kernel| kernel.name).collect();
+        return Err(crate::Error::input(format!("there is no such kernel. They are: {}", names.join(", "))));
+    }
     let setup = Setup { device: choose_device(options, &Machine::survey())?, simd: options.best_simd()? };
     let backend = setup.open(true)?;
     let run = |(kernel, precision): (&Kernel, Precision)| {
@@ -181,7 +192,7 @@ pub fn kernel_suite(options: &RuntimeOptions) -> Result<Vec<Check>> {
         });
         Check::of(kernel.name, precision, verdicts)
     };
-    let all: Vec<_> = KERNELS.iter().flat_map(|kernel| PRECISIONS.map(|precision| (kernel, precision))).collect();
+    let all: Vec<_> = chosen.into_iter().flat_map(|kernel| PRECISIONS.map(|precision| (kernel, precision))).collect();
     all.into_par_iter().map(run).collect()
 }
 

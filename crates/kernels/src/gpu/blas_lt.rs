@@ -85,9 +85,10 @@ pub(super) struct BlasLt {
 
 impl BlasLt {
     pub(super) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        // SAFETY: the workspace is scratch memory, and the handle is written through a live pointer.
+        // Zeroed, or initcheck reports cuBLASLt's own split-K kernel for reading it.
+        let workspace = stream.alloc_zeros(WORKSPACE_BYTES).map_err(driver_error)?;
+        // SAFETY: the handle is written through a live pointer.
         unsafe {
-            let workspace = stream.alloc(WORKSPACE_BYTES).map_err(driver_error)?;
             let handle = Owned::create(|handle| sys::cublasLtCreate(handle), |handle| sys::cublasLtDestroy(handle))?;
             Ok(Self { plans: Mutex::default(), handle, workspace })
         }

@@ -1,5 +1,5 @@
 use super::{FaultFlag, Gemm, GemmProbe, GemmShape, Pattern, Route};
-use crate::suite::Trial;
+use crate::suite::{Size, Trial};
 use crate::{Precision, Result};
 
 /// The checkers themselves: they must accept a right answer and reject a wrong one. No library is called.
@@ -47,7 +47,8 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         // Slack for a long sum, and for a library that rounds before it adds the bias.
         trial.expect_within("product", &c, &expected, 2e-5 + output.roundoff())?;
     }
-    check_sensitivity(trial)
+    // It has a size of its own, so once is enough.
+    if trial.rows == Size::RAGGED.rows { check_sensitivity(trial) } else { Ok(()) }
 }
 
 /// The probe must catch one tile that is 5% off, a 16-bit accumulator, and TF32 posing as f32.
