@@ -1,5 +1,7 @@
 //! Released models and published files.
 
+use sconce::models::qwen3::{Cache, Checkpoint, Feed, Qwen3, Qwen3Config};
+use sconce::runtime::Precision;
 use sconce::train::data::{Filter, Image};
 
 use crate::harness::*;
@@ -57,6 +59,32 @@ fn an_rae_decoder_draws_what_raes_own_code_draws() {
         0.0,
         1.0,
     );
+}
+
+#[test]
+#[ignore = "needs the shared data"]
+fn every_published_qwen3_config_builds_and_runs_one_layer() {
+    let runtime = options(Precision::F32).open().unwrap();
+    let files = std::fs::read_dir(shared("qwen3")).unwrap().map(|entry| entry.unwrap().path().join("config.json"));
+    let files: Vec<_> = files.filter(|file| file.exists()).collect();
+    assert_eq!(files.len(), 7);
+    for file in files {
+        let mut config =
+            Qwen3Config::from_json(&serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap()).unwrap();
+        (config.num_hidden_layers, config.vocab_size) = (1, 1024);
+        let model = Qwen3::load(&runtime, &Checkpoint::random(config, 0), None).unwrap();
+        let logits = model
+            .session()
+            .advance(&mut [Feed { cache: &mut Cache::default(), tokens: &[1, 2] }], true)
+            .unwrap()
+            .row(0)
+            .unwrap();
+        assert!(
+            logits.len() == 1024 && logits.iter().all(|logit| logit.is_finite()) && logits[0] != logits[1],
+            "{}",
+            file.display()
+        );
+    }
 }
 
 #[test]
