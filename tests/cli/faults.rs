@@ -112,7 +112,11 @@ fn a_route_that_crashes_or_hangs_gives_way_to_another_in_the_same_type() {
     for_all(["crash", "hang"], |kind| {
         let flags =
             format!("--gemm-route {first} --probe-timeout 5 --inject-fault dtype=bf16,kind={kind},route={first}");
-        let runtime = &Sandbox::new().json(&format!("{EVAL} --dtype bf16 {flags}"))["runtime"];
+        // Without SIMD the CPU has one route only.
+        let sandbox = Sandbox::new();
+        let output =
+            sandbox.command(&format!("{EVAL} --dtype bf16 --json {flags}")).env_remove("SCONCE_SIMD").output().unwrap();
+        let runtime = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["runtime"];
         assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
         assert!(strings(&runtime["fallbacks"], Some("reason"))[0].contains(&format!("a {kind}")), "{runtime}");
     });
