@@ -97,6 +97,7 @@ impl Transformer {
                 Kept::Activations(activations) => *activations,
             };
             slope = block.backward(weights, gradients, slope, activations, self.blocks[..index].last())?;
+            gradients.settle()?;
         }
         Ok(slope.sum)
     }
