@@ -7,14 +7,14 @@
 use std::io::Write;
 use std::sync::mpsc;
 
-use sconce::generate::{DEFAULT_MODEL, ModelFiles, Prompt};
+use sconce::generate::{DEFAULT_MODEL, ModelFiles};
 use sconce::models::source::Hub;
 use sconce::{Result, Runtime};
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let files = ModelFiles::open(&arguments.next().unwrap_or(DEFAULT_MODEL.into()), &Hub::from_env())?;
-    let prompt = files.encode(&Prompt::Text(arguments.next().unwrap_or("Why is the sky blue?".into())))?;
+    let prompt = files.encode(arguments.next().unwrap_or("Why is the sky blue?".into()))?;
     let runtime = Runtime::options().on_notice(|notice| eprintln!("note: {notice}")).open()?;
     let model = files.load(&runtime, None)?;
     let generation = model.generate(vec![prompt], &files.settings())?;

@@ -4,6 +4,7 @@ mod checkpoints;
 mod evaluation;
 mod faults;
 mod harness;
+mod library;
 mod models;
 mod protection;
 mod qwen3;

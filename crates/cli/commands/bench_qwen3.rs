@@ -1,11 +1,9 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use sconce::Result;
 use sconce::generate::Bench;
 use sconce::models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
 use sconce::models::source::expand_home;
-use sconce::runtime::gguf::Gguf;
 use serde_json::json;
 
 use crate::common::Common;
@@ -41,9 +39,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let runtime = common.runtime_options(console)?.open()?;
     let (usual_size, usual_tokens) = if runtime.device().is_cpu() { ("0.6B", 64) } else { ("4B", 128) };
     let (name, checkpoint) = match (&args.gguf, args.size.as_deref().unwrap_or(usual_size)) {
-        (Some(path), _) => {
-            (path.display().to_string(), Checkpoint::from_gguf(Arc::new(Gguf::open(expand_home(path))?))?)
-        }
+        (Some(path), _) => (path.display().to_string(), Checkpoint::from_gguf(expand_home(path))?),
         (None, size) => (size.into(), Checkpoint::random(Qwen3Config::preset(size)?, common.seed.unwrap_or_default())),
     };
     let mut bench = Bench::default();

@@ -60,7 +60,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     };
     let (model_checks, drift) = match (&runtime, blueprint, files) {
         (Ok(runtime), Some(blueprint), _) => (Vec::new(), image_drift(runtime, &blueprint)?),
-        (Ok(runtime), _, Some(files)) => super::doctor_qwen3::examine(&files, &options, runtime)?,
+        (Ok(runtime), _, Some(files)) => files.examine(&options, runtime)?,
         _ => Default::default(),
     };
     let any = |status| model_checks.iter().any(|check| check.status == status);

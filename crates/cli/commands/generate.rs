@@ -157,7 +157,7 @@ impl Args {
                 chat.tools.clone_from(&opening.tools);
             }
             chat.enable_thinking = chat.enable_thinking.or(opening.enable_thinking);
-            files.encode(&Prompt::Chat(chat))
+            files.encode(chat)
         };
         let Some(path) = self.prompts.as_deref().map(expand_home) else {
             return Ok(vec![encode(Prompt::Text(self.prompt.clone().unwrap_or_default()))?]);

@@ -5,7 +5,6 @@ mod bench_qwen3;
 mod chat;
 mod convert;
 mod doctor;
-mod doctor_qwen3;
 mod eval;
 mod export;
 mod generate;

@@ -1,8 +1,10 @@
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::{Write, stderr, stdout};
+use std::path::{Path, PathBuf};
 
+use sconce::models::source::expand_home;
 use sconce::runtime::placement::{DeviceId, DeviceRequest};
-use sconce::runtime::sanitize::{Report, Sanitizer, Tool, Verdict, planted_write};
+use sconce::runtime::sanitize::{Report, Sanitizer, Stream, Tool, Verdict, planted_write};
 use sconce::{Error, Result};
 use serde_json::json;
 
@@ -53,9 +55,16 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         console.write(format_args!("{}\n", planted_write(ordinal, bad)?));
         return Ok(0);
     }
-    let sanitizer = Sanitizer::find()?.stdout_to_stderr(common.json || args.command.is_empty());
+    let (keeps_stdout, out) = (!common.json && !args.command.is_empty(), expand_home(&args.out));
+    let sanitizer = Sanitizer::find()?.on_output(move |stream, block| {
+        // A reader that has gone away, such as `head`, must not cost the verdict.
+        let _ = match stream {
+            Stream::Stdout if keeps_stdout => stdout().write_all(block).and_then(|()| stdout().flush()),
+            _ => stderr().write_all(block),
+        };
+    });
     if !args.command.is_empty() {
-        let report = sanitizer.run(args.tool.unwrap_or(Tool::Memcheck), &args.command, &args.out)?;
+        let report = sanitizer.run(args.tool.unwrap_or(Tool::Memcheck), &args.command, &out)?;
         console.result(&report, &report);
         return Ok(exit_code(&report));
     }
@@ -72,20 +81,20 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
             .collect::<Vec<OsString>>()
     };
     if args.self_test {
-        let report = sanitizer.self_test(|bad| own(["sanitize", "--planted", &bad.to_string()]), &args.out)?;
+        let report = sanitizer.self_test(|bad| own(["sanitize", "--planted", &bad.to_string()]), &out)?;
         console.result(&report, &report);
         return Ok(u8::from(!report.passed));
     }
-    suite(&sanitizer, args, &own(["doctor", "--kernels", "--quiet"]), console)
+    suite(&sanitizer, args.tool, &own(["doctor", "--kernels", "--quiet"]), &out, console)
 }
 
-fn suite(sanitizer: &Sanitizer, args: &Args, command: &[OsString], console: &Console) -> Result<u8> {
-    let plain = std::process::Command::new(&command[0]).args(&command[1..]).stdout(std::io::stderr()).status();
+fn suite(sanitizer: &Sanitizer, tool: Option<Tool>, command: &[OsString], out: &Path, console: &Console) -> Result<u8> {
+    let plain = std::process::Command::new(&command[0]).args(&command[1..]).stdout(stderr()).status();
     if !plain.map_err(|cause| Error::failed(format!("cannot run the kernels: {cause}")))?.success() {
         return Err(Error::failed("the kernels fail without the sanitizer"));
     }
-    let tools = args.tool.map_or(Tool::ALL.to_vec(), |tool| vec![tool]);
-    let reports = tools.into_iter().map(|tool| sanitizer.run(tool, command, &args.out)).collect::<Result<Vec<_>>>()?;
+    let tools = tool.map_or(Tool::ALL.to_vec(), |tool| vec![tool]);
+    let reports = tools.into_iter().map(|tool| sanitizer.run(tool, command, out)).collect::<Result<Vec<_>>>()?;
     console
         .result(json!({ "reports": reports }), reports.iter().map(|report| format!("{report}\n")).collect::<String>());
     Ok(reports.iter().map(exit_code).max().unwrap_or_default())

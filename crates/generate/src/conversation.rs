@@ -6,9 +6,24 @@
 use sconce_models::qwen3::Cache;
 use sconce_runtime::{ErrorKind, Result, Rng};
 
-use crate::{Chat, LanguageModel, Message, Output, Prompt, Settings, Token};
+use crate::{Chat, LanguageModel, Message, Output, Settings, Token};
 
 /// A conversation with a model. Made by [`LanguageModel::conversation`].
+///
+/// ```
+/// use sconce_generate::{Chat, Message, ModelFiles};
+/// # let files = ModelFiles::open("../../tests/fixtures/qwen3/tied", &sconce_models::source::Hub::from_env())?;
+/// # let model = files.load(&sconce_runtime::Runtime::options().open()?, None)?;
+/// # let mut settings = files.settings();
+/// # settings.max_tokens = 8;
+///
+/// let mut conversation = model.conversation(Chat::new([Message::system("Be brief.")]));
+/// for question in ["What is a sconce?", "Where does it go?"] {
+///     conversation.reply(Message::user(question), &settings, |token| print!("{}", token.text))?;
+/// }
+/// assert_eq!(conversation.chat().messages.len(), 5);
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
 pub struct Conversation<'a> {
     model: &'a LanguageModel,
     chat: Chat,
@@ -28,18 +43,13 @@ impl Conversation<'_> {
         &self.chat
     }
 
-    /// The tokens whose keys and values are kept for the next turn.
-    pub fn cached_tokens(&self) -> &[u32] {
-        self.cache.tokens()
-    }
-
     /// Adds `message` and the model's reply to the history, calling `on_token` as the reply is made.
     ///
     /// A cancelled reply is kept as far as it got. After any other error the history is as it was.
     pub fn reply(&mut self, message: Message, settings: &Settings, mut on_token: impl FnMut(&Token)) -> Result<Output> {
         let mut chat = self.chat.clone();
         chat.messages.push(message);
-        let prompt = self.model.files().encode(&Prompt::Chat(chat.clone()))?;
+        let prompt = self.model.files().encode(chat.clone())?;
         let seed = Rng::new(settings.seed).fork(chat.messages.len() as u64).bits();
         let mut generation = self.model.generate(vec![prompt], &Settings { seed, ..settings.clone() })?;
         generation.spare = std::mem::take(&mut self.cache);

@@ -18,8 +18,7 @@ const DEFAULT_TOP_K: usize = 50;
 
 /// A model's own generation settings.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct GenerationDefaults {
+pub(crate) struct GenerationDefaults {
     /// Greedy, unless the model asks for sampling.
     pub sampling: Sampling,
     /// Every id that ends a reply, in ascending order.

@@ -2,8 +2,7 @@
 //!
 //! Opening and loading are separate, so that a bad prompt is refused before any weight is read.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use sconce_models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
 use sconce_models::source::{Hub, ModelSource, expand_home};
@@ -17,7 +16,7 @@ use crate::{Chat, ChatTemplate, Generation, GenerationDefaults, Message, Prompt,
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-4B-Instruct-2507";
 
 /// Everything of a model but its weights, which are neither downloaded nor read yet.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct ModelFiles {
     origin: Origin,
     config: Qwen3Config,
@@ -26,10 +25,10 @@ pub struct ModelFiles {
     defaults: GenerationDefaults,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 enum Origin {
     Folder(ModelSource),
-    Gguf(Arc<Gguf>),
+    Gguf(PathBuf),
 }
 
 impl ModelFiles {
@@ -40,7 +39,7 @@ impl ModelFiles {
             let (config, tokenizer) = (Qwen3Config::from_gguf(&file)?, Tokenizer::from_gguf(&file)?);
             let (template, defaults) =
                 (ChatTemplate::from_gguf(&file)?, GenerationDefaults::from_gguf(&file, &tokenizer)?);
-            Self { origin: Origin::Gguf(Arc::new(file)), config, tokenizer, template, defaults }
+            Self { origin: Origin::Gguf(file.path().into()), config, tokenizer, template, defaults }
         } else {
             let source = ModelSource::resolve(name, hub)?;
             let (config, tokenizer) = (Qwen3Config::from_source(&source)?, Tokenizer::from_source(&source)?);
@@ -58,6 +57,7 @@ impl ModelFiles {
     }
 
     /// Whether `name` is a language model that [`Self::open`] is meant for, rather than some other kind of model.
+    #[doc(hidden)]
     pub fn recognises(name: &str, hub: &Hub) -> bool {
         let config = || ModelSource::resolve(name, hub)?.json("config.json");
         Self::is_gguf(name) || config().is_ok_and(|config| config.get("vocab_size").is_some())
@@ -93,9 +93,9 @@ impl ModelFiles {
     }
 
     /// The tokens of `prompt` under the chat template. A text is one message from the user.
-    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        let chat = match prompt {
-            Prompt::Text(text) => &Chat::new([Message::user(text)]),
+    pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
+        let chat = match prompt.into() {
+            Prompt::Text(text) => Chat::new([Message::user(text)]),
             Prompt::Chat(chat) => chat,
         };
         if chat.messages.last().is_some_and(|last| last.role() == "user" && last.content().is_empty()) {
@@ -108,7 +108,7 @@ impl ModelFiles {
                 Error::input("the model's chat template takes no tools").advise("Describe them in a system prompt")
             );
         }
-        self.checked(self.tokenizer.encode_verbatim(&template.render(chat)?)?)
+        self.checked(self.tokenizer.encode_verbatim(&template.render(&chat)?)?)
     }
 
     /// The tokens of a text to be continued as it is.
@@ -124,13 +124,14 @@ impl ModelFiles {
     pub fn load(&self, runtime: &Runtime, quantisation: Option<Quantisation>) -> Result<LanguageModel> {
         let checkpoint = match &self.origin {
             Origin::Folder(source) => Checkpoint::from_source(source)?,
-            Origin::Gguf(file) => Checkpoint::from_gguf(file.clone())?,
+            Origin::Gguf(path) => Checkpoint::from_gguf(path)?,
         };
         Ok(LanguageModel { network: Qwen3::load(runtime, &checkpoint, quantisation)?, files: self.clone() })
     }
 }
 
 /// A loaded model. It holds no state, so threads can share it, and their passes take turns.
+#[derive(Debug)]
 pub struct LanguageModel {
     files: ModelFiles,
     network: Qwen3,

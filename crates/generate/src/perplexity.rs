@@ -38,8 +38,14 @@ impl LanguageModel {
         Ok(logprobs)
     }
 
-    /// Scores `tokens` in consecutive windows, each from position 0. `progress` gets the number of tokens done.
-    pub fn perplexity(&self, tokens: &[u32], window: usize, mut progress: impl FnMut(usize)) -> Result<Perplexity> {
+    /// Scores `tokens` in consecutive windows, each from position 0. `progress` gets the number of tokens done, and
+    /// an error from it stops the work.
+    pub fn perplexity(
+        &self,
+        tokens: &[u32],
+        window: usize,
+        mut progress: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Perplexity> {
         if tokens.len().min(window) < 2 {
             return Err(Error::input("perplexity needs a text and a window of at least two tokens"));
         }
@@ -47,7 +53,7 @@ impl LanguageModel {
         for (index, part) in tokens.chunks(window).enumerate() {
             total += self.logprobs(part)?.iter().sum::<f64>();
             scored += part.len() - 1;
-            progress(index * window + part.len());
+            progress(index * window + part.len())?;
         }
         Ok(Perplexity { perplexity: (-total / scored as f64).exp(), tokens: tokens.len(), scored, window })
     }

@@ -21,6 +21,24 @@ pub enum Prompt {
     Chat(Chat),
 }
 
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Chat> for Prompt {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(chat)
+    }
+}
+
 /// Reads a JSONL file in UTF-8 or UTF-16, and returns each prompt with the number of its line, counted from 1.
 ///
 /// A line is `{"prompt": "..."}`, or `{"messages": [...]}` with optional `"tools"` and `"enable_thinking"`.

@@ -10,7 +10,7 @@ use crate::Tokenizer;
 /// The text of one sequence, piece by piece. The pieces add up to [`Tokenizer::decode`] of all the tokens, cut before
 /// the stop string that is completed first.
 #[derive(Clone, Debug)]
-pub struct TextStream {
+pub(crate) struct TextStream {
     tokenizer: Tokenizer,
     stops: Vec<String>,
     unfinished: Vec<u8>,

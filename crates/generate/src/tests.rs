@@ -32,7 +32,7 @@ fn numbers<T: serde::de::DeserializeOwned>(json: &Value) -> Vec<T> {
 fn prompts(model: &LanguageModel, cases: &Value) -> Vec<Vec<u32>> {
     let encode = |case: &Value| match (case["prompt"].as_str().unwrap(), case["raw"] == true) {
         (text, true) => model.files().encode_raw(text).unwrap(),
-        (text, false) => model.files().encode(&Prompt::Text(text.into())).unwrap(),
+        (text, false) => model.files().encode(text).unwrap(),
     };
     cases.as_array().unwrap().iter().map(encode).collect()
 }
@@ -161,8 +161,7 @@ fn the_shortlist_draws_what_the_whole_row_draws() -> Result<()> {
     let penalised =
         Sampling { temperature: 0.8, top_k: 20, top_p: 0.9, repetition_penalty: 1.3, ..Sampling::default() };
     for settings in [Sampling::default(), Sampling { presence_penalty: 1.5, ..penalised }] {
-        let [mut short, mut whole] =
-            [(); 2].map(|()| Sampler::over(&settings, ids.clone(), &[7], Rng::new(1)).unwrap());
+        let [mut short, mut whole] = [(); 2].map(|()| Sampler::new(&settings, ids.clone(), &[7], Rng::new(1)).unwrap());
         let (logits, mut answered): (Vec<f32>, _) = ((0..3000).map(|_| 2.0 * rng.normal()).collect(), 0);
         let list =
             site.read_shortlists(&site.shortlist(&site.upload(logits.clone(), (1, 3000), Precision::F32)?)?)?;
@@ -220,7 +219,7 @@ fn a_conversation_reuses_its_cache_and_survives_a_cancelled_reply() -> Result<()
 fn bad_input_is_refused_before_any_work() -> Result<()> {
     let model = load("yarn", in_f32())?;
     assert_refused(model.files().encode_raw(""), "empty");
-    assert_refused(model.files().encode(&Prompt::Text(String::new())), "empty");
+    assert_refused(model.files().encode(""), "empty");
     assert_refused(model.files().encode_raw(&"1".repeat(513)), "context of 512");
     assert_refused(model.generate(vec![vec![1], vec![320]], &Settings::default()), "vocabulary");
     assert_refused(model.generate(vec![vec![1]], &greedy(&model, 0)), "max_tokens");
@@ -242,7 +241,7 @@ fn smollm2_matches_transformers_and_bitsandbytes() -> Result<()> {
         if quantisation.is_none() {
             println!("{:e}", assert_as_transformers(&model, &expected["cases"], &greedy(&model, 16), SMOLLM2));
         }
-        let ours = model.perplexity(&text, 512, |_| ())?.perplexity;
+        let ours = model.perplexity(&text, 512, |_| Ok(()))?.perplexity;
         println!("{name}: {ours}");
         assert!((ours / expected["perplexity"][name].as_f64().unwrap() - 1.0).abs() <= tolerance, "{name}: {ours}");
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for callers that react differently to different failures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument, config or input file is missing or malformed.
@@ -31,6 +31,9 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that says what happened, where, and what to do.
+///
+/// Match on its [`kind`](Self::kind): the message is for people, and may change. `?` converts it to and from
+/// `candle_core::Error`, and the kind survives the round trip.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -54,11 +57,13 @@ impl Error {
     }
 
     /// An input at `path` could not be read or understood.
+    #[doc(hidden)]
     pub fn reading(path: &Path, cause: impl fmt::Display) -> Self {
         Self::input(format!("cannot read {}: {cause}", path.display()))
     }
 
     /// An output at `path` could not be written.
+    #[doc(hidden)]
     pub fn writing(path: &Path, cause: impl fmt::Display) -> Self {
         Self::failed(format!("cannot write {}: {cause}", path.display()))
     }

@@ -33,6 +33,7 @@ impl Precision {
     }
 
     /// The type of `tensor`, or an error if it is none of these.
+    #[doc(hidden)]
     pub fn of(tensor: &Tensor) -> Result<Self> {
         match tensor.dtype() {
             DType::F32 => Ok(Self::F32),

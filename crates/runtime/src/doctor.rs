@@ -56,6 +56,7 @@ pub struct Check {
 
 impl Check {
     /// A row from its parts.
+    #[doc(hidden)]
     pub fn new(name: impl ToString, dtype: impl ToString, status: Status, detail: impl ToString) -> Self {
         Self { name: name.to_string(), dtype: dtype.to_string(), status, detail: detail.to_string() }
     }

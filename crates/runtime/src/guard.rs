@@ -20,6 +20,24 @@ use crate::{Error, ErrorKind, Fallback, Precision, Result, Route, Runtime, Site}
 const MAX_UNEXPLAINED: usize = 3;
 
 /// Runs work under a runtime's protection. Made by [`Runtime::guard`].
+///
+/// Each guarded layer protects itself. One guard around several redoes them together after a fallback, and lets a loop
+/// pay for spot checks on some steps only.
+///
+/// ```
+/// use candle_core::{DType, Module, Tensor};
+/// use sconce_runtime::{Runtime, protect::Linear};
+///
+/// let runtime = Runtime::options().open()?;
+/// let x = Tensor::ones((4, 4), DType::F32, runtime.device())?;
+/// let [up, down] = ["up", "down"].map(|path| Linear::new(&runtime, path, x.clone(), None));
+/// for step in 0..3 {
+///     let y = runtime.guard().spot_check(step % 2 == 0).run(|| Ok(down.forward(&up.forward(&x)?)?))?;
+///     assert_eq!(y.mean_all()?.to_scalar::<f32>()?, 16.0);
+/// }
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
+#[derive(Debug)]
 #[must_use]
 pub struct Guard<'a> {
     runtime: &'a Runtime,
@@ -147,6 +165,7 @@ impl Runtime {
 
     /// How often a route has failed after passing its probe. When this grows, whatever was computed without a spot check
     /// since the last clean one cannot be trusted: the route may have been silently wrong before it failed openly.
+    #[doc(hidden)]
     pub fn late_faults(&self) -> u64 {
         self.0.passes.late_faults.load(Ordering::Relaxed)
     }
@@ -160,6 +179,7 @@ impl Guard<'_> {
 
     /// Says that the caller can lower a loss scale, so an overflow in the backward pass is returned as
     /// [`ErrorKind::GradientOverflow`] and pins nothing.
+    #[doc(hidden)]
     pub fn loss_scaled(self, loss_scaled: bool) -> Self {
         Self { loss_scaled, ..self }
     }

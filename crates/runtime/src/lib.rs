@@ -14,6 +14,17 @@
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 //!
+//! Every failure is an [`Error`], whose [`ErrorKind`] says what a caller can do about it.
+//!
+//! ```
+//! use sconce_runtime::{ErrorKind, Runtime};
+//!
+//! let broken = "dtype=all,kind=nan".parse()?;
+//! let error = Runtime::options().inject_fault(broken).open().unwrap_err();
+//! assert_eq!(error.kind(), ErrorKind::NoSafeRoute);
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
+//!
 //! This crate knows no model. [`protect`] and [`stream`] serve models written in ordinary candle, and [`weights`] and
 //! [`placement`] open their checkpoints on any machine.
 
@@ -21,6 +32,7 @@ mod diagnosis;
 pub mod doctor;
 mod drift;
 mod fault;
+#[doc(hidden)]
 pub mod gguf;
 mod glob;
 mod guard;

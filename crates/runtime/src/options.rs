@@ -32,6 +32,19 @@ impl FromStr for AttentionMode {
 }
 
 /// Settings for [`Runtime`]. The default picks the first GPU or else the CPU, and that device's best safe type.
+///
+/// ```
+/// use sconce_runtime::{Precision, Runtime};
+///
+/// let runtime = Runtime::options()
+///     .device("cpu".parse()?)
+///     .precision(Precision::Bf16)
+///     .pin_f32("decoder.*")
+///     .on_notice(|notice| eprintln!("note: {notice}"))
+///     .open()?;
+/// assert_eq!(runtime.precision(), Precision::Bf16);
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct RuntimeOptions {
@@ -52,6 +65,17 @@ pub struct RuntimeOptions {
 }
 
 type NoticeHandler = Arc<dyn Fn(&str) + Send + Sync>;
+
+impl fmt::Debug for RuntimeOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuntimeOptions")
+            .field("device", &self.device)
+            .field("precision", &self.precision)
+            .field("pins", &self.pins)
+            .field("strict", &self.strict)
+            .finish_non_exhaustive()
+    }
+}
 
 impl RuntimeOptions {
     /// The device to compute on.
@@ -133,6 +157,7 @@ impl RuntimeOptions {
     }
 
     /// Passes a sentence to the handler given to [`Self::on_notice`].
+    #[doc(hidden)]
     pub fn notify(&self, message: impl fmt::Display) {
         if let Some(handler) = &self.on_notice {
             handler(&message.to_string());

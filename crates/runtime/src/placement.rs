@@ -3,6 +3,17 @@
 //! A file remembers the device it was saved from, and that device may not exist on this machine. The rule is the
 //! pure function [`place`], over a [`Topology`] that the caller describes, so deciding opens no CUDA context and
 //! every machine can be tested on any other.
+//!
+//! ```
+//! use sconce_runtime::placement::{DeviceId, DeviceMap, DeviceRequest, Topology, place};
+//!
+//! let one_gpu = Topology::new(1);
+//! let placed = place(Some("cuda:1"), DeviceRequest::Auto, &DeviceMap::default(), &one_gpu)?;
+//! assert_eq!(placed.device, DeviceId::Cuda(0));
+//! let placed = place(Some("cuda:1"), DeviceRequest::Auto, &DeviceMap::parse(["cuda:1=cpu"])?, &one_gpu)?;
+//! assert_eq!(placed.device, DeviceId::Cpu);
+//! # Ok::<(), sconce_runtime::Error>(())
+//! ```
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,6 +24,7 @@ use crate::{Error, Result};
 
 /// A device that Sconce can compute on. Written `cpu` or `cuda:N`; `cuda` means `cuda:0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum DeviceId {
     /// The host.
     Cpu,
@@ -22,6 +34,7 @@ pub enum DeviceId {
 
 /// The device that the user asked for. Written `auto` or as a [`DeviceId`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DeviceRequest {
     /// The saved device if it exists, or else the best one present.
     #[default]
@@ -120,9 +133,10 @@ pub struct DeviceMap {
 
 impl DeviceMap {
     /// Reads entries of the form `FROM=TO`. `FROM` may be another framework's device, such as `mps` or `xla:0`.
-    pub fn parse(entries: &[String]) -> Result<Self> {
+    pub fn parse(entries: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let mut map = Self::default();
         for entry in entries {
+            let entry = entry.as_ref();
             let place = format!("device map entry {entry:?}");
             let malformed = || Error::input(format!("{place} is not FROM=TO, such as cuda:1=cuda:0"));
             let (from, to) = entry.split_once('=').ok_or_else(malformed)?;
@@ -157,14 +171,14 @@ impl Topology {
 
     /// The text of `CUDA_VISIBLE_DEVICES`. The driver has already applied it, so it is only quoted in messages.
     #[must_use]
-    pub fn visible_devices(mut self, text: Option<String>) -> Self {
+    pub(crate) fn visible_devices(mut self, text: Option<String>) -> Self {
         self.visible_devices = text;
         self
     }
 
     /// What messages say when there is no GPU, such as "this build has no CUDA support".
     #[must_use]
-    pub fn why_no_gpu(mut self, reason: String) -> Self {
+    pub(crate) fn why_no_gpu(mut self, reason: String) -> Self {
         self.why_no_gpu = Some(reason);
         self
     }
@@ -199,6 +213,7 @@ impl Topology {
 
 /// The outcome of [`place`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Placement {
     /// Where to load. It exists.
     pub device: DeviceId,
@@ -239,7 +254,7 @@ mod tests {
     use crate::ErrorKind;
 
     fn map(entries: &[&str]) -> Result<DeviceMap> {
-        DeviceMap::parse(&entries.iter().map(ToString::to_string).collect::<Vec<_>>())
+        DeviceMap::parse(entries)
     }
 
     #[test]

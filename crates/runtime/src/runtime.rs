@@ -1,6 +1,7 @@
 //! The runtime: a device, a precision policy, and the record of what was decided.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -20,6 +21,13 @@ use crate::{Error, ErrorKind, Fallback, Precision, Report, Result, RuntimeOption
 /// It is a value: clones share one policy, and two runtimes in a process share nothing.
 #[derive(Clone)]
 pub struct Runtime(pub(crate) Arc<State>);
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let State { device, precision, .. } = &*self.0;
+        f.debug_struct("Runtime").field("device", device).field("precision", precision).finish_non_exhaustive()
+    }
+}
 
 pub(crate) struct State {
     pub(crate) options: RuntimeOptions,
@@ -106,6 +114,7 @@ impl Runtime {
     }
 
     /// Whether fallbacks are errors.
+    #[doc(hidden)]
     pub fn is_strict(&self) -> bool {
         self.0.options.strict
     }
@@ -123,6 +132,7 @@ impl Runtime {
     }
 
     /// Pins the modules that an earlier report lists, and keeps the reasons, as a resumed run must.
+    #[doc(hidden)]
     pub fn adopt_pins(&self, earlier: &Report) {
         for (_, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
             site.set_pin(Pin::Reported);
@@ -148,6 +158,7 @@ impl Runtime {
     }
 
     /// The floating-point operations of all matrix products so far, probes left out.
+    #[doc(hidden)]
     pub fn flops(&self) -> u64 {
         self.0.flops.load(Ordering::Relaxed)
     }
@@ -158,6 +169,7 @@ impl Runtime {
     }
 
     /// Runs `work` on a GPU, and returns the calls and the total time of each kernel and each shape of product in it.
+    #[doc(hidden)]
     pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, std::time::Duration)>> {
         self.0
             .backend
@@ -172,7 +184,8 @@ impl Runtime {
     }
 
     /// Passes a sentence to the handler given to [`RuntimeOptions::on_notice`].
-    pub fn notify(&self, message: impl std::fmt::Display) {
+    #[doc(hidden)]
+    pub fn notify(&self, message: impl fmt::Display) {
         self.0.options.notify(message);
     }
 

@@ -34,7 +34,7 @@ impl ChatTemplate {
     }
 
     /// A model's `chat_template.jinja`, or else the template in its `tokenizer_config.json`. A base model has none.
-    pub fn from_source(source: &ModelSource) -> Result<Option<Self>> {
+    pub(crate) fn from_source(source: &ModelSource) -> Result<Option<Self>> {
         let config = source.optional_json("tokenizer_config.json")?.unwrap_or_default();
         let read = |name: &str| source.optional_file(name)?.map(|path| read_text(&path)).transpose();
         let listed = |name: &str| {
@@ -55,7 +55,7 @@ impl ChatTemplate {
     }
 
     /// A GGUF file's template, if it has one.
-    pub fn from_gguf(file: &Gguf) -> Result<Option<Self>> {
+    pub(crate) fn from_gguf(file: &Gguf) -> Result<Option<Self>> {
         let Some(default) = file.optional("tokenizer.chat_template", gguf::Value::string)? else { return Ok(None) };
         let tool_use = file.optional("tokenizer.chat_template.tool_use", gguf::Value::string)?;
         let tokens = file.required("tokenizer.ggml.tokens", |tokens| tokens.list(gguf::Value::string))?;

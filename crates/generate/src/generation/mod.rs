@@ -113,7 +113,7 @@ impl<'a> Generation<'a> {
             Ok(Sequence {
                 prompt,
                 limit: tokens.len().saturating_add(settings.max_tokens).min(config.max_position_embeddings),
-                sampler: Sampler::over(&settings.sampling, ids.clone(), tokens, rng.fork(prompt as u64))?,
+                sampler: Sampler::new(&settings.sampling, ids.clone(), tokens, rng.fork(prompt as u64))?,
                 text: tokenizer.map(|tokenizer| TextStream::new(tokenizer, &settings.stop_strings)).transpose()?,
                 tokens: tokens.clone(),
                 finished: false,

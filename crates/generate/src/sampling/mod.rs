@@ -13,7 +13,6 @@ use sconce_runtime::ops::Shortlist;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use self::filters::Candidate;
-use crate::Tokenizer;
 use crate::tokenizer::TokenIds;
 
 /// How tokens are chosen. The default is greedy, with every filter and penalty off.
@@ -77,8 +76,7 @@ impl Sampling {
 
 /// A chosen token.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Choice {
+pub(crate) struct Choice {
     /// Its id.
     pub token: u32,
     /// Its log-probability under all the model's logits, before penalties, temperature and filters.
@@ -87,7 +85,7 @@ pub struct Choice {
 
 /// Chooses the tokens of one sequence, and remembers them for the penalties.
 #[derive(Clone, Debug)]
-pub struct Sampler {
+pub(crate) struct Sampler {
     settings: Sampling,
     ids: TokenIds,
     rng: Rng,
@@ -96,13 +94,9 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// A sampler for the reply to `prompt`, which only picks ids that `tokenizer` has a token for.
+    /// A sampler for the reply to `prompt`, which only picks from `ids`.
     /// Give each sequence its own fork of the generator, so that batching cannot change it.
-    pub fn new(settings: &Sampling, tokenizer: &Tokenizer, prompt: &[u32], rng: Rng) -> Result<Self> {
-        Self::over(settings, tokenizer.ids().clone(), prompt, rng)
-    }
-
-    pub(crate) fn over(settings: &Sampling, ids: TokenIds, prompt: &[u32], rng: Rng) -> Result<Self> {
+    pub fn new(settings: &Sampling, ids: TokenIds, prompt: &[u32], rng: Rng) -> Result<Self> {
         settings.validate()?;
         let penalised_prompt = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
         let seen = penalised_prompt.iter().map(|&token| (token, 0)).collect();

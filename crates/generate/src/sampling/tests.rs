@@ -4,7 +4,7 @@ use super::*;
 use crate::testing::{assert_refused, json_fixture, tiny_tokenizer};
 
 fn sampler(settings: Sampling, prompt: &[u32], seed: u64) -> Sampler {
-    Sampler::over(&settings, TokenIds { end: usize::MAX, gaps: Vec::new() }, prompt, Rng::new(seed)).unwrap()
+    Sampler::new(&settings, TokenIds { end: usize::MAX, gaps: Vec::new() }, prompt, Rng::new(seed)).unwrap()
 }
 
 fn draw(mut sampler: Sampler, logits: &[f32], count: usize) -> Vec<u32> {
@@ -86,9 +86,9 @@ fn ids_with_no_token_are_never_chosen() {
     let mut logits = [0.0; 320];
     logits[tokenizer.vocab_size()..].fill(50.0);
     for settings in [Sampling::default(), warm(), Sampling { top_k: 1, top_p: 0.0, min_p: 1.0, ..warm() }] {
-        let drawn = draw(Sampler::new(&settings, &tokenizer, &[], Rng::new(0)).unwrap(), &logits, 20);
+        let drawn = draw(Sampler::new(&settings, tokenizer.ids().clone(), &[], Rng::new(0)).unwrap(), &logits, 20);
         assert!(drawn.iter().all(|&token| (token as usize) < tokenizer.vocab_size()));
-        let gapped = Sampler::over(&settings, TokenIds { end: 3, gaps: vec![0, 2] }, &[], Rng::new(0)).unwrap();
+        let gapped = Sampler::new(&settings, TokenIds { end: 3, gaps: vec![0, 2] }, &[], Rng::new(0)).unwrap();
         assert_eq!(draw(gapped, &[9.0, -9.0, 9.0, 9.0], 3), [1, 1, 1]);
     }
 }

@@ -16,7 +16,7 @@ const UNUSED: u8 = 5;
 
 impl Tokenizer {
     /// Builds a GGUF file's own tokenizer, whose pre-tokenizer must be `qwen2` or `smollm`.
-    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+    pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let mut json = pipeline(gguf)?;
         let tokens = gguf.required("tokenizer.ggml.tokens", |tokens| tokens.list(Value::string))?;
         let one_per_token = |types: Value| types.list(Value::integer::<u8>).filter(|types| types.len() == tokens.len());

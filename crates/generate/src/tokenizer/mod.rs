@@ -43,7 +43,7 @@ pub(crate) struct TokenIds {
 
 impl Tokenizer {
     /// Reads a model's `tokenizer.json`.
-    pub fn from_source(source: &ModelSource) -> Result<Self> {
+    pub(crate) fn from_source(source: &ModelSource) -> Result<Self> {
         Self::from_file(source.file("tokenizer.json")?)
     }
 

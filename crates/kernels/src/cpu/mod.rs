@@ -52,6 +52,7 @@ impl Simd {
     }
 
     /// This level and every one below it, best first.
+    #[doc(hidden)]
     pub fn and_below(self) -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().filter(move |level| *level <= self)
     }

@@ -1,22 +1,23 @@
 //! One sequence's keys and values.
 
-use candle_core::Tensor;
-use sconce_runtime::Result;
+use candle_core::{Tensor, TensorId};
 use sconce_runtime::ops::Span;
+use sconce_runtime::{Error, Result};
 
 use super::Qwen3;
 
 /// Capacities are multiples of this many tokens.
 const GRAIN: usize = 256;
 
-/// What a model has computed for the tokens of one sequence. It belongs to the model that filled it.
+/// What a model has computed for the tokens of one sequence. Only that model accepts it.
 ///
 /// When it is full it grows by half, so each token is copied twice on average, however long the sequence gets.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Cache {
     pub(super) tokens: Vec<u32>,
     /// `[2, heads, capacity, dim]` for each layer, in the type that its attention computes in.
     layers: Vec<Tensor>,
+    owner: Option<TensorId>,
 }
 
 impl Cache {
@@ -32,6 +33,9 @@ impl Cache {
 
     /// Makes room for `len` more tokens, in the types that `model` computes in now.
     pub(super) fn reserve(&mut self, model: &Qwen3, len: usize) -> Result<Span> {
+        if *self.owner.get_or_insert(model.identity()) != model.identity() {
+            return Err(Error::input("the cache was filled by another model").advise("Start a new one"));
+        }
         let (start, heads, device) = (self.tokens.len(), model.heads(), model.runtime().device());
         for (index, precision) in model.cache_precisions().enumerate() {
             let old = self.layers.get(index).map(|old| model.site().cast(old, precision)).transpose()?;

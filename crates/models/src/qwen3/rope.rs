@@ -9,7 +9,7 @@ use sconce_runtime::{Error, Result};
 
 /// How positions rotate queries and keys.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
+pub(crate) struct Rope {
     pub(super) theta: f64,
     pub(super) yarn: Option<Yarn>,
 }
@@ -53,7 +53,7 @@ impl Yarn {
 
 impl Rope {
     /// The radians per position of each of a head's `head_dim / 2` pairs.
-    pub fn inverse_frequencies(&self, head_dim: usize) -> Vec<f32> {
+    pub(crate) fn inverse_frequencies(&self, head_dim: usize) -> Vec<f32> {
         let frequency = |pair: usize| {
             let exponent = (2 * pair) as f32 / head_dim as f32;
             // Rounding an f64 power gives the same f32 with every maths library.
@@ -66,7 +66,7 @@ impl Rope {
     }
 
     /// What both the cosines and the sines are multiplied by. It is 1 without YaRN.
-    pub fn attention_factor(&self) -> f32 {
+    pub(crate) fn attention_factor(&self) -> f32 {
         self.yarn.as_ref().map_or(1.0, |yarn| yarn.attention_factor as f32)
     }
 

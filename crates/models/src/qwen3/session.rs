@@ -66,6 +66,9 @@ impl Session<'_> {
     fn pass(&mut self, feeds: &mut [Feed], spot_check: bool, every_token: bool) -> Result<Logits<'_>> {
         let Self { model, decoding } = self;
         let (runtime, site) = (model.runtime(), model.site());
+        if feeds.is_empty() {
+            return Err(Error::input("a pass needs at least one sequence"));
+        }
         let (mut tokens, mut ends) = (Vec::new(), Vec::new());
         for feed in &*feeds {
             model.config().check_tokens(feed.cache.tokens.len(), feed.tokens)?;
@@ -109,12 +112,19 @@ impl Logits<'_> {
 
     /// Copies a row to the host.
     pub fn row(&self, row: usize) -> Result<Vec<f32>> {
-        self.site.download(&self.values.narrow(0, row, 1)?)
+        self.site.download(&part(&self.values, "row", row)?)
     }
 
     /// The log-probability of `token` in a row.
     pub fn logprob(&self, row: usize, token: u32) -> Result<f64> {
-        let logit = self.site.download(&self.values.get(row)?.narrow(0, token as usize, 1)?)?[0];
+        let logit = self.site.download(&part(&part(&self.values, "row", row)?, "token", token as usize)?)?[0];
         Ok(f64::from(logit) - self.shortlists[row].log_sum)
+    }
+}
+
+fn part(values: &Tensor, what: &str, index: usize) -> Result<Tensor> {
+    match values.dim(0)? {
+        count if index < count => Ok(values.narrow(0, index, 1)?.squeeze(0)?),
+        count => Err(Error::input(format!("there is no {what} {index} among the logits' {count}"))),
     }
 }

@@ -4,15 +4,19 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFResult};
-use sconce_runtime::{Error, Result};
+use sconce_runtime::{Error, ErrorKind, Result};
 
 use super::repository::{Answer, RepositoryId};
 use super::{Download, Hub};
+
+/// How often a silent download looks at the flag that stops it.
+const POLL: Duration = Duration::from_millis(100);
 
 enum Event {
     Size(u64),
@@ -58,7 +62,11 @@ pub(super) fn download(hub: &Hub, id: &RepositoryId, revision: &str, name: &str,
         |done, total| hub.on_progress.iter().for_each(|report| report(&Download { file: name.into(), done, total }));
     let (mut size, mut done) = (None, 0);
     let failure = loop {
-        match events.recv_timeout(wait) {
+        let event = next_event(&events, wait, hub);
+        if hub.stop.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Cancelled, format!("the download of {name} of {id} was cancelled")));
+        }
+        match event {
             Ok(Event::Size(total)) => (size, wait) = (Some(total), hub.patience),
             Ok(Event::Received(bytes)) => {
                 done = bytes.max(done);
@@ -88,6 +96,17 @@ pub(super) fn download(hub: &Hub, id: &RepositoryId, revision: &str, name: &str,
     };
     // Once the Hub has given its size, the file is known to exist, and must not be taken for absent.
     if size.is_some() { Err(failure) } else { Ok(Answer::Unknown(failure)) }
+}
+
+/// Times out after `wait`, or as soon as the hub is told to stop.
+fn next_event(events: &Receiver<Event>, wait: Duration, hub: &Hub) -> Result<Event, RecvTimeoutError> {
+    let start = Instant::now();
+    loop {
+        match events.recv_timeout(POLL.min(wait)) {
+            Err(RecvTimeoutError::Timeout) if start.elapsed() < wait && !hub.stop.load(Ordering::Relaxed) => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 const NO_NETWORK: &str = "Check the network and HF_ENDPOINT, or give a folder that holds the model";

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::expand_home;
@@ -33,6 +34,7 @@ pub struct Hub {
     pub(super) offline: bool,
     pub(super) patience: Duration,
     pub(super) on_progress: Option<OnProgress>,
+    pub(super) stop: Arc<AtomicBool>,
 }
 
 impl Hub {
@@ -59,6 +61,7 @@ impl Hub {
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
             patience: timeout.map_or(PATIENCE, Duration::from_secs).max(PATIENCE),
             on_progress: None,
+            stop: Arc::default(),
         }
     }
 
@@ -74,6 +77,13 @@ impl Hub {
     pub fn on_progress(mut self, report: impl Fn(&Download) + Send + Sync + 'static) -> Self {
         self.on_progress = Some(Arc::new(report));
         self
+    }
+
+    /// Once `stop` is set, waiting for a download ends with [`Cancelled`](sconce_runtime::ErrorKind::Cancelled). A transfer
+    /// that has begun goes on into the cache for as long as the process lives.
+    #[must_use]
+    pub fn stop_when(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
     }
 }
 

@@ -7,7 +7,7 @@
 //! use sconce_models::source::{Hub, ModelSource};
 //!
 //! let source = ModelSource::resolve("facebook/dinov2-small", &Hub::from_env())?;
-//! let (config, weights) = (source.json("config.json")?, source.weights()?);
+//! let (config, weights) = (source.file("config.json")?, source.weights()?);
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 
@@ -27,6 +27,7 @@ use sconce_runtime::{Error, Result};
 
 pub use self::hub::{Download, Hub};
 use self::repository::{Repository, RepositoryId};
+#[doc(hidden)]
 pub use self::text::{expand_home, read_text};
 
 /// The files of one model. Displayed as its folder or its Hub id.
@@ -86,11 +87,13 @@ impl ModelSource {
     }
 
     /// Parses a JSON file that the model must have.
+    #[doc(hidden)]
     pub fn json(&self, name: &str) -> Result<serde_json::Value> {
         text::read_json(&self.file(name)?)
     }
 
     /// Parses a JSON file that the model may lack.
+    #[doc(hidden)]
     pub fn optional_json(&self, name: &str) -> Result<Option<serde_json::Value>> {
         self.optional_file(name)?.map(|path| text::read_json(&path)).transpose()
     }

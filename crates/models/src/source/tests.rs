@@ -116,8 +116,9 @@ fn the_environment_is_read_as_python_reads_it() {
 mod online {
     use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
+    use std::sync::atomic::{AtomicBool, Ordering};
     use std::sync::{Arc, Mutex};
-    use std::time::Duration;
+    use std::time::{Duration, Instant};
 
     use super::*;
 
@@ -190,6 +191,19 @@ mod online {
         assert_fails(ModelSource::resolve("owner/model", &hub), ErrorKind::Failed, "was silent");
         cache_model(cache.path());
         assert_is_the_model(&ModelSource::resolve("owner/model", &hub).unwrap());
+    }
+
+    #[test]
+    fn waiting_for_a_silent_hub_can_be_cancelled() {
+        let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempdir().unwrap());
+        let stop = Arc::new(AtomicBool::new(false));
+        let hub = hub_at(&listener, cache.path()).stop_when(stop.clone());
+        let waiting = std::thread::spawn(move || ModelSource::resolve("owner/model", &hub));
+        let _request = listener.accept().unwrap();
+        let start = Instant::now();
+        stop.store(true, Ordering::Relaxed);
+        assert_fails(waiting.join().unwrap(), ErrorKind::Cancelled, "config.json of owner/model");
+        assert!(start.elapsed() < Duration::from_secs(30));
     }
 
     #[test]

@@ -1,13 +1,28 @@
+use std::fmt;
+
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Module, Shape, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::ops::Sink;
-use crate::{Precision, Result, Runtime, Site};
+use crate::{Error, Precision, Result, Runtime, Site};
 
 /// A drop-in for `candle_nn::Linear` whose three products go through the runtime, under candle's autograd.
 ///
 /// Keep its weights and inputs in f32. It computes in the runtime's type, and returns its input's.
+///
+/// ```
+/// use candle_core::{DType, Module, Tensor};
+/// use candle_nn::{VarBuilder, VarMap};
+/// use sconce_runtime::{Runtime, protect::Linear};
+///
+/// let runtime = Runtime::options().open()?;
+/// let weights = VarBuilder::from_varmap(&VarMap::new(), DType::F32, runtime.device());
+/// let head = Linear::load(&runtime, 8, 2, weights.pp("head"))?;
+/// let loss = head.forward(&Tensor::ones((4, 8), DType::F32, runtime.device())?)?.sqr()?.mean_all()?;
+/// assert!(loss.backward()?.get(head.weight()).is_some());
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Linear {
     site: Site,
@@ -28,6 +43,12 @@ impl Linear {
         Ok(Self::new(runtime, &path, layer.weight().clone(), layer.bias().cloned()))
     }
 
+    /// Like `candle_nn::linear_no_bias`.
+    pub fn load_no_bias(runtime: &Runtime, inputs: usize, outputs: usize, weights: VarBuilder) -> Result<Self> {
+        let path = weights.prefix();
+        Ok(Self::new(runtime, &path, candle_nn::linear_no_bias(inputs, outputs, weights)?.weight().clone(), None))
+    }
+
     /// The weight.
     pub fn weight(&self) -> &Tensor {
         &self.weight
@@ -37,20 +58,32 @@ impl Linear {
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
+
+    /// The numbers of outputs and inputs, if the tensors fit each other.
+    fn check(&self, x: &Tensor) -> Result<(usize, usize)> {
+        Precision::of(x).and(Precision::of(&self.weight))?;
+        let problem = match (self.weight.dims(), self.bias.as_ref().map(Tensor::dims)) {
+            ([outputs, _], Some(bias)) if bias != [*outputs] => format!("expected a bias of {outputs}, not {bias:?}"),
+            (&[outputs, inputs], _) if x.dims().last() == Some(&inputs) => return Ok((outputs, inputs)),
+            ([_, inputs], _) => format!("expected {inputs} input features, not {:?}", x.dims()),
+            (weight, _) => format!("expected a weight of [outputs, inputs], not {weight:?}"),
+        };
+        Err(Error::input(problem))
+    }
+}
+
+impl fmt::Debug for Linear {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { site, weight, bias } = self;
+        f.debug_struct("Linear").field("path", &site.path()).field("weight", weight).field("bias", bias).finish()
+    }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        let (site, (outputs, inputs)) = (&self.site, self.weight.dims2()?);
-        let mut dims = x.dims().to_vec();
-        if dims.pop() != Some(inputs) {
-            return Err(crate::Error::input(format!(
-                "{}: expected {inputs} input features, not {:?}",
-                site.path(),
-                x.dims()
-            ))
-            .into());
-        }
+        let (site, mut dims) = (&self.site, x.dims().to_vec());
+        let (outputs, inputs) = self.check(x).map_err(|error| error.within(site.path()))?;
+        dims.pop();
         let rows = x.reshape((dims.iter().product::<usize>(), inputs))?;
         let y = site.runtime.guard().run(|| {
             let y = site.linear(&rows.detach(), &self.weight.detach(), None, Precision::F32)?;

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Mutex;
 
 use candle_core::{DType, Device, Module, Tensor};
@@ -130,6 +131,12 @@ impl<M> Protected<M> {
             Error::new(ErrorKind::NonFinite, format!("the output of {} is not finite in f32", self.site.path()))
         })?;
         Ok(y.to_dtype(if x.dtype().is_float() { x.dtype() } else { DType::F32 })?.to_device(x.device())?)
+    }
+}
+
+impl<M> fmt::Debug for Protected<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Protected").field("path", &self.site.path()).finish_non_exhaustive()
     }
 }
 

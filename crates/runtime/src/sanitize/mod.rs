@@ -1,8 +1,8 @@
 //! Runs a program under NVIDIA's compute-sanitizer, and turns its log into a verdict and source lines.
 //!
 //! Silence is not proof: a tool that never attached reports no errors either. So [`Verdict::Clean`] needs both the
-//! tool's own summary of zero errors and an exit code of zero, and [`Sanitizer::self_test`] shows that a planted fault
-//! is still caught on this machine.
+//! tool's own summary of zero errors and an exit code of zero, and `sconce sanitize --self-test` shows that a planted
+//! fault is still caught on this machine.
 //!
 //! ```no_run
 //! use sconce_runtime::sanitize::{Sanitizer, Tool};
@@ -25,8 +25,10 @@ mod tests;
 mod tool;
 
 pub use finding::{Allocation, Finding, FindingKind, Side, SourceLine};
+#[doc(hidden)]
 pub use planted::planted_write;
 pub use report::{Report, Verdict};
-pub use run::Sanitizer;
+pub use run::{Sanitizer, Stream};
+#[doc(hidden)]
 pub use self_test::{SelfTestReport, SelfTestStep};
 pub use tool::Tool;

@@ -5,25 +5,35 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::{env, thread};
+use std::sync::Arc;
+use std::{env, fmt, thread};
 
 use super::log::Log;
 use super::{Report, Tool, Verdict, evidence, find};
 use crate::{Error, Result};
 
 /// An installed compute-sanitizer.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Sanitizer {
-    path: PathBuf,
-    echo: Echo,
+    pub(super) path: PathBuf,
+    on_output: Arc<OutputHandler>,
 }
 
-/// Where the program's streams go, besides the evidence folder.
-#[derive(Clone, Copy, Debug)]
-enum Echo {
-    SameStreams,
+type OutputHandler = dyn Fn(Stream, &[u8]) + Send + Sync;
+
+/// One of the two streams that a program writes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    /// Its standard output.
+    Stdout,
+    /// Its standard error.
     Stderr,
-    Nowhere,
+}
+
+impl fmt::Debug for Sanitizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sanitizer").field("path", &self.path).finish_non_exhaustive()
+    }
 }
 
 impl Sanitizer {
@@ -34,22 +44,18 @@ impl Sanitizer {
 
     /// The sanitizer at `path`.
     pub fn at(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), echo: Echo::SameStreams }
+        Self { path: path.into(), on_output: Arc::new(|_, _| ()) }
     }
 
-    /// Passes the program's stdout on to stderr, which keeps the caller's stdout free for JSON.
+    /// Receives what the program writes, as it arrives. Without this, that goes only to the evidence folder.
     #[must_use]
-    pub fn stdout_to_stderr(self, redirect: bool) -> Self {
-        Self { echo: if redirect { Echo::Stderr } else { Echo::SameStreams }, ..self }
-    }
-
-    pub(super) fn silent(&self) -> Self {
-        Self { echo: Echo::Nowhere, ..self.clone() }
+    pub fn on_output(self, handler: impl Fn(Stream, &[u8]) + Send + Sync + 'static) -> Self {
+        Self { on_output: Arc::new(handler), ..self }
     }
 
     /// Runs `command` and its child processes under `tool`, with `SCONCE_SANITIZING=1` in their environment.
     ///
-    /// The program's streams are passed on, and kept in a new folder inside `evidence_dir`. A failing program is a
+    /// The program's streams are kept in a new folder inside `evidence_dir`. A failing program is a
     /// [`Verdict`]; an error means that the tool could not be started or the evidence could not be kept.
     pub fn run(&self, tool: Tool, command: &[OsString], evidence_dir: &Path) -> Result<Report> {
         // The tool would take a leading dash for one of its own options.
@@ -78,11 +84,6 @@ impl Sanitizer {
     fn execute(&self, options: &[OsString], command: &[OsString], folder: &Path) -> Result<ExitStatus> {
         let create = |name| File::create(folder.join(name)).map_err(|error| Error::writing(&folder.join(name), error));
         let (stdout_file, stderr_file) = (create(evidence::STDOUT)?, create(evidence::STDERR)?);
-        let (stdout_echo, stderr_echo): (Box<dyn Write + Send>, Box<dyn Write + Send>) = match self.echo {
-            Echo::SameStreams => (Box::new(io::stdout()), Box::new(io::stderr())),
-            Echo::Stderr => (Box::new(io::stderr()), Box::new(io::stderr())),
-            Echo::Nowhere => (Box::new(io::sink()), Box::new(io::sink())),
-        };
         let cannot_run = |error| Error::input(format!("cannot run the sanitizer {}: {error}", self.path.display()));
         let mut child = Command::new(&self.path)
             .args(options)
@@ -95,8 +96,8 @@ impl Sanitizer {
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let mut stderr_kept = Ok(());
         let stdout_kept = thread::scope(|scope| {
-            scope.spawn(|| stderr_kept = keep(stderr, stderr_file, stderr_echo));
-            keep(stdout, stdout_file, stdout_echo)
+            scope.spawn(|| stderr_kept = keep(stderr, stderr_file, |block| (self.on_output)(Stream::Stderr, block)));
+            keep(stdout, stdout_file, |block| (self.on_output)(Stream::Stdout, block))
         });
         let status = child.wait().map_err(cannot_run)?;
         stdout_kept.and(stderr_kept).map_err(|error| Error::writing(folder, error))?;
@@ -105,12 +106,11 @@ impl Sanitizer {
 }
 
 /// Reads to the end whatever fails, so that the program never blocks on a full pipe.
-fn keep(stream: Option<impl Read>, mut file: File, mut echo: impl Write) -> io::Result<()> {
+fn keep(stream: Option<impl Read>, mut file: File, echo: impl Fn(&[u8])) -> io::Result<()> {
     let Some(stream) = stream else { return Ok(()) };
     let mut kept = Ok(());
     evidence::for_each_block(stream, |block| {
-        // A reader that has gone away, such as `head`, must not cost the verdict.
-        let _ = echo.write_all(block).and_then(|()| echo.flush());
+        echo(block);
         if kept.is_ok() {
             kept = file.write_all(block);
         }

@@ -39,9 +39,10 @@ impl Sanitizer {
     /// `planted(bad)` is the command line of a process that prints what [`planted_write`](super::planted_write)
     /// returns. The bad runs must be caught at the kernel's line. The good one must be clean and must really have
     /// written its value. The processes' streams go only to the evidence, since their errors are expected.
+    #[doc(hidden)]
     pub fn self_test(&self, planted: impl Fn(bool) -> Vec<OsString>, evidence_dir: &Path) -> Result<SelfTestReport> {
         let step = |bad| {
-            let report = self.silent().run(Tool::Memcheck, &planted(bad), evidence_dir)?;
+            let report = Self::at(&self.path).run(Tool::Memcheck, &planted(bad), evidence_dir)?;
             let (passed, mut detail) = if bad { judge_bad(&report) } else { judge_good(&report)? };
             let stderr = evidence::read_text(&report.evidence.join(evidence::STDERR))?;
             if let Some(last_words) = stderr.trim().lines().last().filter(|_| !passed) {

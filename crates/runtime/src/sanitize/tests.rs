@@ -20,7 +20,7 @@ fn json(path: &Path) -> Value {
 }
 
 fn fake(script: &str) -> Sanitizer {
-    Sanitizer::at(fixture(script)).silent()
+    Sanitizer::at(fixture(script))
 }
 
 fn captured(case: &str) -> Vec<OsString> {
@@ -54,7 +54,7 @@ fn line_of(code: &str) -> SourceLine {
 #[test]
 fn the_logs_were_captured_with_the_options_in_use() {
     let runs = json(&fixture("runs.json"));
-    for (tool, case) in Tool::ALL.into_iter().zip(["write", "race", "uninitialized", "mask"]) {
+    for (tool, case) in Tool::ALL.iter().copied().zip(["write", "race", "uninitialized", "mask"]) {
         assert_eq!(runs[case]["options"], tool.options().join(" "));
         assert_eq!(tool.to_string().parse::<Tool>().unwrap(), tool);
     }
@@ -175,7 +175,12 @@ fn both_streams_and_the_checksum_of_an_argument_are_kept() {
     fs::write(&argument, "abc").unwrap();
     let mut command = shell("head -c 300000 /dev/zero >&2; echo $SCONCE_SANITIZING");
     command.push(argument.clone().into());
-    let folder = fake("only_runs.sh").run(Tool::Racecheck, &command, root.path()).unwrap().evidence;
+    let (sender, blocks) = std::sync::mpsc::channel();
+    let sanitizer = fake("only_runs.sh").on_output(move |stream, block| sender.send((stream, block.len())).unwrap());
+    let folder = sanitizer.run(Tool::Racecheck, &command, root.path()).unwrap().evidence;
+    let mut received = [0, 0];
+    blocks.try_iter().for_each(|(stream, bytes)| received[usize::from(stream == Stream::Stderr)] += bytes);
+    assert_eq!(received, [2, 300_000]);
     assert_eq!(fs::read_to_string(folder.join("stdout.txt")).unwrap(), "1\n");
     assert_eq!(fs::read(folder.join("stderr.txt")).unwrap().len(), 300_000);
     // The first example of FIPS 180.

@@ -42,7 +42,7 @@ const PADDING: [&str; 2] = ["--padding", "512"];
 
 impl Tool {
     /// Every check.
-    pub const ALL: [Self; 4] = [Self::Memcheck, Self::Racecheck, Self::Initcheck, Self::Synccheck];
+    pub const ALL: &[Self] = &[Self::Memcheck, Self::Racecheck, Self::Initcheck, Self::Synccheck];
 
     fn name(self) -> &'static str {
         match self {
@@ -69,8 +69,9 @@ impl FromStr for Tool {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|tool| tool.name() == name).ok_or_else(|| {
-            Error::input(format!("there is no tool `{name}`. Choose from {}", Self::ALL.map(Self::name).join(", ")))
+        Self::ALL.iter().copied().find(|tool| tool.name() == name).ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|tool| tool.name()).collect();
+            Error::input(format!("there is no tool `{name}`. Choose from {}", names.join(", ")))
         })
     }
 }

@@ -12,6 +12,7 @@ use super::{BatchPlan, Bound, Footprint, Limits, RegressionMetrics};
 use crate::{Error, ErrorKind, Result};
 
 type Loss<'a> = dyn Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + 'a;
+type Observer<'a> = dyn Fn(usize) -> Result<()> + 'a;
 
 const INPUTS: usize = 0;
 const TARGETS: usize = 1;
@@ -40,6 +41,7 @@ pub struct Streamer<'a> {
     limits: Option<Limits>,
     inverse_scaling: Option<Box<dyn Module + 'a>>,
     loss: Option<Box<Loss<'a>>>,
+    observer: Box<Observer<'a>>,
 }
 
 /// How the data was cut into batches.
@@ -65,8 +67,8 @@ impl fmt::Display for StreamReport {
 impl<'a> Streamer<'a> {
     /// Streams through `model`, a candle module or a closure over `&Tensor`, whose weights are on `device`.
     pub fn new(model: &'a dyn Module, device: &Device) -> Self {
-        let device = device.clone();
-        Self { model, device, batch: None, footprint: None, limits: None, inverse_scaling: None, loss: None }
+        let (device, observer) = (device.clone(), Box::new(|_| Ok(())));
+        Self { model, device, batch: None, footprint: None, limits: None, inverse_scaling: None, loss: None, observer }
     }
 
     /// Asks for a batch size, which is lowered if it is not safe. The default is automatic.
@@ -101,6 +103,12 @@ impl<'a> Streamer<'a> {
     #[must_use]
     pub fn loss(self, loss: impl Fn(&Tensor, &Tensor) -> candle_core::Result<Tensor> + 'a) -> Self {
         Self { loss: Some(Box::new(loss)), ..self }
+    }
+
+    /// Calls `observer` after each batch with the number of samples done. An error from it stops the work.
+    #[must_use]
+    pub fn on_progress(self, observer: impl Fn(usize) -> Result<()> + 'a) -> Self {
+        Self { observer: Box::new(observer), ..self }
     }
 
     /// Compares the model's predictions for `inputs` with `targets`.
@@ -158,6 +166,7 @@ impl<'a> Streamer<'a> {
                 Ok(predictions) => {
                     deliver(&chunks, predictions)?;
                     chunks.consume(size)?;
+                    (self.observer)(chunks.position())?;
                 }
                 Err(error) => plan.recover(size, error).map_err(|error| error.within(span(chunks.position(), size)))?,
             }

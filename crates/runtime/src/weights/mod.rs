@@ -4,13 +4,18 @@
 //! memory map. So a file that opens can be read in full, opening reads no tensor data, and a damaged file is an
 //! [`Input`](crate::ErrorKind::Input) error at once. Pickles are parsed as data and never executed.
 //!
-//! ```no_run
-//! use candle_core::{DType, Device};
-//! use sconce_runtime::weights::WeightFile;
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use sconce_runtime::weights::{WeightFile, write_torch};
 //!
-//! let ema = WeightFile::open("checkpoint.pt")?.under("ema")?;
-//! let weight = ema.var_builder(DType::F32, &Device::Cpu).get((768, 384), "decoder_embed.weight")?;
-//! # Ok::<(), sconce_runtime::Error>(())
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("checkpoint.pt");
+//! write_torch(&path, &[("ema.head.weight".into(), Tensor::ones((2, 8), DType::BF16, &Device::Cpu)?)])?;
+//!
+//! let weights = WeightFile::open(&path)?.under("ema")?.var_builder(DType::F32, &Device::Cpu);
+//! let head = candle_nn::linear_no_bias(8, 2, weights.pp("head"))?;
+//! assert_eq!(head.weight().dtype(), DType::F32);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod detect;
@@ -39,6 +44,7 @@ use sha2::{Digest, Sha256};
 pub use self::detect::Format;
 pub use self::dtype::StoredType;
 pub use self::safetensors::write_safetensors;
+#[doc(hidden)]
 pub use self::shards::{FOLDER_FILES, shard_names};
 pub use self::torch::write_torch;
 use self::view::View;
@@ -79,7 +85,7 @@ struct Catalog {
 }
 
 impl WeightFile {
-    /// Opens a weight file, a shard index, or a folder that holds one of [`FOLDER_FILES`].
+    /// Opens a weight file, a shard index, or a model's folder as transformers saves it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = if path.is_dir() { shards::file_in_folder(path)? } else { path.to_owned() };
@@ -116,6 +122,12 @@ impl WeightFile {
     /// The tensor of this name, if there is one.
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {
         self.0.positions.get(name).map(|&position| &self.0.infos[position])
+    }
+
+    /// The accelerator that the tensors were saved on, if the file says. Most files say `cpu` wherever they were trained,
+    /// so that is `None` too. [`RuntimeOptions::saved_on`](crate::RuntimeOptions::saved_on) finds it or a stand-in.
+    pub fn saved_on(&self) -> Option<&str> {
+        self.tensors().iter().filter_map(|tensor| tensor.saved_on.as_deref()).find(|device| *device != "cpu")
     }
 
     /// The `__metadata__` of a safetensors file. Empty for other formats.
@@ -166,6 +178,7 @@ impl fmt::Debug for WeightFile {
 }
 
 /// The SHA-256 of a file, in lower-case hex.
+#[doc(hidden)]
 pub fn sha256(path: impl AsRef<Path>) -> Result<String> {
     let path = path.as_ref();
     let mut file = File::open(path).map_err(|cause| Error::reading(path, cause))?;

@@ -9,6 +9,7 @@ mod random;
 mod tests;
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::{DType, Device};
@@ -41,11 +42,13 @@ impl Checkpoint {
     }
 
     /// Opens the model in a GGUF file.
-    pub fn from_gguf(file: Arc<Gguf>) -> Result<Self> {
+    pub fn from_gguf(path: impl AsRef<Path>) -> Result<Self> {
+        let file = Arc::new(Gguf::open(path)?);
         Ok(Self { config: Qwen3Config::from_gguf(&file)?, store: Store::Gguf(file) })
     }
 
     /// Random bf16 weights, for timing.
+    #[doc(hidden)]
     pub fn random(config: Qwen3Config, seed: u64) -> Self {
         Self { store: Store::Random(Arc::new(random::Pool::new(&config, seed))), config }
     }

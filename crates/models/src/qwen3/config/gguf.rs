@@ -8,6 +8,7 @@ use crate::qwen3::rope::{Rope, Yarn};
 
 impl Qwen3Config {
     /// Reads a GGUF file whose architecture is `qwen3`, `qwen3moe` or `llama`.
+    #[doc(hidden)]
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let architecture = gguf.required("general.architecture", Value::string)?;
         let keys = Keys { gguf, architecture };

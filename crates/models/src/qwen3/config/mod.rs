@@ -43,14 +43,14 @@ pub struct Qwen3Config {
     /// Whether each query and key head has an RMSNorm. Llama's have none.
     pub qk_norm: bool,
     /// The rotary embedding.
-    pub rope: Rope,
+    pub(super) rope: Rope,
     /// Whether a head's stored query and key rows pair up as `(2i, 2i + 1)`, as in a Llama GGUF file.
     /// Otherwise they pair up as `(i, i + head_dim / 2)`.
-    pub interleaved_qk: bool,
+    pub(super) interleaved_qk: bool,
     /// The experts, if the model has any.
     pub moe: Option<MoeConfig>,
     /// Whether the checkpoint was quantised by bitsandbytes. Each layer's keys say if and how it is.
-    pub bitsandbytes: bool,
+    pub(super) bitsandbytes: bool,
 }
 
 /// The mixture-of-experts MLPs.
@@ -71,6 +71,7 @@ pub struct MoeConfig {
 
 impl Qwen3Config {
     /// The shape of Qwen3-0.6B or Qwen3-4B, for `size` `"0.6B"` or `"4B"`.
+    #[doc(hidden)]
     pub fn preset(size: &str) -> Result<Self> {
         let (hidden_size, intermediate_size, num_attention_heads, num_hidden_layers) = match size {
             "0.6B" => (1024, 3072, 16, 28),
@@ -97,7 +98,7 @@ impl Qwen3Config {
     }
 
     /// The experts of block `layer`, or `None` if its MLP is dense.
-    pub fn experts_in(&self, layer: usize) -> Option<&MoeConfig> {
+    pub(crate) fn experts_in(&self, layer: usize) -> Option<&MoeConfig> {
         let sparse = |moe: &&MoeConfig| {
             (layer + 1).is_multiple_of(moe.decoder_sparse_step) && !moe.mlp_only_layers.contains(&layer)
         };
@@ -119,6 +120,7 @@ impl Qwen3Config {
     }
 
     /// Fails unless `tokens` can follow `earlier` others: there are some, they exist, and all fit the context.
+    #[doc(hidden)]
     pub fn check_tokens(&self, earlier: usize, tokens: &[u32]) -> Result<()> {
         let (total, Self { vocab_size, max_position_embeddings: context, .. }) = (earlier + tokens.len(), self);
         if tokens.is_empty() {

@@ -6,7 +6,7 @@ mod load;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use candle_core::Tensor;
+use candle_core::{Tensor, TensorId};
 use sconce_runtime::ops::{Finish, Gather, Heads, RmsNorm, Rotation, Site, Step};
 use sconce_runtime::{Precision, Result, Runtime};
 
@@ -25,6 +25,12 @@ pub struct Qwen3 {
     head: Linear,
     weight_bytes: usize,
     idle_decoding: Mutex<Decoding>,
+}
+
+impl std::fmt::Debug for Qwen3 {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Qwen3").field("config", &self.config).field("runtime", self.runtime()).finish_non_exhaustive()
+    }
 }
 
 struct Block {
@@ -119,6 +125,7 @@ impl Qwen3 {
     }
 
     /// Fails with [`OutOfMemory`](sconce_runtime::ErrorKind::OutOfMemory) if caches for this many more tokens do not fit the device.
+    #[doc(hidden)]
     pub fn require_cache_memory(&self, tokens: usize) -> Result<()> {
         load::require_memory(
             self.runtime(),
@@ -130,6 +137,11 @@ impl Qwen3 {
     /// For work that belongs to no layer.
     pub(super) fn site(&self) -> &Site {
         &self.embedding.site
+    }
+
+    /// No other model in the process has it.
+    pub(super) fn identity(&self) -> TensorId {
+        self.frequencies.id()
     }
 
     pub(super) fn idle_decoding(&self) -> MutexGuard<'_, Decoding> {
