@@ -1,7 +1,7 @@
 //! Guards a stock candle-transformers model, and compares it with the same model in f32 on the CPU.
 //!
 //! ```text
-//! cargo run --release --features cuda --example guard_candle_model
+//! cargo run --release --example guard_candle_model
 //! ```
 
 use candle_core::{DType, Device, Tensor};
@@ -31,14 +31,6 @@ fn main() -> Result<()> {
         .iter()
         .filter(|variable| variable.rank() == 1)
         .try_for_each(|gain| gain.set(&gain.ones_like()?))?;
-    let tensors = variables
-        .data()
-        .lock()
-        .map_err(Error::failed)?
-        .iter()
-        .map(|(name, variable)| (name.clone(), variable.detach()))
-        .collect();
-    let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
     let tokens = Tensor::new(&[[3u32, 141, 59, 265, 358, 97, 93, 238]], &Device::Cpu)?;
     let expected = ModelForCausalLM::new(&config, weights.clone())?.forward(&tokens, 0)?;
 

@@ -77,6 +77,21 @@ fn a_wrapped_module_moves_to_f32_for_a_faulty_route_or_an_overflow() {
 }
 
 #[test]
+fn a_wrapped_module_converts_the_weights_of_a_var_map_and_leaves_them_in_f32() {
+    let runtime = options(Precision::Bf16).open().unwrap();
+    let variables = candle_nn::VarMap::new();
+    let weights = VarBuilder::from_varmap(&variables, DType::F32, runtime.device()).pp("outer");
+    let module = Protected::new(&runtime, "head", weights, |weights| candle_nn::linear(8, 4, weights)).unwrap();
+    let x = random(&[3, 8], 2, runtime.device());
+    let check = |layer: &mut candle_nn::Linear, x: &Tensor| {
+        assert_eq!(layer.weight().dtype(), DType::BF16);
+        layer.forward(x)
+    };
+    assert_eq!(module.call(&x, check).unwrap().dims(), [3, 4]);
+    assert_eq!(variables.data().lock().unwrap()["outer.weight"].dtype(), DType::F32);
+}
+
+#[test]
 fn two_runtimes_in_a_process_share_nothing() {
     let healthy = options(Precision::Bf16).open().unwrap();
     let broken = options(Precision::Bf16).inject_fault("dtype=bf16,kind=nan".parse().unwrap()).open().unwrap();

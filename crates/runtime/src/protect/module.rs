@@ -1,8 +1,9 @@
 use std::fmt;
 use std::sync::Mutex;
 
-use candle_core::{DType, Device, Module, Tensor};
-use candle_nn::VarBuilder;
+use candle_core::{DType, Device, Module, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
 
 use crate::diagnosis::explain;
 use crate::fault;
@@ -64,9 +65,39 @@ impl Runtime {
     }
 }
 
+/// Reads weights in f32 and converts them. Some builders, such as a `VarMap`'s, ignore the type and device asked for.
+struct Converted(VarBuilder<'static>);
+
+impl Converted {
+    fn convert(
+        read: impl FnOnce(DType) -> candle_core::Result<Tensor>,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let is_narrow = matches!(dtype, DType::BF16 | DType::F16);
+        read(if is_narrow { DType::F32 } else { dtype })?.detach().to_dtype(dtype)?.to_device(device)
+    }
+}
+
+impl SimpleBackend for Converted {
+    fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+        Self::convert(|dtype| self.0.get_with_hints_dtype(shape, name, init, dtype), dtype, device)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+        Self::convert(|dtype| self.0.get_unchecked_dtype(name, dtype), dtype, device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.0.contains_tensor(name)
+    }
+}
+
 type Build<M> = Box<dyn Fn(&Target) -> candle_core::Result<M> + Send + Sync>;
 
 /// Any candle module, built in a type and on a device that passed the probe, with casts at its edges.
+///
+/// It is for inference: its weights are copies that get no gradient. To train, use [`Linear`](super::Linear).
 ///
 /// ```
 /// # use candle_core::{DType, Module, Tensor};
@@ -93,8 +124,9 @@ impl<M> Protected<M> {
         build: impl Fn(VarBuilder) -> candle_core::Result<M> + Send + Sync + 'static,
     ) -> Result<Self> {
         let site = runtime.site(path);
-        let build: Build<M> =
-            Box::new(move |target| build(weights.to_dtype(target.dtype).set_device(target.device.clone())));
+        let build: Build<M> = Box::new(move |target| {
+            build(VarBuilder::from_backend(Box::new(Converted(weights.clone())), target.dtype, target.device.clone()))
+        });
         let target = runtime.target_for(path, site.precision())?;
         if target.dtype != site.precision().dtype() {
             site.state.set_pin(Pin::Reported);
