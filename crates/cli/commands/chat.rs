@@ -47,7 +47,9 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     loop {
         interactive.then(|| show("> "));
         let Some(line) = lines.next() else { break };
-        match line.map_err(|cause| Error::input(format!("cannot read the input: {cause}")))?.trim() {
+        let line = line.map_err(|cause| Error::input(format!("cannot read the input: {cause}")))?;
+        // A file or a pipe from Windows begins with a byte-order mark.
+        match line.trim_start_matches('\u{feff}').trim() {
             "" => {}
             "/exit" => break,
             "/clear" => conversation = model.conversation(opening.clone()),

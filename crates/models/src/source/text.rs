@@ -12,7 +12,8 @@ pub fn expand_home(path: &Path) -> PathBuf {
     }
 }
 
-/// Reads a file of UTF-8, with or without a byte-order mark, or of UTF-16 with one.
+/// Reads a file of UTF-8, with or without a byte-order mark, or of UTF-16 with one. Every line end becomes `\n`, as in
+/// Python, so a text or a template gives the same tokens wherever it was saved.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
     decode(&bytes).map_err(|why| Error::reading(path, why).advise("Save it as UTF-8 text"))
@@ -35,7 +36,7 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     if text.contains('\0') {
         return Err("it has zero bytes, so it is binary, UTF-32, or UTF-16 without a byte-order mark".into());
     }
-    Ok(text)
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 pub(super) fn read_json(path: &Path) -> Result<serde_json::Value> {
