@@ -1,7 +1,7 @@
 //! Evaluates an ordinary candle model on millions of sequences, asked for as a single batch.
 //!
 //! ```text
-//! cargo run --release --features cuda --example stream_sequences [SEQUENCES]
+//! cargo run --release --example stream_sequences [SEQUENCES]
 //! ```
 //!
 //! At the default of 2,000,000, that batch is 30 times the grid limit of 65,535, and its attention scores alone have

@@ -6,6 +6,8 @@ mod console;
 mod embedded;
 mod interrupt;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod evaluation;
+mod everyday_use;
 mod faults;
 mod harness;
 mod library;

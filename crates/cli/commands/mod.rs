@@ -3,6 +3,7 @@
 mod bench;
 mod bench_qwen3;
 mod chat;
+mod completions;
 mod convert;
 mod doctor;
 mod eval;
@@ -47,8 +48,10 @@ pub enum Command {
     /// Run a program under compute-sanitizer, to find the line of a bad device access
     Sanitize(sanitize::Args),
     /// Time a job on random weights
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Examples:\n  sconce bench decoder --size S\n  sconce bench qwen3 --size 0.6B")]
     Bench(bench::Job),
+    /// Print a script that makes a shell complete commands and flags
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -66,12 +69,13 @@ impl Command {
             Self::Export(args) => export::run(args, common, console),
             Self::Sanitize(args) => sanitize::run(args, common, console),
             Self::Bench(job) => bench::run(job, common, console),
+            Self::Completions(args) => Ok(completions::run(args, console)),
         }
     }
 
-    /// `sanitize` computes nothing itself, and runs other programs, which must not take it for their supervisor.
+    /// These two compute nothing themselves, and the programs that `sanitize` runs must not take it for their supervisor.
     pub fn is_supervised(&self) -> bool {
-        !matches!(self, Self::Sanitize(_))
+        !matches!(self, Self::Sanitize(_) | Self::Completions(_))
     }
 
     /// The folder of a training run.

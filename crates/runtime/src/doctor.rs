@@ -73,11 +73,12 @@ impl Check {
                 }
             }
         }
+        let plural = if count == 1 { "" } else { "s" };
         Ok(Self::new(
             name,
             dtype,
             Status::Pass,
-            format!("{count} probes, error at most {share:.2} of the tolerance{speed}"),
+            format!("{count} probe{plural}, error at most {share:.2} of the tolerance{speed}"),
         ))
     }
 }

@@ -199,7 +199,7 @@ fn ask(hub: &Hub, id: &RepositoryId, revision: &str, name: &str, wait: Duration)
     let (why, cure) = if cfg!(feature = "hub") {
         ("offline mode is on", "Run once online, without HF_HUB_OFFLINE")
     } else {
-        ("this build cannot download", "Turn on the `hub` feature of sconce-models")
+        ("this build cannot download", "Turn on the `hub` feature of sconce or sconce-models")
     };
     let missing = format!("{name} of {id} is not in the cache at {}, and {why}", hub.cache.display());
     Ok(Answer::Unknown(Error::input(format!("{missing}. {cure}, or give a folder that holds the model"))))
