@@ -6,12 +6,17 @@ pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
 pub use sconce_kernels::ops::causal::{Heads, Rotation, Span, Step};
 pub use sconce_kernels::ops::columns::Sink;
 pub use sconce_kernels::ops::decoder::RmsNorm;
+pub use sconce_kernels::ops::distance::FeatureDistance;
 pub use sconce_kernels::ops::gather::Gather;
+pub use sconce_kernels::ops::gelu::Gelu;
 pub use sconce_kernels::ops::layer_norm::{LayerNorm, LayerNormBackward, NormSaved};
 pub use sconce_kernels::ops::matrix::{Bytes, Format, Matrix};
 pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_taps};
+pub use sconce_kernels::ops::pictures::{Augmentation, Resample, Tiling};
 pub use sconce_kernels::ops::shortlist::Shortlist;
 pub use sconce_kernels::ops::summary::Summary;
+pub use sconce_kernels::ops::token_norm::TokenNorm;
+pub use sconce_kernels::ops::windows::{Fold, Window};
 
 pub use crate::seam::attention::AttentionSaved;
 pub use crate::seam::project::Finish;
@@ -19,13 +24,15 @@ pub use crate::seam::replay::Replay;
 pub use crate::site::Site;
 use crate::{ErrorKind, Precision, Result};
 
-/// Gives [`Site`] the kernels that hold no matrix product, with the module's path on their errors.
+/// Gives [`Site`] the kernels that hold no matrix product, with the module's path on their errors. One that the start-up
+/// probe leaves out names its entry in the suite.
 macro_rules! labelled_kernels {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $(where $entry:expr)?;)*) => {
         impl Site {
             $(
                 #[doc = concat!("See [`Backend::", stringify!($name), "`].")]
                 pub fn $name(&self, $($argument: $type),*) -> Result<$output> {
+                    $(Option::from($entry).map_or(Ok(()), |entry| self.probe_kernel(entry))?;)?
                     self.labelled(|backend| backend.$name($($argument),*))
                 }
             )*
@@ -44,8 +51,8 @@ labelled_kernels! {
     fn summary(x: &Tensor) -> Summary;
     fn column_sums(x: &Tensor, sink: &Sink) -> ();
     fn gather(gather: Gather) -> Tensor;
-    fn gelu(x: &Tensor, precision: Precision) -> Tensor;
-    fn gelu_backward(gradient: &Tensor, x: &Tensor, bias: &Sink) -> (Tensor, Tensor);
+    fn gelu(x: &Tensor, form: Gelu, precision: Precision) -> Tensor where (form == Gelu::Tanh).then_some("tanh gelu");
+    fn gelu_backward(gradient: &Tensor, x: &Tensor, form: Gelu, bias: Option<&Sink>) -> (Tensor, Tensor);
     fn layer_norm(norm: LayerNorm) -> (Tensor, NormSaved);
     fn layer_norm_backward(norm: LayerNormBackward) -> (Tensor, Tensor);
     fn patchify(images: &Tensor, settings: Patchify) -> Tensor;
@@ -60,6 +67,16 @@ labelled_kernels! {
     fn shortlist(logits: &Tensor) -> Tensor;
     fn read_shortlists(records: &Tensor) -> Vec<Shortlist>;
     fn adamw(settings: AdamW, buffers: AdamWBuffers) -> ();
+    fn unfold(x: &Tensor, window: Window, rectify: bool, precision: Precision) -> Tensor where "windows";
+    fn fold(fold: Fold) -> Tensor;
+    fn max_pool(x: &Tensor, side: usize) -> Tensor where "windows";
+    fn max_pool_backward(gradient: &Tensor, x: &Tensor, side: usize, total: &Tensor) -> ();
+    fn feature_distance(distance: FeatureDistance) -> Option<Tensor> where "feature distance";
+    fn resample(source: &Tensor, resample: Resample, precision: Precision) -> Tensor where "pictures";
+    fn resample_backward(gradient: &Tensor, resample: Resample) -> Tensor;
+    fn augment(pictures: &Tensor, side: usize, changes: &[Augmentation], backward: bool) -> Tensor where "pictures";
+    fn token_norm(norm: TokenNorm, skip: Option<&Tensor>, precision: Precision) -> Tensor where "token norm";
+    fn token_norm_backward(norm: TokenNorm, gradient: &Tensor, sinks: [Option<&Sink>; 3], precision: Precision) -> Tensor;
 }
 
 impl Site {

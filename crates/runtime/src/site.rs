@@ -82,13 +82,19 @@ impl Site {
         self.runtime.site(&format!("{}.{name}", self.path()))
     }
 
-    /// Marks a module that f16's narrow range is known to hurt.
+    /// Marks a module that always computes in f32.
     #[must_use]
-    pub fn pinned_under_f16(self) -> Self {
-        if self.runtime.precision() == Precision::F16 && self.state.pin() == Pin::None {
+    pub fn pinned(self) -> Self {
+        if self.state.pin() == Pin::None {
             self.state.set_pin(Pin::BuiltIn);
         }
         self
+    }
+
+    /// Marks a module that f16's narrow range is known to hurt.
+    #[must_use]
+    pub fn pinned_under_f16(self) -> Self {
+        if self.runtime.precision() == Precision::F16 { self.pinned() } else { self }
     }
 
     /// The type that this module computes in now. It can change between guarded passes, so ask each time.

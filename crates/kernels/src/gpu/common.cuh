@@ -135,6 +135,8 @@ INLINE u64 draw(u64 seed, u64 index) {
     return bits ^ bits >> 31;
 }
 
+INLINE float relu(float x) { return x < 0 ? 0 : x; }
+
 INLINE float silu(float x) { return x / (1 + expf(-x)); }
 
 // A kernel launched with `Launch::overlapping` may start early on Hopper and later. Until this call it may read only

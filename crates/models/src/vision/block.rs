@@ -2,11 +2,25 @@
 
 use candle_core::Tensor;
 use sconce_runtime::Result;
-use sconce_runtime::ops::{AttentionSaved, NormSaved, Site};
+use sconce_runtime::ops::{AttentionSaved, Gelu, NormSaved, Site};
 
 use super::Stack;
 use super::layers::{Linear, Norm, Scheme, Stream, StreamGradient};
 use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+
+/// What differs between families of blocks, apart from their sizes.
+#[derive(Clone, Copy)]
+pub(super) struct Style {
+    pub(super) scheme: Scheme,
+    pub(super) layer_scale: bool,
+    pub(super) gelu: Gelu,
+}
+
+impl Style {
+    pub(super) fn plain(scheme: Scheme) -> Self {
+        Self { scheme, layer_scale: false, gelu: Gelu::Erf }
+    }
+}
 
 pub(super) struct Block {
     norm1: Norm,
@@ -19,6 +33,7 @@ pub(super) struct Block {
     /// DINOv2's factors on the two branches. Such blocks are never trained.
     scales: [Option<Parameter>; 2],
     heads: usize,
+    gelu: Gelu,
 }
 
 pub(super) struct BlockSaved {
@@ -31,15 +46,17 @@ pub(super) struct BlockSaved {
     hidden: Tensor,
 }
 
+impl BlockSaved {
+    /// The f32 stream as the block got it.
+    pub(super) fn input(&self) -> &Tensor {
+        &self.norm1.stream
+    }
+}
+
 impl Block {
     /// `site` gives the module for a name inside this block.
-    pub(super) fn new(
-        site: impl Fn(&str) -> Site,
-        layout: &mut Layout,
-        stack: Stack,
-        scheme: Scheme,
-        layer_scale: bool,
-    ) -> Self {
+    pub(super) fn new(site: impl Fn(&str) -> Site, layout: &mut Layout, stack: Stack, style: Style) -> Self {
+        let Style { scheme, layer_scale, gelu } = style;
         let Stack { width, heads, mlp, epsilon, .. } = stack;
         let norms = ["norm1", "norm2"].map(&site);
         let scales = norms.each_ref().map(|norm| {
@@ -56,6 +73,7 @@ impl Block {
             norm2,
             scales,
             heads,
+            gelu,
         }
     }
 
@@ -68,7 +86,7 @@ impl Block {
 
         let (mlp_input, norm2) = self.norm2.forward(weights, &stream, self.fc1.precision())?;
         let hidden = self.fc1.forward(weights, &mlp_input, self.fc2.precision())?;
-        let activated = self.fc2.site().gelu(&hidden, self.fc2.precision())?;
+        let activated = self.fc2.site().gelu(&hidden, self.gelu, self.fc2.precision())?;
         let branch = self.fc2.forward(weights, &activated, self.fc2.precision())?;
         let stream = Stream { sum: norm2.stream.clone(), branch: Some(branch), branch_scale: self.scales[1] };
         Ok((stream, BlockSaved { norm1, attention_input, attention, mixed, norm2, mlp_input, hidden }))
@@ -84,8 +102,8 @@ impl Block {
         previous: Option<&Self>,
     ) -> Result<StreamGradient> {
         let slope = self.fc2.input_gradient(weights, &after.branch, self.fc1.precision())?;
-        let (slope, activated) =
-            self.fc1.site().gelu_backward(&slope, &saved.hidden, &gradients.sink(self.fc1.bias)?)?;
+        let bias = gradients.sink_if_trained(self.fc1.bias)?;
+        let (slope, activated) = self.fc1.site().gelu_backward(&slope, &saved.hidden, self.gelu, bias.as_ref())?;
         self.fc2.weight_gradient(gradients, &after.branch, &activated)?;
         self.fc1.weight_gradient(gradients, &slope, &saved.mlp_input)?;
         let slope = self.fc1.input_gradient(weights, &slope, self.fc1.precision())?;
@@ -94,8 +112,8 @@ impl Block {
 
         self.proj.weight_gradient(gradients, &middle.branch, &saved.mixed)?;
         let slope = self.proj.input_gradient(weights, &middle.branch, self.attention.precision())?;
-        let bias = gradients.sink(self.qkv.bias)?;
-        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision(), &bias)?;
+        let bias = gradients.sink_if_trained(self.qkv.bias)?;
+        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision(), bias.as_ref())?;
         self.qkv.weight_gradient(gradients, &slope, &saved.attention_input)?;
         let slope = self.qkv.input_gradient(weights, &slope, self.qkv.precision())?;
         self.norm1.backward(

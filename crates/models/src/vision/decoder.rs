@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use sconce_runtime::{Precision, Result, Runtime};
 
+use super::block::Style;
 use super::input::Input;
 use super::layers::{Embedding, Linear, Scheme, pick};
 use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
@@ -19,7 +20,7 @@ pub(super) struct Decoder {
 pub(super) struct DecoderSaved {
     latents: Tensor,
     transformer: TransformerSaved,
-    head_input: Tensor,
+    pub(super) head_input: Tensor,
 }
 
 impl Decoder {
@@ -41,7 +42,7 @@ impl Decoder {
                 tokens: layout.add("decoder.token".into(), &[1, stack.width], token),
             },
             positions: layout.add("decoder.positions".into(), &[1 + architecture.patches(), stack.width], Init::SinCos),
-            transformer: Transformer::new(runtime, "decoder", layout, stack, scheme, false),
+            transformer: Transformer::new(runtime, "decoder", layout, stack, Style::plain(scheme)),
             // The loss's gradient enters here, at its smallest.
             head: Linear::new(
                 runtime.site("decoder.head").pinned_under_f16(),

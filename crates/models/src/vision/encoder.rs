@@ -4,6 +4,7 @@ use candle_core::Tensor;
 use sconce_runtime::ops::Patchify;
 use sconce_runtime::{Precision, Result, Runtime};
 
+use super::block::Style;
 use super::input::Input;
 use super::layers::{Embedding, Linear, Scheme, pick};
 use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
@@ -32,8 +33,8 @@ impl Encoder {
             tokens: layout.add("encoder.tokens".into(), &[1 + registers, stack.width], Init::Normal(0.02)),
         };
         let positions = layout.add("encoder.positions".into(), &[1 + (size / patch).pow(2), stack.width], Init::SinCos);
-        let mut transformer =
-            Transformer::new(runtime, "encoder", layout, stack, Scheme::Xavier, family != Family::Mae);
+        let style = Style { layer_scale: family != Family::Mae, ..Style::plain(Scheme::Xavier) };
+        let mut transformer = Transformer::new(runtime, "encoder", layout, stack, style);
         transformer.norm.affine = !matches!(architecture.task, Task::Rae { encoder_affine: false, .. });
         Self { config, input_size: architecture.encoder_input(), embedding, positions, transformer }
     }

@@ -17,7 +17,7 @@ pub(super) enum Scheme {
 
 pub(super) struct Linear {
     site: Site,
-    weight: Parameter,
+    pub(super) weight: Parameter,
     pub(super) bias: Parameter,
 }
 
@@ -50,7 +50,9 @@ impl Linear {
     }
 
     pub(super) fn weight_gradient(&self, gradients: &mut Gradients, gradient: &Tensor, x: &Tensor) -> Result<()> {
-        self.site.linear_weight_gradient(gradient, x, &gradients.sink(self.weight)?)
+        gradients
+            .sink_if_trained(self.weight)?
+            .map_or(Ok(()), |sink| self.site.linear_weight_gradient(gradient, x, &sink))
     }
 
     /// For a layer whose neighbour does not sum the bias's gradient on the way.
@@ -124,9 +126,9 @@ impl Norm {
             saved,
             weight: weights.get(self.weight, Precision::F32),
             branch: branch.map_or(Precision::F32, Linear::precision),
-            weight_sink: &gradients.sink(self.weight)?,
-            bias_sink: &gradients.sink(self.bias)?,
-            branch_bias_sink: branch.map(|layer| gradients.sink(layer.bias)).transpose()?.as_ref(),
+            weight_sink: gradients.sink_if_trained(self.weight)?.as_ref(),
+            bias_sink: gradients.sink_if_trained(self.bias)?.as_ref(),
+            branch_bias_sink: branch.map_or(Ok(None), |layer| gradients.sink_if_trained(layer.bias))?.as_ref(),
         })?;
         Ok(StreamGradient { sum, branch })
     }

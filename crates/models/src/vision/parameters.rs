@@ -195,11 +195,20 @@ impl Weights {
         self.layout.trained().map(|spec| Ok((spec.name.clone(), spec.view(flat)?))).collect()
     }
 
+    /// The flat master values of the frozen parameters.
+    pub fn frozen(&self) -> &Tensor {
+        &self.frozen.master
+    }
+
+    /// Each frozen parameter's name and its part of `flat`, a buffer laid out like [`Self::frozen`] on any device.
+    pub fn split_frozen(&self, flat: &Tensor) -> Result<Vec<(String, Tensor)>> {
+        let frozen = self.layout.specs.iter().filter(|spec| spec.group == Group::Frozen);
+        frozen.map(|spec| Ok((spec.name.clone(), spec.view(flat)?))).collect()
+    }
+
     /// Each frozen parameter's name and values, on the host.
     pub fn frozen_on_host(&self) -> Result<Vec<(String, Tensor)>> {
-        let host = self.site.to_host(&self.frozen.master)?;
-        let frozen = self.layout.specs.iter().filter(|spec| spec.group == Group::Frozen);
-        frozen.map(|spec| Ok((spec.name.clone(), spec.view(&host)?))).collect()
+        self.split_frozen(&self.site.to_host(self.frozen())?)
     }
 
     /// Every parameter's name and values, on the host.
@@ -275,6 +284,11 @@ impl Gradients {
             return Err(Error::failed(format!("{name} got two gradients in a step's last backward pass")));
         }
         Ok(Sink { tensor, accumulate: std::mem::replace(&mut self.written[parameter.0], true) })
+    }
+
+    /// For layers that a gradient passes through whether they are trained or not.
+    pub(crate) fn sink_if_trained(&mut self, parameter: Parameter) -> Result<Option<Sink>> {
+        self.views[parameter.0].is_some().then(|| self.sink(parameter)).transpose()
     }
 
     /// The flat buffer, or an error if a trained parameter got no gradient in this step.

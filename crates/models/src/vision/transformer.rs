@@ -5,8 +5,8 @@ use sconce_runtime::ops::NormSaved;
 use sconce_runtime::{Precision, Result, Runtime};
 
 use super::Stack;
-use super::block::{Block, BlockSaved};
-use super::layers::{Norm, Scheme, Stream};
+use super::block::{Block, BlockSaved, Style};
+use super::layers::{Norm, Stream};
 use super::parameters::{Gradients, Layout, Weights};
 
 /// What a forward pass keeps for the backward pass.
@@ -37,23 +37,9 @@ pub(super) struct Transformer {
 }
 
 impl Transformer {
-    pub(super) fn new(
-        runtime: &Runtime,
-        path: &str,
-        layout: &mut Layout,
-        stack: Stack,
-        scheme: Scheme,
-        layer_scale: bool,
-    ) -> Self {
-        let mut block = |index| {
-            Block::new(
-                |name| runtime.site(&format!("{path}.blocks.{index}.{name}")),
-                layout,
-                stack,
-                scheme,
-                layer_scale,
-            )
-        };
+    pub(super) fn new(runtime: &Runtime, path: &str, layout: &mut Layout, stack: Stack, style: Style) -> Self {
+        let mut block =
+            |index| Block::new(|name| runtime.site(&format!("{path}.blocks.{index}.{name}")), layout, stack, style);
         let blocks = (0..stack.layers).map(&mut block).collect();
         Self { blocks, norm: Norm::new(runtime.site(&format!("{path}.norm")), layout, stack.width, stack.epsilon) }
     }

@@ -60,7 +60,7 @@ impl Site {
         gradient: &Tensor,
         saved: &AttentionSaved,
         producer: Precision,
-        bias: &Sink,
+        bias: Option<&Sink>,
     ) -> Result<Tensor> {
         self.labelled(|backend| {
             let (shape, output) =
@@ -75,11 +75,11 @@ impl Site {
                 if let Some((result, (_, sums))) =
                     self.fused(shape, &saved.qkv, Some(&gradient), launch, |made| &made.0)?
                 {
-                    return backend.attention_bias_gradient(&sums, bias).map(|()| result);
+                    return bias.map_or(Ok(()), |bias| backend.attention_bias_gradient(&sums, bias)).map(|()| result);
                 }
             }
             let result = self.eager_backward(&gradient, &backend.cast(&saved.qkv, shape.precision)?, shape, output)?;
-            backend.column_sums(&result, bias).map(|()| result)
+            bias.map_or(Ok(()), |bias| backend.column_sums(&result, bias)).map(|()| result)
         })
     }
 

@@ -10,7 +10,7 @@ use crate::fault::Symptom;
 use crate::guard::{Direction, Watch};
 use crate::probe::Job;
 use crate::site::Ban;
-use crate::{ErrorKind, Fallback, Precision, Result, Site};
+use crate::{Error, ErrorKind, Fallback, Precision, Result, Site};
 
 /// A kernel's result, and whatever else it made.
 type Made<T> = (Tensor, T);
@@ -36,6 +36,20 @@ pub(super) struct OwnKernel<'a, T> {
 }
 
 impl Site {
+    /// Checks the suite's `entry` on its first use. It holds no product, so there is no other route to step down to.
+    pub(crate) fn probe_kernel(&self, entry: &str) -> Result<()> {
+        let (state, precision) = (&self.runtime.0, self.precision());
+        let job = Job::Kernels { precision, name: Some(entry.into()), seed: 0 };
+        state.ladder.verdict(&state.prober, job.clone(), || job)?.map_err(|cause| {
+            Error::new(
+                ErrorKind::NoSafeRoute,
+                format!("a kernel of Sconce's own is wrong here in {precision}: {cause}"),
+            )
+            .within(self.path())
+            .advise("`sconce doctor` shows which types work")
+        })
+    }
+
     /// What the kernel made, or `None` if it is not to be trusted here, which is reported.
     pub(super) fn own_kernel<T>(&self, kernel: OwnKernel<T>) -> Result<Option<Made<T>>> {
         if self.why_not_own(&kernel)?.is_none()

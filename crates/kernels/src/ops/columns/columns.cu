@@ -1,5 +1,5 @@
-// variant: FIRST=BF16 REST=BF16 LANES=8
-// variant: FIRST=F32 REST=F16 LANES=1
+// variant: FIRST=BF16 REST=BF16 LANES=8 TANH=0
+// variant: FIRST=F32 REST=F16 LANES=1 TANH=1
 #include "common.cuh"
 #include "gelu.cuh"
 

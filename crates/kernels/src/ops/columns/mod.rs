@@ -7,6 +7,7 @@ pub(crate) mod reference;
 
 use candle_core::Tensor;
 
+use super::gelu::Gelu;
 use crate::backend::Engine;
 use crate::cpu::math::add_to;
 use crate::gpu::{Gpu, Launch, Source, cuda_source, lanes};
@@ -50,34 +51,35 @@ impl Backend {
             }
             Engine::Gpu(gpu) => self.sum_columns_on_gpu(
                 gpu,
-                "column_sums",
+                None,
                 [x, Buffer::ABSENT, Buffer::ABSENT, Buffer::ABSENT],
                 width,
-                sink,
+                Some(sink),
             ),
         }
     }
 
-    /// Runs a kernel of `columns.cu` over its operands, the first of which is `[rows, width]`.
+    /// Runs `columns.cu` over its operands, the first of which is `[rows, width]`. With `gelu` it is that backward pass.
     pub(crate) fn sum_columns_on_gpu(
         &self,
         gpu: &Gpu,
-        kernel: &'static str,
+        gelu: Option<Gelu>,
         operands: [Buffer; 4],
         width: usize,
-        sink: &Sink,
+        sink: Option<&Sink>,
     ) -> Result<()> {
         let [first, second, third, fourth] = operands;
         let (rows, lanes) = (first.len / width.max(1), lanes(8, width, &operands));
         let groups = rows.div_ceil(ROWS_PER_BLOCK);
         let partials = self.output((groups, width), Precision::F32)?;
-        let launch = Launch::new(&SOURCE, kernel)
+        let launch = Launch::new(&SOURCE, if gelu.is_some() { "gelu_backward" } else { "column_sums" })
+            .constant("TANH", usize::from(gelu == Some(Gelu::Tanh)))
             .element("FIRST", first.element)
             .element("REST", if second.is_present() { second.element } else { first.element })
             .constant("LANES", lanes)
             .grid(groups * width.div_ceil(32 * lanes), 256);
         gpu.launch(&launch, &[&first, &second, &third, &fourth, &Buffer::of(&partials)?, &rows, &width])?;
-        self.finish_on_gpu(gpu, &partials, width, &[Some(sink)])
+        self.finish_on_gpu(gpu, &partials, width, &[sink])
     }
 
     /// Adds up partial sums, each of which holds `width` values for every sink in turn.
@@ -101,6 +103,9 @@ impl Backend {
         sinks: &[Option<&Sink>],
     ) -> Result<()> {
         const FINISH: Source = cuda_source!("finish.cu");
+        if sinks.iter().all(Option::is_none) {
+            return Ok(());
+        }
         let (mut targets, mut accumulating) = ([Buffer::ABSENT; 3], 0usize);
         for (position, sink) in sinks.iter().enumerate() {
             targets[position] = self.optional_f32(sink.map(|sink| &sink.tensor), width)?;

@@ -1,6 +1,6 @@
 // The backward kernel is in columns.cu, because it also sums the bias gradient.
-// variant: INPUT=BF16 OUTPUT=BF16 LANES=8
-// variant: INPUT=F16 OUTPUT=F32 LANES=1
+// variant: INPUT=BF16 OUTPUT=BF16 LANES=8 TANH=0
+// variant: INPUT=F16 OUTPUT=F32 LANES=1 TANH=1
 #include "common.cuh"
 #include "gelu.cuh"
 

@@ -1,4 +1,4 @@
-// The twins of `normal_terms` and its users in mod.rs.
+// The twins of `normal_terms`, `logistic_terms` and their users in mod.rs.
 #pragma once
 
 INLINE float2 normal_terms(float x) {
@@ -7,9 +7,16 @@ INLINE float2 normal_terms(float x) {
     return {x < 0 ? tail : 1.0f - tail, 0.3989422804f * gauss};
 }
 
-INLINE float gelu_value(float x) { return x * normal_terms(x).x; }
+INLINE float2 logistic_terms(float x) {
+    float small = __expf(-fabsf(x) * (1.595769122f + 0.071354816f * x * x)), large = __fdividef(1.0f, 1.0f + small);
+    return {x < 0 ? small * large : large, small * large * large * (1.595769122f + 0.214064449f * x * x)};
+}
+
+INLINE float2 gelu_terms(float x) { return TANH ? logistic_terms(x) : normal_terms(x); }
+
+INLINE float gelu_value(float x) { return x * gelu_terms(x).x; }
 
 INLINE float gelu_slope(float x) {
-    float2 terms = normal_terms(x);
+    float2 terms = gelu_terms(x);
     return terms.x + x * terms.y;
 }

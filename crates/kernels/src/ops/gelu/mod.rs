@@ -1,4 +1,4 @@
-//! GELU in its exact (erf) form. cuBLASLt's epilogue is the tanh form, which these models were not trained with.
+//! GELU in both its forms. cuBLASLt's epilogue has only the tanh form, which most of these models were not trained with.
 
 pub(crate) mod reference;
 
@@ -14,6 +14,40 @@ use crate::{Backend, Precision, Result};
 
 const SOURCE: Source = cuda_source!("gelu.cu");
 
+/// Which GELU a model was trained with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gelu {
+    /// The exact one.
+    Erf,
+    /// The approximation.
+    Tanh,
+}
+
+/// Evaluates `$body` with `$terms` as the function that gives the factor on `x` and that factor's slope. The body is
+/// compiled once for each form, so that its loops vectorise.
+macro_rules! with_terms {
+    ($form:expr, $terms:ident => $body:expr) => {
+        match $form {
+            Gelu::Erf => {
+                let $terms = normal_terms;
+                $body
+            }
+            Gelu::Tanh => {
+                let $terms = logistic_terms;
+                $body
+            }
+        }
+    };
+}
+
+/// The tanh form's stand-ins for [`normal_terms`].
+#[inline(always)]
+fn logistic_terms(x: f32) -> (f32, f32) {
+    let small = exp(-x.abs() * (1.595_769_2 + 0.071_354_814 * x * x));
+    let large = 1.0 / (1.0 + small);
+    (if x < 0.0 { small * large } else { large }, small * large * large * (1.595_769_2 + 0.214_064_45 * x * x))
+}
+
 /// The standard normal distribution and density at `x`, within 1e-7 (Abramowitz and Stegun, 7.1.26).
 #[inline(always)]
 fn normal_terms(x: f32) -> (f32, f32) {
@@ -25,7 +59,7 @@ fn normal_terms(x: f32) -> (f32, f32) {
 
 impl Backend {
     /// `gelu(x)` in `precision`.
-    pub fn gelu(&self, x: &Tensor, precision: Precision) -> Result<Tensor> {
+    pub fn gelu(&self, x: &Tensor, form: Gelu, precision: Precision) -> Result<Tensor> {
         let (len, output) = (x.elem_count(), self.output(x.shape(), precision)?);
         let (x, y) = (self.optional(Some(x), len)?, Buffer::of(&output)?);
         match &self.engine {
@@ -37,9 +71,9 @@ impl Backend {
                     |range| {
                         let mut values = vec![0.0; range.len()];
                         x.read(range.start, &mut values);
-                        for value in &mut values {
-                            *value *= normal_terms(*value).0;
-                        }
+                        with_terms!(form, terms => for value in &mut values {
+                            *value *= terms(*value).0;
+                        });
                         y.write(range.start, &values);
                     },
                 );
@@ -47,6 +81,7 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let lanes = lanes(8, len, &[x, y]);
                 let launch = Launch::new(&SOURCE, "gelu").element("INPUT", x.element).element("OUTPUT", y.element);
+                let launch = launch.constant("TANH", usize::from(form == Gelu::Tanh));
                 gpu.launch(&launch.constant("LANES", lanes).threads_for(len / lanes), &[&x, &y])?;
             }
         }
@@ -55,7 +90,13 @@ impl Backend {
 
     /// The gradient of the matrix `x`, in its type. Its column sums, the gradient of a bias in `x`, go to `bias`.
     /// It also returns `gelu(x)` again, in `gradient`'s type, so that the forward pass need not keep it.
-    pub fn gelu_backward(&self, gradient: &Tensor, x: &Tensor, bias: &Sink) -> Result<(Tensor, Tensor)> {
+    pub fn gelu_backward(
+        &self,
+        gradient: &Tensor,
+        x: &Tensor,
+        form: Gelu,
+        bias: Option<&Sink>,
+    ) -> Result<(Tensor, Tensor)> {
         let (rows, width) = x.dims2()?;
         let output = self.output((rows, width), Precision::of(x)?)?;
         let again = self.output((rows, width), Precision::of(gradient)?)?;
@@ -77,11 +118,11 @@ impl Backend {
                         for row in rows {
                             gradient.read(row * width, &mut values);
                             x.read(row * width, &mut inputs);
-                            for (value, input) in values.iter_mut().zip(&mut inputs) {
-                                let (distribution, density) = normal_terms(*input);
+                            with_terms!(form, terms => for (value, input) in values.iter_mut().zip(&mut inputs) {
+                                let (distribution, density) = terms(*input);
                                 *value *= distribution + *input * density;
                                 *input *= distribution;
-                            }
+                            });
                             add_to(&mut sums, &values);
                             x_gradient.write(row * width, &values);
                             y.write(row * width, &inputs);
@@ -89,9 +130,9 @@ impl Backend {
                         sums
                     },
                 );
-                self.finish_on_cpu(&partials, width, &[Some(bias)])?;
+                self.finish_on_cpu(&partials, width, &[bias])?;
             }
-            Engine::Gpu(gpu) => self.sum_columns_on_gpu(gpu, "gelu_backward", operands, width, bias)?,
+            Engine::Gpu(gpu) => self.sum_columns_on_gpu(gpu, Some(form), operands, width, bias)?,
         }
         Ok((output, again))
     }

@@ -2,22 +2,33 @@ use std::f64::consts::{SQRT_2, TAU};
 
 use candle_core::cpu::erf::erf_f64;
 
+use super::Gelu;
 use crate::Result;
 use crate::ops::columns::reference::{column_sums, fresh_sink};
 use crate::suite::Trial;
 
-pub(crate) fn check(trial: &mut Trial) -> Result<()> {
+pub(crate) fn check_erf(trial: &mut Trial) -> Result<()> {
+    check(trial, Gelu::Erf, |x| 0.5 * (1.0 + erf_f64(x / SQRT_2)), |x| (-0.5 * x * x).exp() / TAU.sqrt())
+}
+
+pub(crate) fn check_tanh(trial: &mut Trial) -> Result<()> {
+    let root = (4.0 / TAU).sqrt();
+    let tanh = |x: f64| (root * (x + 0.044_715 * x.powi(3))).tanh();
+    let density = |x: f64| 0.5 * (1.0 - tanh(x).powi(2)) * root * (1.0 + 3.0 * 0.044_715 * x * x);
+    check(trial, Gelu::Tanh, |x| 0.5 * (1.0 + tanh(x)), density)
+}
+
+fn check(trial: &mut Trial, form: Gelu, distribution: impl Fn(f64) -> f64, density: impl Fn(f64) -> f64) -> Result<()> {
     let (shape, precision) = ((trial.rows, trial.width), trial.precision);
     let (x, inputs) = trial.normal(shape, precision, 0.0, 2.0)?;
     let (gradient, gradients) = trial.normal(shape, precision, 0.5, 1.0)?;
-    let distribution = |x: f64| 0.5 * (1.0 + erf_f64(x / SQRT_2));
-    let slope = |x: f64| distribution(x) + x * (-0.5 * x * x).exp() / TAU.sqrt();
+    let slope = |x: f64| distribution(x) + x * density(x);
 
     let expected: Vec<f64> = inputs.iter().map(|x| x * distribution(*x)).collect();
-    trial.expect("gelu", &trial.backend.gelu(&x, precision)?, &expected)?;
+    trial.expect("gelu", &trial.backend.gelu(&x, form, precision)?, &expected)?;
 
     let bias = fresh_sink(trial)?;
-    let (x_gradient, again) = trial.backend.gelu_backward(&gradient, &x, &bias)?;
+    let (x_gradient, again) = trial.backend.gelu_backward(&gradient, &x, form, Some(&bias))?;
     trial.expect("recomputed gelu", &again, &expected)?;
     let expected: Vec<f64> = inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * slope(*x)).collect();
     trial.expect("gradient", &x_gradient, &expected)?;

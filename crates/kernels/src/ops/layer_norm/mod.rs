@@ -60,9 +60,9 @@ pub struct LayerNormBackward<'a> {
     /// The type that the branch wants its gradient in.
     pub branch: Precision,
     /// Gets the gain's gradient.
-    pub weight_sink: &'a Sink,
+    pub weight_sink: Option<&'a Sink>,
     /// Gets the offset's gradient.
-    pub bias_sink: &'a Sink,
+    pub bias_sink: Option<&'a Sink>,
     /// Gets the column sums of the result: the gradient of the branch's last bias.
     pub branch_bias_sink: Option<&'a Sink>,
 }
@@ -152,7 +152,7 @@ impl Backend {
             (self.f32_buffer(&norm.saved.stream, rows * width)?, self.buffer(&norm.saved.statistics, rows * 2)?);
         let (weight, dx, copy) =
             (self.f32_buffer(norm.weight, width)?, Buffer::of(&wide)?, self.optional(narrow.as_ref(), rows * width)?);
-        let sinks = [Some(norm.weight_sink), Some(norm.bias_sink), norm.branch_bias_sink];
+        let sinks = [norm.weight_sink, norm.bias_sink, norm.branch_bias_sink];
         match &self.engine {
             Engine::Cpu(simd) => {
                 let weight = weight.to_vec_or(1.0, width);

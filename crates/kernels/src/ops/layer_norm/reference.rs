@@ -69,8 +69,8 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         saved: &saved,
         weight: &weight,
         branch: precision,
-        weight_sink: &weight_sink,
-        bias_sink: &bias_sink,
+        weight_sink: Some(&weight_sink),
+        bias_sink: Some(&bias_sink),
         branch_bias_sink: Some(&branch_sink),
     })?;
     let scaled = |i: usize| dy[i] * weights[i % width];
