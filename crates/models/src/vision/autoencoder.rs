@@ -69,7 +69,7 @@ pub struct Prediction {
 /// What a forward pass kept for [`Autoencoder::backward`].
 pub struct Tape {
     encoder: Option<EncoderSaved>,
-    decoder: DecoderSaved,
+    pub(super) decoder: DecoderSaved,
 }
 
 impl Autoencoder {

@@ -19,6 +19,7 @@
 mod architecture;
 mod autoencoder;
 mod block;
+mod critics;
 mod decoder;
 mod encoder;
 mod files;
@@ -33,6 +34,9 @@ pub use architecture::{Architecture, EncoderConfig, Family, Stack, Task};
 pub use autoencoder::{Autoencoder, Trainable};
 #[doc(hidden)]
 pub use autoencoder::{Prediction, Tape};
+pub use critics::Lpips;
+#[doc(hidden)]
+pub use critics::{Discriminator, HeadSettings, HeadWeights, Judgement, Pictures};
 pub use files::Blueprint;
 #[doc(hidden)]
 pub use input::Input;

@@ -1,5 +1,6 @@
 //! Reading and writing models in other programs' formats.
 
+pub(super) mod critics;
 mod export;
 mod names;
 mod rae;

@@ -20,7 +20,7 @@ pub(super) enum Part {
 
 impl Part {
     pub(super) fn of(spec: &Spec) -> Self {
-        if spec.name.starts_with("encoder.") { Self::Encoder } else { Self::Decoder }
+        if spec.name.starts_with("decoder.") { Self::Decoder } else { Self::Encoder }
     }
 
     fn name(self) -> &'static str {

@@ -1,0 +1,87 @@
+//! Pictures on the device, in whatever order and scale they were made.
+
+use candle_core::Tensor;
+use sconce_runtime::Result;
+use sconce_runtime::ops::{Resample, Sink, Tiling};
+
+use crate::vision::{Autoencoder, Input, Prediction, Tape};
+
+/// What takes a scale of 0 to 1 to another: a mean and a deviation for each channel.
+pub(super) type Scale = [[f32; 3]; 2];
+
+/// LPIPS writes these as a shift and a scale of values from -1 to 1.
+pub(super) const IMAGENET: Scale = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
+pub(super) const MINUS_ONE_TO_ONE: Scale = [[0.5; 3], [0.5; 3]];
+
+/// A batch of square RGB pictures.
+#[derive(Clone)]
+pub struct Pictures {
+    /// A row for each picture.
+    pub(super) values: Tensor,
+    tiling: Tiling,
+    scale: Scale,
+}
+
+impl Pictures {
+    pub(super) fn new(values: &Tensor, tiling: Tiling, scale: Scale) -> Result<Self> {
+        Ok(Self { values: values.reshape(((), 3 * tiling.side().pow(2)))?, tiling, scale })
+    }
+
+    pub(super) fn from_bytes(values: &Tensor, side: usize) -> Result<Self> {
+        Self::new(values, Tiling::pixels(side), [[0.0; 3], [1.0 / 255.0; 3]])
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.values.dims()[0]
+    }
+
+    pub(super) fn side(&self) -> usize {
+        self.tiling.side()
+    }
+
+    /// Parts of even size, with at most `most` pictures in each.
+    pub(super) fn parts(&self, most: usize) -> Result<Vec<Self>> {
+        let each = self.count().div_ceil(self.count().div_ceil(most.max(1)).max(1)).max(1);
+        let part = |first: usize| {
+            Ok(Self { values: self.values.narrow(0, first, each.min(self.count() - first))?, ..self.clone() })
+        };
+        (0..self.count()).step_by(each).map(part).collect()
+    }
+
+    /// The way from these pictures to another order and scale.
+    pub(super) fn conversion(&self, to: Tiling, [mean, deviation]: Scale) -> Resample {
+        let [own_mean, own_deviation] = self.scale;
+        Resample {
+            from: self.tiling,
+            to,
+            scale: std::array::from_fn(|channel| own_deviation[channel] / deviation[channel]),
+            shift: std::array::from_fn(|channel| (own_mean[channel] - mean[channel]) / deviation[channel]),
+            quantise: false,
+        }
+    }
+}
+
+/// What a critic needs of an RAE.
+#[doc(hidden)]
+impl Autoencoder {
+    /// The reconstructions. Their gradient has the shape of the predicted patches.
+    pub fn reconstructions(&self, prediction: &Prediction) -> Result<Pictures> {
+        let architecture = self.architecture();
+        let tiling = Tiling::patches(self.image_size(), architecture.decoder_patch(), false);
+        Pictures::new(&prediction.patches, tiling, [architecture.encoder.mean, architecture.encoder.std])
+    }
+
+    pub fn originals(&self, input: &Input) -> Result<Pictures> {
+        Pictures::from_bytes(&input.images, self.image_size())
+    }
+
+    /// The shape of the last layer's weight.
+    pub fn last_layer_shape(&self) -> (usize, usize) {
+        (3 * self.architecture().decoder_patch().pow(2), self.architecture().decoder.width)
+    }
+
+    /// What `gradient`, of the predicted patches, would give the last layer's weight. It is one product.
+    pub fn last_layer_gradient(&self, tape: &Tape, gradient: &Tensor, sink: &Sink) -> Result<()> {
+        self.head().linear_weight_gradient(gradient, &tape.decoder.head_input, sink)
+    }
+}
