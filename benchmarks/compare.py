@@ -18,8 +18,9 @@ GPU_JOBS = {
     "decoder --size XL --batch 64": ["eager", "compile"],
     "decoder --size B --batch 64": ["compile"],
     "mae --batch 256": ["compile"],
+    "recipe --size XL --batch 64": ["sdpa"],
 }
-CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"]}
+CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"], "recipe --size S --batch 2": ["sdpa"]}
 
 
 def measure(command: list[str], cpu: bool) -> dict[str, Any]:
