@@ -6,6 +6,7 @@ use sconce::models::source::Hub;
 use sconce::models::vision::Autoencoder;
 use sconce::runtime::placement::{DeviceMap, DeviceRequest};
 use sconce::runtime::{AttentionMode, Fault, Precision, Route, RuntimeOptions};
+use sconce::train::Ranks;
 use sconce::train::checkpoint::open_model;
 use sconce::{Result, Runtime};
 
@@ -61,6 +62,9 @@ pub struct Common {
     /// How long a probe may take before it counts as hung [default: 60]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
     probe_timeout: Option<Duration>,
+    /// How long one of several ranks may keep the others waiting [default: 600]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub rank_timeout: Option<Duration>,
     /// Use only models that are already in the Hub's cache
     #[arg(long, global = true)]
     offline: bool,
@@ -96,10 +100,10 @@ impl Common {
     }
 
     /// Loads an image model for inference, on the device that the flags and its files agree on.
-    pub fn image_model(&self, name: &str, average: bool, console: &Console) -> Result<Autoencoder> {
+    pub fn image_model(&self, name: &str, average: bool, console: &Console, ranks: &Ranks) -> Result<Autoencoder> {
         let blueprint = open_model(name, &self.hub(console))?.use_average(average);
-        let runtime =
-            blueprint.saved_on().into_iter().fold(self.runtime_options(console)?, RuntimeOptions::saved_on).open()?;
+        let options = blueprint.saved_on().into_iter().fold(self.runtime_options(console)?, RuntimeOptions::saved_on);
+        let runtime = ranks.open_runtime(options)?;
         let model = blueprint.load(&runtime)?;
         runtime.check_pins().map(|()| model)
     }

@@ -1,11 +1,13 @@
 //! What is printed where. Results go to stdout and everything else to stderr.
+//!
+//! Of several ranks, the first speaks for the job. The others print only notices and errors, under their number.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use sconce::Error;
 use sconce::models::source::Download;
 use serde::Serialize;
@@ -14,29 +16,42 @@ use serde_json::json;
 #[derive(Clone)]
 pub struct Console {
     json: bool,
+    /// Of a rank other than the first.
+    prefix: Option<String>,
     bars: MultiProgress,
     noticed: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Console {
-    pub fn new(json: bool) -> Self {
-        Self { json, bars: MultiProgress::new(), noticed: Arc::default() }
+    pub fn new(json: bool, rank: Option<usize>) -> Self {
+        let (prefix, bars) = (rank.filter(|rank| *rank > 0).map(|rank| format!("rank {rank}: ")), MultiProgress::new());
+        if prefix.is_some() {
+            bars.set_draw_target(ProgressDrawTarget::hidden());
+        }
+        Self { json, prefix, bars, noticed: Arc::default() }
     }
 
     /// A line on stderr, above any bar.
     pub fn status(&self, line: impl Display) {
-        self.bars.suspend(|| writeln!(std::io::stderr(), "{line}").ok());
+        if self.prefix.is_none() {
+            self.line(line);
+        }
+    }
+
+    /// In one write, so that ranks do not cut into each other's lines.
+    fn line(&self, line: impl Display) {
+        self.bars.suspend(|| std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok());
     }
 
     /// Says something once, however often it comes up.
     pub fn notice(&self, notice: &str) {
         if self.noticed.lock().unwrap_or_else(PoisonError::into_inner).insert(notice.into()) {
-            self.status(format_args!("note: {notice}"));
+            self.line(format_args!("note: {}{notice}", self.prefix.as_deref().unwrap_or_default()));
         }
     }
 
     pub fn error(&self, error: &Error) {
-        self.status(format_args!("error: {error}"));
+        self.line(format_args!("error: {}{error}", self.prefix.as_deref().unwrap_or_default()));
         if self.json {
             self.deliver(format_args!("{}\n", json!({ "error": error.to_string() })));
         }
@@ -60,6 +75,9 @@ impl Console {
 
     /// Returns whether anyone is still reading. A result that nobody reads must not change the exit code.
     fn deliver(&self, text: impl Display) -> bool {
+        if self.prefix.is_some() {
+            return true;
+        }
         let mut stdout = std::io::stdout().lock();
         match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
             Ok(()) => true,

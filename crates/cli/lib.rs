@@ -28,6 +28,7 @@
 //! | `parquet` | Parquet files as image data |
 //! | `cli`, the default | All of these, and the command |
 //! | `cuda` | NVIDIA GPUs |
+//! | `mpi` | Training on the CPUs of several processes, over Open MPI |
 
 pub use candle_core as candle;
 #[cfg(feature = "generate")]

@@ -12,6 +12,7 @@ mod tests;
 use std::process::ExitCode;
 
 use clap::Parser;
+use sconce::train::Ranks;
 use sconce::{Error, ErrorKind};
 
 use crate::commands::Command;
@@ -41,15 +42,23 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let Cli { command, common } = Cli::parse();
-    let console = Console::new(common.json);
+    let console = Console::new(common.json, Ranks::launched_as().filter(|_| command.is_shared()));
+    // It outlives the last message: a launcher kills the other ranks as soon as one has left with an error.
+    let mut ranks = Ranks::default();
     let outcome = if command.is_supervised() && !supervisor::attach() {
         supervisor::supervise(&command)
     } else {
         keep_freed_memory();
-        command.run(&common, &console).map_err(|error| supervisor::advise(error, &command))
+        let outcome = command.join(&common).and_then(|joined| {
+            ranks = joined;
+            ranks.run(|| command.run(&common, &console, &ranks))
+        });
+        outcome.map_err(|error| supervisor::advise(error, &command))
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        console.error(&error);
+        if ranks.is_first() || ranks.is_cut_off() {
+            console.error(&error);
+        }
         exit_code(&error)
     }))
 }

@@ -13,7 +13,7 @@ use crate::harness::*;
 const METRICS: [&str; 6] = ["loss", "psnr", "ssim", "mse", "mae", "r2"];
 
 /// Writes the same random images as a folder and as `all.npy`.
-fn write_images(sandbox: &Sandbox, count: usize) {
+pub fn write_images(sandbox: &Sandbox, count: usize) {
     let mut rng = Rng::new(3);
     let all: Vec<u8> = (0..count * 768).map(|_| rng.bits() as u8).collect();
     sandbox.write("all.npy", npy("|u1", &format!("({count}, 16, 16, 3)"), &all));

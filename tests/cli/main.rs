@@ -9,5 +9,6 @@ mod library;
 mod models;
 mod protection;
 mod qwen3;
+mod ranks;
 mod released;
 mod training;

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use sconce::models::source::expand_home;
-use sconce::train::Evaluator;
 use sconce::train::data::{Dataset, read_npy_f32};
 use sconce::train::output::EvaluationFiles;
+use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 
 use crate::common::Common;
@@ -21,7 +21,7 @@ pub struct Model {
 
 impl Model {
     pub fn load(&self, common: &Common, console: &Console) -> Result<sconce::models::vision::Autoencoder> {
-        common.image_model(&self.model, !self.no_ema, console)
+        common.image_model(&self.model, !self.no_ema, console, &Ranks::default())
     }
 }
 
@@ -51,7 +51,7 @@ pub struct Args {
     worst: Option<PathBuf>,
 }
 
-pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let data = expand_home(&args.data);
     let [npz, csv, worst] = [&args.save_npz, &args.csv, &args.worst].map(|path| path.as_deref().map(expand_home));
     let model_path = expand_home(args.model.model.as_ref());
@@ -66,21 +66,24 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     }
     let (dataset, noise) =
         (Dataset::open(&data)?, args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?);
-    let model = args.model.load(common, console)?;
-    let mut evaluator = Evaluator::new(&model).batch(args.batch).seed(common.seed.unwrap_or_default());
+    let model = common.image_model(&args.model.model, !args.model.no_ema, console, ranks)?;
+    let mut evaluator = Evaluator::new(&model).ranks(ranks).batch(args.batch).seed(common.seed.unwrap_or_default());
     if let Some((shape, values)) = noise {
         evaluator = evaluator.mask_noise(&shape, values)?;
     }
     let mut files = EvaluationFiles::default();
-    npz.map_or(Ok(()), |path| files.npz(&path, model.image_size()))?;
-    csv.map_or(Ok(()), |path| files.csv(&path))?;
-    worst.map_or(Ok(()), |path| files.worst(&path))?;
+    if ranks.is_first() {
+        npz.iter().try_for_each(|path| files.npz(path, model.image_size()))?;
+        csv.iter().try_for_each(|path| files.csv(path))?;
+        worst.iter().try_for_each(|path| files.worst(path))?;
+    }
 
     let bar = console.bar(dataset.len() as u64, "[{bar:30}] {pos}/{len} images  {eta} left");
-    let result = evaluator.for_each(&dataset, |image| {
-        bar.set_position(image.index as u64 + 1);
-        files.push(&dataset.name(image.index), image)
-    })?;
+    let evaluator = evaluator.on_progress(|done| bar.set_position(done as u64));
+    let result = match outputs.is_empty() {
+        true => evaluator.run(&dataset),
+        false => evaluator.for_each(&dataset, |image| files.push(&dataset.name(image.index), image)),
+    }?;
     files.finish()?;
     let rows = [
         ("images", format!("{} ({} skipped)", result.images, result.skipped.len())),

@@ -18,6 +18,7 @@ mod train;
 use std::path::PathBuf;
 
 use sconce::Result;
+use sconce::train::Ranks;
 pub use train::RUN_FOLDER;
 
 use crate::common::Common;
@@ -55,10 +56,10 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(&self, common: &Common, console: &Console) -> Result<u8> {
+    pub fn run(&self, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
         match self {
-            Self::Train(args) => train::run(args, common, console),
-            Self::Eval(args) => eval::run(args, common, console),
+            Self::Train(args) => train::run(args, common, console, ranks),
+            Self::Eval(args) => eval::run(args, common, console, ranks),
             Self::Reconstruct(args) => reconstruct::run(args, common, console),
             Self::Generate(args) => generate::run(args, common, console),
             Self::Chat(args) => chat::run(args, common, console),
@@ -70,6 +71,19 @@ impl Command {
             Self::Sanitize(args) => sanitize::run(args, common, console),
             Self::Bench(job) => bench::run(job, common, console),
             Self::Completions(args) => Ok(completions::run(args, console)),
+        }
+    }
+
+    /// Whether the processes that a launcher starts share one job. Otherwise each runs the command for itself.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Train(_) | Self::Eval(_))
+    }
+
+    pub fn join(&self, common: &Common) -> Result<Ranks> {
+        match self {
+            _ if !self.is_shared() => Ok(Ranks::default()),
+            Self::Train(args) if Ranks::launched_as().is_some() => Ranks::for_training(&args.config(common)?),
+            _ => Ranks::join(common.rank_timeout),
         }
     }
 

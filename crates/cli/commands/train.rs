@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar};
 use sconce::models::source::expand_home;
 use sconce::train::config::Config;
-use sconce::train::{Progress, Run, RunSummary};
+use sconce::train::{Progress, Ranks, Run, RunSummary};
 use sconce::{Error, Result};
 
 use crate::common::Common;
@@ -53,7 +53,7 @@ impl Args {
         numbered(if self.resume { taken } else { taken + 1 })
     }
 
-    fn config(&self, common: &Common) -> Result<Config> {
+    pub fn config(&self, common: &Common) -> Result<Config> {
         let name = self.config.as_deref().map_or("quickstart".into(), expand_home);
         let built_in = embedded::CONFIGS
             .iter()
@@ -84,6 +84,8 @@ impl Args {
         // In the config, so that a resumed run has them too.
         config.train.seed = common.seed.unwrap_or(config.train.seed);
         config.runtime.dtype = common.dtype.map_or(config.runtime.dtype, |dtype| dtype.0);
+        config.runtime.rank_timeout =
+            common.rank_timeout.map(|time| time.as_secs_f64()).or(config.runtime.rank_timeout);
         let new_pins: Vec<String> =
             common.pin_f32.iter().filter(|pin| !config.runtime.pin_f32.contains(pin)).cloned().collect();
         config.runtime.pin_f32.extend(new_pins);
@@ -91,24 +93,26 @@ impl Args {
     }
 }
 
-pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let (config, folder) = (args.config(common)?, args.folder());
     if let Some(file) = args.config.as_deref().filter(|_| !args.resume) {
         super::reconstruct::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
     }
-    if config.data.train.is_none() {
+    if config.data.train.is_none() && ranks.is_first() {
         console.notice("there is no `--data`, so the built-in photos are used");
     }
     let announcer = console.clone();
     let stop =
         interrupt::catch(move || announcer.status("saving a checkpoint and stopping; Ctrl-C again stops at once"))?;
-    let mut display = Display { console, bar: ProgressBar::hidden(), logged: Instant::now(), sheet: None };
+    let mut display =
+        Display { console, ranks: ranks.size(), bar: ProgressBar::hidden(), logged: Instant::now(), sheet: None };
     let summary = Run::new(config, &folder)
         .resume(args.resume)
         .runtime(common.runtime_options(console)?)
         .hub(common.hub(console))
         .default_images(embedded::photos())
         .stop_when(stop)
+        .ranks(ranks)
         .on_progress(|progress| display.show(progress))
         .train()?;
     console.result(&summary, describe(&summary, &folder, display.sheet.as_deref()));
@@ -117,6 +121,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
 
 struct Display<'a> {
     console: &'a Console,
+    ranks: usize,
     bar: ProgressBar,
     logged: Instant,
     sheet: Option<PathBuf>,
@@ -127,8 +132,10 @@ impl Display<'_> {
         match progress {
             Progress::Started { step, steps, parameters, images, runtime, .. } => {
                 let (millions, device, dtype) = (parameters as f64 / 1e6, runtime.device, runtime.dtype);
+                let others =
+                    if self.ranks > 1 { format!(", as the first of {} ranks", self.ranks) } else { String::new() };
                 self.console.status(format_args!(
-                    "training {millions:.1} M parameters on {images} images, on {device} in {dtype}"
+                    "training {millions:.1} M parameters on {images} images, on {device} in {dtype}{others}"
                 ));
                 self.bar =
                     self.console.bar(steps, "[{bar:30}] step {pos}/{len}  {msg}  {eta} left").with_position(step);

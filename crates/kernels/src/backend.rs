@@ -6,7 +6,7 @@ use candle_core::{Device, Shape, Tensor};
 
 use crate::cpu::Simd;
 use crate::cpu::team::Team;
-use crate::gpu::{Gpu, Graph};
+use crate::gpu::{Gpu, Graph, SideStream};
 use crate::memory::{Buffer, View};
 use crate::{Error, Precision, Result};
 
@@ -81,6 +81,16 @@ impl Backend {
     /// Fails the recording that this thread is making, if any. For work whose launches differ from one run to the next.
     pub fn forbid_recording(&self) -> Result<()> {
         self.gpu().map_or(Ok(()), Gpu::forbid_recording)
+    }
+
+    /// A new stream beside a GPU's own.
+    pub fn side_stream(&self) -> Result<SideStream> {
+        self.gpu().ok_or_else(|| Error::input("only a GPU has streams"))?.side_stream()
+    }
+
+    /// Where the values of a contiguous f32 tensor start, for a library that works on them in place.
+    pub fn address(&self, tensor: &Tensor) -> Result<usize> {
+        Ok(self.f32_buffer(tensor, tensor.elem_count())?.address)
     }
 
     /// The same backend, but new outputs start as NaN, so that an element left unwritten shows.

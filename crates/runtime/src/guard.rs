@@ -37,7 +37,7 @@ const MAX_UNEXPLAINED: usize = 3;
 /// }
 /// # Ok::<(), sconce_runtime::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Guard<'a> {
     runtime: &'a Runtime,
@@ -171,7 +171,13 @@ impl Runtime {
     }
 }
 
-impl Guard<'_> {
+impl<'a> Guard<'a> {
+    /// The runtime that it belongs to.
+    #[doc(hidden)]
+    pub fn runtime(self) -> &'a Runtime {
+        self.runtime
+    }
+
     /// Whether products are spot checked. Non-finite results are caught either way.
     pub fn spot_check(self, spot_check: bool) -> Self {
         Self { spot_check, ..self }

@@ -2,6 +2,7 @@
 
 use candle_core::{Shape, Tensor};
 use sconce_kernels::Backend;
+pub use sconce_kernels::gpu::SideStream;
 pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
 pub use sconce_kernels::ops::causal::{Heads, Rotation, Span, Step};
 pub use sconce_kernels::ops::columns::Sink;
@@ -42,6 +43,8 @@ macro_rules! labelled_kernels {
 
 labelled_kernels! {
     fn output(shape: impl Into<Shape>, precision: Precision) -> Tensor;
+    fn address(tensor: &Tensor) -> usize;
+    fn side_stream() -> SideStream;
     fn upload(values: Vec<f32>, shape: impl Into<Shape>, precision: Precision) -> Tensor;
     fn download(tensor: &Tensor) -> Vec<f32>;
     fn to_host(tensor: &Tensor) -> Tensor;

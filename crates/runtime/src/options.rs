@@ -51,6 +51,7 @@ pub struct RuntimeOptions {
     pub(crate) device: DeviceRequest,
     pub(crate) device_map: DeviceMap,
     pub(crate) saved_on: Option<String>,
+    pub(crate) local_rank: Option<usize>,
     pub(crate) precision: Option<Precision>,
     pub(crate) pins: Vec<String>,
     pub(crate) strict: bool,
@@ -91,6 +92,12 @@ impl RuntimeOptions {
     /// The device that the weights or config to be loaded name. It is kept if it exists, and remapped if not.
     pub fn saved_on(self, device: impl Into<String>) -> Self {
         Self { saved_on: Some(device.into()), ..self }
+    }
+
+    /// This process's number among several on a machine. It is placed as if saved on the GPU of that number.
+    #[doc(hidden)]
+    pub fn local_rank(self, local_rank: usize) -> Self {
+        Self { local_rank: Some(local_rank), ..self }
     }
 
     /// The type to compute in. Without it, that is bf16 on a GPU that has it, and f32 elsewhere.

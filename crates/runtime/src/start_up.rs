@@ -10,7 +10,7 @@ use sconce_kernels::ops::gemm::GemmShape;
 
 use crate::diagnosis::{Machine, explain};
 use crate::fault::{self, Target};
-use crate::placement::{DeviceId, DeviceRequest, place};
+use crate::placement::{DeviceId, DeviceRequest, Placement, place};
 use crate::probe::{Job, Prober, Setup};
 use crate::runtime::{Log, State};
 use crate::seam::Ladder;
@@ -42,7 +42,17 @@ pub(crate) fn gemm_job(options: &RuntimeOptions, route: Route, shape: GemmShape,
 
 /// Chooses the device, and says what there is to say about the machine.
 pub(crate) fn choose_device(options: &RuntimeOptions, machine: &Machine) -> Result<DeviceId> {
-    let placement = place(options.saved_on.as_deref(), options.device, &options.device_map, &machine.topology())?;
+    let place = |saved: Option<&str>| place(saved, options.device, &options.device_map, &machine.topology());
+    // Weights were saved by one rank, so only a wish for the CPU says anything about the others.
+    if let Some(rank) = options.local_rank.filter(|_| options.saved_on.as_deref() != Some("cpu")) {
+        let own = DeviceId::Cuda(rank).to_string();
+        let Placement { device, note } = place(Some(&own))?;
+        if note.is_some() && device != DeviceId::Cpu {
+            options.notify(format!("local rank {rank} sees no {own}, so it uses {device}"));
+        }
+        return Ok(device);
+    }
+    let placement = place(options.saved_on.as_deref())?;
     placement.note.into_iter().for_each(|note| options.notify(note));
     Ok(placement.device)
 }

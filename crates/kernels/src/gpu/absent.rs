@@ -21,6 +21,35 @@ pub(crate) fn address(_: &CudaStorage) -> Option<usize> {
 /// Recorded launches.
 pub enum Graph {}
 
+/// A point in the device's own stream.
+pub enum Mark {}
+
+/// A stream beside the device's own.
+pub enum SideStream {}
+
+#[expect(missing_docs, reason = "the twin with CUDA has them")]
+impl SideStream {
+    pub fn bind_to_thread(&self) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn handle(&self) -> *mut std::ffi::c_void {
+        match *self {}
+    }
+
+    pub fn mark(&self) -> Result<Mark> {
+        match *self {}
+    }
+
+    pub fn wait_for(&self, _: &Mark) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        match *self {}
+    }
+}
+
 /// An open CUDA device.
 pub enum Gpu {}
 
@@ -41,6 +70,10 @@ impl Gpu {
 
     /// Runs `work`, and returns the calls and the total time of each kernel and each shape of product in it.
     pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, std::time::Duration)>> {
+        match *self {}
+    }
+
+    pub(crate) fn side_stream(&self) -> Result<SideStream> {
         match *self {}
     }
 

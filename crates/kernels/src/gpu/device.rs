@@ -13,7 +13,7 @@ use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
 use super::graph::{Graph, Recorder};
 use super::profile::Profile;
-use super::{Argument, GpuInfo, Launch, blas, compile};
+use super::{Argument, GpuInfo, Launch, SideStream, blas, compile};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
 use crate::{Error, ErrorKind, Result};
@@ -141,6 +141,10 @@ impl Gpu {
             ErrorKind::DeviceFault => self.fault.get_or_init(|| error.within("an earlier kernel faulted")).clone(),
             _ => error.within(name()),
         })
+    }
+
+    pub(crate) fn side_stream(&self) -> Result<SideStream> {
+        SideStream::beside(&self.stream)
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {

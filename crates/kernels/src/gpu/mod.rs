@@ -16,11 +16,13 @@ mod driver;
 mod graph;
 #[cfg(feature = "cuda")]
 mod profile;
+#[cfg(feature = "cuda")]
+mod side_stream;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
 #[cfg(not(feature = "cuda"))]
-pub use absent::{Gpu, Graph, survey};
+pub use absent::{Gpu, Graph, Mark, SideStream, survey};
 #[cfg(feature = "cuda")]
 pub use device::Gpu;
 #[cfg(feature = "cuda")]
@@ -29,6 +31,8 @@ pub(crate) use driver::address;
 pub use driver::survey;
 #[cfg(feature = "cuda")]
 pub use graph::Graph;
+#[cfg(feature = "cuda")]
+pub use side_stream::{Mark, SideStream};
 
 use crate::memory::{Buffer, Element, View};
 

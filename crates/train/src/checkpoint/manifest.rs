@@ -62,6 +62,12 @@ pub(crate) struct History {
 pub(crate) struct Plan {
     pub(crate) micro_batch: usize,
     pub(crate) threads: usize,
+    #[serde(default = "one")]
+    pub(crate) ranks: usize,
+}
+
+fn one() -> usize {
+    1
 }
 
 impl Manifest {

@@ -59,7 +59,7 @@ pub struct TrainConfig {
     pub steps: Option<u64>,
     /// Passes over the training images.
     pub epochs: f64,
-    /// Images in a step.
+    /// Images in a step, over all ranks.
     pub batch: usize,
     /// Images in one pass, whose gradients are accumulated. The default is as many as fit.
     pub micro_batch: Option<usize>,
@@ -149,6 +149,8 @@ pub struct RuntimeConfig {
     pub pin_f32: Vec<String>,
     /// Whether a resumed run drops the pins that fallbacks had made, as it can once their cause is cured.
     pub forget_pins: bool,
+    /// The seconds that one rank may keep the others waiting. The default is 600.
+    pub rank_timeout: Option<f64>,
 }
 
 fn require(key: &str, value: impl std::fmt::Debug, holds: bool, wanted: &str) -> Result<()> {
@@ -168,6 +170,9 @@ impl Config {
         require("train.seed", seed, i64::try_from(seed).is_ok(), "below 2^63")?;
         if let Some(device) = &self.runtime.device {
             device.parse::<DeviceRequest>().map_err(|error| error.within("`runtime.device`"))?;
+        }
+        if let Some(seconds) = self.runtime.rank_timeout {
+            require("runtime.rank_timeout", seconds, seconds > 0.0 && seconds <= 1e9, "above 0 and at most 1e9")?;
         }
         require("data.workers", self.data.workers, self.data.workers <= 1024, "at most 1,024")?;
         let OptimizerConfig { lr, final_lr, warmup, betas, epsilon, weight_decay, clip, ema } = *optimizer;

@@ -3,6 +3,7 @@
 //! The epochs are laid end to end, and step `s` takes positions `s * batch..(s + 1) * batch` of that line. Everything
 //! random is derived from the epoch or the position, so resuming needs no saved state.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -46,18 +47,32 @@ impl TrainingBatches {
         workers: usize,
         strict: bool,
     ) -> Self {
+        Self::of_slots(dataset, transform, seed, (batch, 0..batch), first_step, workers, strict)
+    }
+
+    /// Only the images at `slots` of each batch. No other is read.
+    pub(crate) fn of_slots(
+        dataset: Dataset,
+        transform: Transform,
+        seed: u64,
+        (batch, slots): (usize, Range<usize>),
+        first_step: u64,
+        workers: usize,
+        strict: bool,
+    ) -> Self {
+        let images = slots.len();
         let loader = Arc::new(Loader { dataset, transform, rng: Rng::new(seed).named("data"), strict });
-        let jobs = loader.check(batch).map(|()| {
+        let jobs = loader.check(images).map(|()| {
             let mut order = Order { rng: loader.rng.named("order"), images: loader.dataset.len(), epoch: None };
             (first_step..u64::MAX).map(move |step| -> Job<Batch> {
-                let positions = (0..batch as u64).map(|slot| step.wrapping_mul(batch as u64).wrapping_add(slot));
+                let positions = slots.clone().map(|slot| step.wrapping_mul(batch as u64).wrapping_add(slot as u64));
                 let draws: Vec<_> = positions.map(|position| (position, order.index_at(position))).collect();
                 let loader = Arc::clone(&loader);
                 Box::new(move |stop| loader.batch(&draws, stop))
             })
         });
         // Small batches need more of them in flight to keep every worker busy.
-        Self(Prefetch::start(jobs, workers, BATCHES_AHEAD.saturating_add(workers / batch.max(1))))
+        Self(Prefetch::start(jobs, workers, BATCHES_AHEAD.saturating_add(workers / images.max(1))))
     }
 }
 

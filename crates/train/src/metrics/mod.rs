@@ -13,7 +13,7 @@ use crate::data::Image;
 const WHITE: f64 = 255.0;
 
 /// Sums over channel values, in 8-bit levels.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Sums {
     count: u128,
     original: u128,
@@ -53,6 +53,17 @@ pub struct ImageScores {
     /// Mean absolute error.
     pub mae: f64,
     #[serde(skip)]
+    sums: Sums,
+}
+
+/// [`ImageScores`] whole, as one rank sends them to another.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ImageScores")]
+pub(crate) struct WholeScores {
+    psnr: f64,
+    ssim: f64,
+    mse: f64,
+    mae: f64,
     sums: Sums,
 }
 

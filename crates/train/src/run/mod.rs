@@ -20,7 +20,7 @@ use self::job::Job;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::Config;
 use crate::data::{Dataset, Skipped};
-use crate::{Loss, Step, Trainer};
+use crate::{Loss, Ranks, Step, Trainer};
 
 /// The figures of one validation.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,9 +62,9 @@ pub enum Progress<'a> {
     },
     /// A step was taken, at this many images a second.
     Stepped(&'a Step, f64),
-    /// A validation ended, and left a sheet of pictures here.
+    /// A validation ended, and left a sheet of pictures here. Only rank 0 is told.
     Validated(&'a Validation, &'a Path),
-    /// A checkpoint was written here.
+    /// A checkpoint was written here. Only rank 0 is told.
     Saved(&'a Path),
 }
 
@@ -84,7 +84,7 @@ pub struct RunSummary {
     pub stopped_early: bool,
     /// Whether it was asked to stop. It then has a checkpoint to resume from, and no model.
     pub interrupted: bool,
-    /// The `final` folder.
+    /// The `final` folder, on rank 0.
     #[serde(serialize_with = "lossy")]
     pub model: Option<PathBuf>,
     /// Images that could not be read.
@@ -120,6 +120,7 @@ pub struct Run<'a> {
     loss: Option<Box<dyn Loss>>,
     observer: Observer<'a>,
     stop: Arc<AtomicBool>,
+    ranks: Option<Ranks>,
 }
 
 impl<'a> Run<'a> {
@@ -136,6 +137,7 @@ impl<'a> Run<'a> {
             loss: None,
             observer,
             stop: Arc::default(),
+            ranks: None,
         }
     }
 
@@ -185,10 +187,22 @@ impl<'a> Run<'a> {
         Self { stop, ..self }
     }
 
+    /// The processes that share the run. Without this, it joins any that a launcher started, by [`Ranks::for_training`].
+    pub fn ranks(self, ranks: &Ranks) -> Self {
+        Self { ranks: Some(ranks.clone()), ..self }
+    }
+
     /// Runs to the end. Nothing is written until the data and the model have loaded.
-    pub fn train(self) -> Result<RunSummary> {
-        let Self { mut config, out, resume, options, hub, default_images, loss, observer, stop } = self;
+    pub fn train(mut self) -> Result<RunSummary> {
+        let ranks = self.ranks.take().map_or_else(|| Ranks::for_training(&self.config), Ok)?;
+        ranks.run(|| self.set_up(&ranks)?.run())
+    }
+
+    fn set_up(self, ranks: &Ranks) -> Result<Job<'a>> {
+        let Self { mut config, out, resume, options, hub, default_images, loss, observer, stop, .. } = self;
         config.validate()?;
+        // For what is true of every rank.
+        let notices = if ranks.is_first() { options.clone() } else { Runtime::options() };
         let claim = || {
             let lock = Lock::take(&out)?;
             match !resume && folder::holds_run(&out) {
@@ -199,12 +213,13 @@ impl<'a> Run<'a> {
                 false => Ok(lock),
             }
         };
-        let early_lock = out.exists().then(claim).transpose()?;
+        let early_lock = (ranks.is_first() && out.exists()).then(claim).transpose()?;
         let images = Images::open(&config.data, default_images)?;
-        let mut checkpoint = Store::of_run(&out).newest_whole(|warning| options.notify(warning))?;
+        require_same_run(ranks, &config, &images)?;
+        let mut checkpoint = newest_checkpoint(ranks, &out, &notices)?;
         let (blueprint, trainable) = match &mut checkpoint {
             Some(checkpoint) => {
-                adopt(checkpoint, &mut config, &images.train, &options)?;
+                adopt(checkpoint, &mut config, &images.train, &notices)?;
                 let trainable =
                     if checkpoint.state.frozen_encoder { Trainable::Decoder } else { Trainable::Everything };
                 (checkpoint.blueprint()?.use_average(false), trainable)
@@ -217,49 +232,76 @@ impl<'a> Run<'a> {
             }
             None => {
                 resume.then(|| {
-                    options.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()))
+                    notices.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()))
                 });
                 config.model.open(&hub)?
             }
         };
 
         let same_setting = |checkpoint: &&Checkpoint| checkpoint.state.config.runtime.device == config.runtime.device;
-        let device =
-            checkpoint.as_ref().filter(same_setting).map(|checkpoint| checkpoint.state.runtime.device.to_string());
+        let same_setting = checkpoint.as_ref().filter(same_setting).filter(|_| ranks.size() == 1);
+        let device = same_setting.map(|checkpoint| checkpoint.state.runtime.device.to_string());
         let device = device
             .or(config.runtime.device.clone().filter(|device| device != "auto"))
             .or(blueprint.saved_on().map(Into::into));
         let options = device.into_iter().fold(options, RuntimeOptions::saved_on);
         let options = config.runtime.dtype.into_iter().fold(options, RuntimeOptions::precision);
-        let runtime = config.runtime.pin_f32.iter().fold(options, RuntimeOptions::pin_f32).open()?;
+        let runtime = ranks.open_runtime(config.runtime.pin_f32.iter().fold(options, RuntimeOptions::pin_f32))?;
         let model = blueprint.build(&runtime, trainable, config.train.seed)?;
         runtime.check_pins()?;
 
         let (steps, mut planned) = (config.total_steps(images.train.len()), config.clone());
-        planned.train.micro_batch =
-            config.train.micro_batch.or(checkpoint.as_ref().map(|checkpoint| checkpoint.state.plan.micro_batch));
-        let mut trainer = Trainer::new(model, &planned, steps)?;
+        let plan =
+            checkpoint.as_ref().map(|checkpoint| checkpoint.state.plan).filter(|plan| plan.ranks == ranks.size());
+        planned.train.micro_batch = config.train.micro_batch.or(plan.map(|plan| plan.micro_batch));
+        let mut trainer = Trainer::on_ranks(model, &planned, steps, ranks)?;
         loss.into_iter().for_each(|loss| trainer.set_loss(loss));
         if let Some(checkpoint) = &checkpoint {
             // It holds for this resume only, so that later pins survive the next one.
             if !std::mem::take(&mut config.runtime.forget_pins) {
-                inherit_pins(&runtime, &checkpoint.state.runtime);
+                inherit_pins(&runtime, &checkpoint.state.runtime, &notices);
             }
             trainer.restore(&checkpoint.snapshot(trainer.model().weights())?)?;
         }
-        let folder = Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken())?;
+        let open_folder = || Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken());
+        let folder = ranks.is_first().then(open_folder).transpose()?;
         let history = checkpoint.map(|checkpoint| checkpoint.state.history).unwrap_or_default();
         let frozen_encoder = trainable == Trainable::Decoder;
-        Job { config, steps, frozen_encoder, trainer, images, folder, history, observer, stop, skipped: Vec::new() }
-            .run()
+        Ok(Job { config, steps, frozen_encoder, trainer, images, folder, history, observer, stop, skipped: Vec::new() })
     }
 }
 
-fn inherit_pins(runtime: &Runtime, earlier: &Report) {
+/// Ranks may differ in where their files are and in how they compute, and in nothing that defines the run.
+fn require_same_run(ranks: &Ranks, config: &Config, images: &Images) -> Result<()> {
+    let mut shared = Config { runtime: Default::default(), ..config.clone() };
+    (shared.data.train, shared.data.val, shared.data.workers) = (None, None, 0);
+    (shared.model.from, shared.model.encoder.from) = (None, None);
+    if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
+        return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));
+    }
+    match ranks.odd_one_out(|| Ok(images.train.fingerprint()))? {
+        Some(rank) => Err(Error::input(format!("rank {rank} finds other training images than rank 0"))),
+        None => Ok(()),
+    }
+}
+
+/// Rank 0 chooses it, since that may set damaged ones aside.
+fn newest_checkpoint(ranks: &Ranks, out: &Path, notices: &RuntimeOptions) -> Result<Option<Checkpoint>> {
+    let store = Store::of_run(out);
+    let found = if ranks.is_first() { store.newest_whole(|warning| notices.notify(warning))? } else { None };
+    match (ranks.first(found.as_ref().map(|checkpoint| checkpoint.state.step))?, found) {
+        (Some(step), None) => Checkpoint::open(&store.path(step))
+            .map(Some)
+            .map_err(|error| error.advise("To resume, every rank must be able to read the run's folder")),
+        (_, found) => Ok(found),
+    }
+}
+
+fn inherit_pins(runtime: &Runtime, earlier: &Report, notices: &RuntimeOptions) {
     let before = runtime.report().pinned.len();
     runtime.adopt_pins(earlier);
     if let added @ 1.. = runtime.report().pinned.len() - before {
-        runtime.notify(format!(
+        notices.notify(format!(
             "{added} modules stay in f32, as in the checkpoint. If the cause is cured, set `runtime.forget_pins = true`"
         ));
     }

@@ -1,0 +1,62 @@
+//! Several processes that share a job. Evaluation needs no engine, and training needs MPI or NCCL.
+
+mod launcher;
+#[cfg(any(feature = "mpi", feature = "cuda"))]
+mod training;
+
+use std::fs;
+
+use self::launcher::Ranks;
+use crate::evaluation::write_images;
+use crate::harness::*;
+
+#[test]
+fn sharded_evaluation_counts_each_image_once_and_writes_the_same_files() {
+    let sandbox = Sandbox::new();
+    write_images(&sandbox, 23);
+    sandbox.write("images/007.png", "damaged");
+    for (model, batch, size) in [("mae", "--batch 3", 2), ("rae", "", 3), ("rae", "--batch 1", 5)] {
+        let line = |name| {
+            format!(
+                "eval @vision/{model} images --dtype f32 {batch} --save-npz {name}.npz --csv {name}.csv --worst {name}.png"
+            )
+        };
+        let expected = sandbox.json(&line("alone"));
+        let ending = Ranks::start(&sandbox, &line("shared"), &vec!["--json"; size]).wait().says(0, &[]);
+        let result = ending.json();
+        assert!(result["images"] == 22 && result["skipped"] == expected["skipped"], "{result}");
+        assert_eq!(ending.stderr.matches("007.png").count(), 1, "{}", ending.stderr);
+        for name in ["loss", "psnr", "ssim", "mse", "mae", "r2"] {
+            assert_close(number(&result[name]), number(&expected[name]), 1e-6);
+        }
+        let names = |file| {
+            let text = fs::read_to_string(sandbox.path(file)).unwrap();
+            text.lines().map(|line| line.split(',').next().unwrap().to_owned()).collect::<Vec<_>>()
+        };
+        assert_eq!(names("shared.csv"), names("alone.csv"));
+        for [shared, alone] in [["shared.npz", "alone.npz"], ["shared.png", "alone.png"]] {
+            let [shared, alone] = [shared, alone].map(|name| pixels(sandbox.path(name)).into_iter().map(f32::from));
+            assert!(largest_difference(shared, &alone.collect::<Vec<_>>()) <= 1.0);
+        }
+    }
+}
+
+#[test]
+fn more_ranks_than_images_evaluate_and_one_ranks_error_is_the_jobs() {
+    let sandbox = Sandbox::new();
+    write_images(&sandbox, 2);
+    let line = "eval @vision/rae images --json";
+    assert_eq!(Ranks::start(&sandbox, line, &["", "", ""]).wait().says(0, &[]).json()["images"], 2);
+    Ranks::start(&sandbox, line, &["", "--seed 1"]).wait().says(2, &["rank 1 has other images, another seed"]);
+    sandbox.write("images/001.png", "damaged");
+    let ending = Ranks::start(&sandbox, line, &["--strict"; 2]).wait().says(2, &["rank 1: cannot read", "001.png"]);
+    assert!(ending.json()["error"].is_string() && ending.stderr.matches("error:").count() == 1, "{}", ending.stderr);
+}
+
+#[test]
+fn ranks_on_cpus_refuse_to_train_without_mpi() {
+    let sandbox = Sandbox::new();
+    let ranks = [0, 1].map(|_| sandbox.command(&format!("{TRAIN} --out run --device cpu")));
+    Ranks::launch(&sandbox, ranks.into(), false).wait().says(2, &["torchrun started 2 ranks", "`mpirun`"]);
+    assert!(!sandbox.path("run").exists());
+}
