@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use sconce::models::source::Hub;
-use sconce::models::vision::Autoencoder;
+use sconce::models::vision::Blueprint;
 use sconce::runtime::placement::{DeviceMap, DeviceRequest};
 use sconce::runtime::{AttentionMode, Fault, Precision, Route, RuntimeOptions};
 use sconce::train::Ranks;
-use sconce::train::checkpoint::open_model;
 use sconce::{Result, Runtime};
 
 use crate::console::Console;
@@ -99,12 +98,10 @@ impl Common {
         Hub::from_env().offline(self.offline).on_progress(console.download_bars())
     }
 
-    /// Loads an image model for inference, on the device that the flags and its files agree on.
-    pub fn image_model(&self, name: &str, average: bool, console: &Console, ranks: &Ranks) -> Result<Autoencoder> {
-        let blueprint = open_model(name, &self.hub(console))?.use_average(average);
-        let options = blueprint.saved_on().into_iter().fold(self.runtime_options(console)?, RuntimeOptions::saved_on);
-        let runtime = ranks.open_runtime(options)?;
-        let model = blueprint.load(&runtime)?;
-        runtime.check_pins().map(|()| model)
+    /// The runtime for an image model, on the device that the flags and its files agree on.
+    pub fn runtime_for(&self, blueprint: &Blueprint, console: &Console, ranks: &Ranks) -> Result<Runtime> {
+        ranks.open_runtime(
+            blueprint.saved_on().into_iter().fold(self.runtime_options(console)?, RuntimeOptions::saved_on),
+        )
     }
 }

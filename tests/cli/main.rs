@@ -5,6 +5,7 @@ mod evaluation;
 mod everyday_use;
 mod faults;
 mod harness;
+mod latents;
 mod library;
 mod models;
 mod protection;

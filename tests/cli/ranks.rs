@@ -9,6 +9,7 @@ use std::fs;
 use self::launcher::Ranks;
 use crate::evaluation::write_images;
 use crate::harness::*;
+use crate::latents::{EVAL_FULLY, assert_has_the_statistics};
 
 #[test]
 fn sharded_evaluation_counts_each_image_once_and_writes_the_same_files() {
@@ -39,6 +40,19 @@ fn sharded_evaluation_counts_each_image_once_and_writes_the_same_files() {
             assert!(largest_difference(shared, &alone.collect::<Vec<_>>()) <= 1.0);
         }
     }
+}
+
+#[test]
+fn the_frechet_distance_lpips_and_latent_statistics_are_sharded_too() {
+    let sandbox = Sandbox::new();
+    let expected = sandbox.json(EVAL_FULLY);
+    let result = Ranks::start(&sandbox, EVAL_FULLY, &["--json"; 3]).wait().says(0, &[]).json();
+    for name in ["frechet_dinov2", "lpips"] {
+        assert_close(number(&result[name]), number(&expected[name]), 1e-6 * number(&expected[name]));
+    }
+    let line = "latent-stats @vision/rae @latents/images.npy --out stat.pt --dtype f32";
+    assert_eq!(Ranks::start(&sandbox, line, &["--json"; 3]).wait().says(0, &[]).json()["images"], 41);
+    assert_has_the_statistics(&sandbox, "stat.pt");
 }
 
 #[test]

@@ -1,6 +1,8 @@
 use std::path::PathBuf;
 
 use sconce::models::source::expand_home;
+use sconce::models::vision::{Autoencoder, Blueprint, Dinov2, Lpips};
+use sconce::train::checkpoint::open_model;
 use sconce::train::data::{Dataset, read_npy_f32};
 use sconce::train::output::EvaluationFiles;
 use sconce::train::{Evaluator, Ranks};
@@ -20,15 +22,22 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(&self, common: &Common, console: &Console) -> Result<sconce::models::vision::Autoencoder> {
-        common.image_model(&self.model, !self.no_ema, console, &Ranks::default())
+    fn open(&self, common: &Common, console: &Console) -> Result<Blueprint> {
+        Ok(open_model(&self.model, &common.hub(console))?.use_average(!self.no_ema))
+    }
+
+    pub fn load(&self, common: &Common, console: &Console) -> Result<Autoencoder> {
+        let blueprint = self.open(common, console)?;
+        let model = blueprint.load(&common.runtime_for(&blueprint, console, &Ranks::default())?)?;
+        model.runtime().check_pins().map(|()| model)
     }
 }
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sconce eval facebook/vit-mae-base photos/
-  sconce eval runs/quickstart/final shards/ --csv scores.csv --worst worst.png --save-npz samples.npz")]
+  sconce eval runs/quickstart/final shards/ --csv scores.csv --worst worst.png --save-npz samples.npz
+  sconce eval runs/rae/final val/ --lpips vgg.pth --frechet")]
 pub struct Args {
     #[command(flatten)]
     model: Model,
@@ -40,6 +49,18 @@ pub struct Args {
     /// Fix ViT-MAE's masks: row i of this array is image i's noise
     #[arg(long, value_name = "FILE.npy")]
     mask_noise: Option<PathBuf>,
+    /// Also score by LPIPS, with its heads from this file: weights/v0.1/vgg.pth of the lpips package
+    #[arg(long, value_name = "HEADS")]
+    lpips: Option<String>,
+    /// The VGG16 under LPIPS: a Hub id, a folder or a file
+    #[arg(long, value_name = "MODEL", default_value = Lpips::VGG16, requires = "lpips")]
+    vgg: String,
+    /// Also take the Fréchet distance on DINOv2's features, which is not FID
+    #[arg(long)]
+    frechet: bool,
+    /// The DINOv2 for that: a Hub id or a folder
+    #[arg(long, value_name = "MODEL", default_value = Dinov2::LARGE, requires = "frechet")]
+    dinov2: String,
     /// Write every reconstruction, in the layout that FID tools read
     #[arg(long, value_name = "FILE")]
     save_npz: Option<PathBuf>,
@@ -54,9 +75,10 @@ pub struct Args {
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let data = expand_home(&args.data);
     let [npz, csv, worst] = [&args.save_npz, &args.csv, &args.worst].map(|path| path.as_deref().map(expand_home));
-    let model_path = expand_home(args.model.model.as_ref());
+    let models = [&args.model.model, &args.vgg, &args.dinov2].into_iter().chain(&args.lpips);
+    let models = models.map(|name| expand_home(name.as_ref()));
     let inputs: Vec<PathBuf> =
-        [data.clone(), model_path].into_iter().chain(args.mask_noise.as_deref().map(expand_home)).collect();
+        models.chain([data.clone()]).chain(args.mask_noise.as_deref().map(expand_home)).collect();
     let outputs: Vec<&PathBuf> = [&npz, &csv, &worst].into_iter().flatten().collect();
     for (index, output) in outputs.iter().enumerate() {
         super::reconstruct::refuse_to_replace(output, &inputs)?;
@@ -66,8 +88,14 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     }
     let (dataset, noise) =
         (Dataset::open(&data)?, args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?);
-    let model = common.image_model(&args.model.model, !args.model.no_ema, console, ranks)?;
+    let (blueprint, hub) = (args.model.open(common, console)?, common.hub(console));
+    let runtime = common.runtime_for(&blueprint, console, ranks)?;
+    let model = blueprint.load(&runtime)?;
+    let lpips = args.lpips.as_ref().map(|heads| Lpips::open(&runtime, &args.vgg, heads, &hub)).transpose()?;
+    let dinov2 = args.frechet.then(|| Dinov2::open(&runtime, &args.dinov2, &hub)).transpose()?;
+    runtime.check_pins()?;
     let mut evaluator = Evaluator::new(&model).ranks(ranks).batch(args.batch).seed(common.seed.unwrap_or_default());
+    evaluator = dinov2.iter().fold(lpips.iter().fold(evaluator, Evaluator::lpips), Evaluator::frechet);
     if let Some((shape, values)) = noise {
         evaluator = evaluator.mask_noise(&shape, values)?;
     }
@@ -95,6 +123,9 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         ("MAE", format!("{:.6}", result.mae)),
         ("R²", format!("{:.4}", result.r2)),
     ];
-    console.result(with_runtime(&result, model.runtime()), table(rows.map(|(name, value)| [name.into(), value])));
+    let rows = (rows.into_iter())
+        .chain(result.lpips.map(|lpips| ("LPIPS", format!("{lpips:.4}"))))
+        .chain(result.frechet_dinov2.map(|distance| ("Fréchet", format!("{distance:.3} (on {})", args.dinov2))));
+    console.result(with_runtime(&result, &runtime), table(rows.map(|(name, value)| [name.into(), value])));
     Ok(0)
 }

@@ -10,6 +10,7 @@ mod eval;
 mod export;
 mod generate;
 mod inspect;
+mod latent_stats;
 mod perplexity;
 mod reconstruct;
 mod sanitize;
@@ -32,6 +33,8 @@ pub enum Command {
     Eval(eval::Args),
     /// Write a model's reconstructions of images
     Reconstruct(reconstruct::Args),
+    /// Take the mean and variance of an RAE's latents over images
+    LatentStats(latent_stats::Args),
     /// Answer or continue prompts with a language model
     Generate(generate::Args),
     /// Talk to a language model
@@ -61,6 +64,7 @@ impl Command {
             Self::Train(args) => train::run(args, common, console, ranks),
             Self::Eval(args) => eval::run(args, common, console, ranks),
             Self::Reconstruct(args) => reconstruct::run(args, common, console),
+            Self::LatentStats(args) => latent_stats::run(args, common, console, ranks),
             Self::Generate(args) => generate::run(args, common, console),
             Self::Chat(args) => chat::run(args, common, console),
             Self::Perplexity(args) => perplexity::run(args, common, console),
@@ -76,7 +80,7 @@ impl Command {
 
     /// Whether the processes that a launcher starts share one job. Otherwise each runs the command for itself.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Train(_) | Self::Eval(_))
+        matches!(self, Self::Train(_) | Self::Eval(_) | Self::LatentStats(_))
     }
 
     pub fn join(&self, common: &Common) -> Result<Ranks> {

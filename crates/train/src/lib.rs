@@ -18,7 +18,7 @@ mod ranks;
 mod run;
 mod trainer;
 
-pub use evaluate::{Evaluated, Evaluation, Evaluator};
+pub use evaluate::{Evaluated, Evaluation, Evaluator, LatentSummary};
 pub use loss::{Loss, LossInput};
 pub use ranks::Ranks;
 pub use run::{Progress, Run, RunSummary, Validation};

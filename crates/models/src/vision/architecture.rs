@@ -66,6 +66,14 @@ pub enum Family {
     Dinov2,
     /// DINOv2 with register tokens.
     Dinov2WithRegisters,
+    /// The image tower of SigLIP, or of SigLIP2 at a fixed resolution. It has no class token.
+    Siglip,
+}
+
+impl Family {
+    pub(crate) fn is_dinov2(self) -> bool {
+        matches!(self, Self::Dinov2 | Self::Dinov2WithRegisters)
+    }
 }
 
 /// An image encoder.
@@ -101,6 +109,11 @@ impl EncoderConfig {
             std: [0.229, 0.224, 0.225],
         }
     }
+
+    /// The class token and the registers, which come before an image's patches.
+    pub(crate) fn learned_tokens(&self) -> usize {
+        if self.family == Family::Siglip { 0 } else { 1 + self.registers }
+    }
 }
 
 /// What the decoder is for.
@@ -129,6 +142,9 @@ pub enum Task {
         noise: f64,
         /// Whether the encoder's last norm keeps its gain and offset.
         encoder_affine: bool,
+        /// If the model has latent statistics, what is added to their variance.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        latent_epsilon: Option<f64>,
     },
 }
 
@@ -156,8 +172,13 @@ impl Architecture {
 
     /// An RAE decoder with the paper's settings: 16 by 16 patches of 16 pixels, and noise up to 0.8.
     pub fn rae(encoder: EncoderConfig, decoder: Stack) -> Self {
-        let task =
-            Task::Rae { encoder_input: encoder.patch.saturating_mul(16), patch: 16, noise: 0.8, encoder_affine: false };
+        let task = Task::Rae {
+            encoder_input: encoder.patch.saturating_mul(16),
+            patch: 16,
+            noise: 0.8,
+            encoder_affine: false,
+            latent_epsilon: None,
+        };
         Self { encoder, decoder, task }
     }
 
@@ -187,6 +208,13 @@ impl Architecture {
 
     pub(crate) fn grid(&self) -> usize {
         self.encoder_input() / self.encoder.patch.max(1)
+    }
+
+    pub(crate) fn latent_epsilon(&self) -> Option<f64> {
+        match self.task {
+            Task::Mae { .. } => None,
+            Task::Rae { latent_epsilon, .. } => latent_epsilon,
+        }
     }
 
     /// The patches that the encoder sees, rounded as transformers does.
@@ -223,7 +251,11 @@ impl Architecture {
                     )
                 })
             }
-            Task::Rae { noise, .. } => {
+            Task::Rae { noise, latent_epsilon, .. } => {
+                let epsilon = latent_epsilon.unwrap_or_default();
+                require((0.0..1.0).contains(&epsilon), || {
+                    format!("the latent statistics' epsilon {epsilon} must be at least 0 and below 1")
+                })?;
                 require(noise.is_finite() && noise >= 0.0, || format!("the latent noise {noise} must be 0 or more"))
             }
         }

@@ -10,6 +10,7 @@ use sconce_runtime::{Error, Precision, Result, Runtime};
 use super::decoder::{Decoder, DecoderSaved};
 use super::encoder::{Encoder, EncoderSaved};
 use super::input::{Input, Noise};
+use super::latents::Statistics;
 use super::layers::pick;
 use super::parameters::{Gradients, Layout, Spec, Weights};
 use super::transformer::Keep;
@@ -33,6 +34,7 @@ pub(super) struct Network {
     trainable: Trainable,
     encoder: Encoder,
     decoder: Decoder,
+    statistics: Option<Statistics>,
 }
 
 impl Network {
@@ -43,10 +45,11 @@ impl Network {
         }
         let mut layout = Layout::default();
         layout.trainable = trainable == Trainable::Everything;
-        let encoder = Encoder::new(runtime, &mut layout, architecture);
+        let encoder = Encoder::new(runtime, "encoder", &mut layout, architecture);
         layout.trainable = trainable != Trainable::Nothing;
         let decoder = Decoder::new(runtime, &mut layout, architecture);
-        Ok((Self { architecture: architecture.clone(), trainable, encoder, decoder }, layout))
+        let statistics = Statistics::new(&mut layout, architecture);
+        Ok((Self { architecture: architecture.clone(), trainable, encoder, decoder, statistics }, layout))
     }
 }
 
@@ -98,14 +101,39 @@ impl Autoencoder {
     }
 
     /// The encoder's f32 features of RGB images as `[batch, patches, width]`, without class and register tokens.
-    /// ViT-MAE gives those of the visible patches, in the order of their noise.
+    /// ViT-MAE gives those of the visible patches, in the order of their noise. An RAE with latent statistics
+    /// standardises them.
     pub fn encode(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
+        let features = self.features(pixels, noise)?;
+        self.network
+            .statistics
+            .iter()
+            .try_fold(features, |features, statistics| statistics.standardise(&self.weights, &features))
+    }
+
+    /// What [`Self::encode`] gives before any latent statistics.
+    #[doc(hidden)]
+    pub fn features(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
         let input = self.prepare(self.upload(pixels)?, noise, false)?;
         let features = self.runtime().guard().run(|| {
             let features = self.patch_features(&input)?;
             self.runtime().require_finite("the encoder's output", &features).map(|()| features)
         })?;
         Ok(features.reshape((input.batch, (), self.architecture().encoder.stack.width))?)
+    }
+
+    /// The patches that an RAE predicts from `latents` as [`Self::encode`] gives them. Of `input`, only the order is used.
+    pub(super) fn decode_patches(&self, latents: &Tensor, input: &Input) -> Result<Tensor> {
+        let Network { decoder, statistics, .. } = &*self.network;
+        let features = statistics
+            .iter()
+            .try_fold(latents.clone(), |latents, statistics| statistics.restore(&self.weights, &latents))?;
+        let (embed, features) = (decoder.embedding.projection.site(), features.flatten_to(1)?);
+        self.runtime().guard().run(|| {
+            let (patches, _) =
+                decoder.forward(&self.weights, embed.cast(&features, embed.precision())?, input, Keep::Nothing)?;
+            self.runtime().require_finite("the reconstruction", &patches).map(|()| patches)
+        })
     }
 
     fn patch_features(&self, input: &Input) -> Result<Tensor> {
@@ -151,7 +179,7 @@ impl Autoencoder {
     }
 
     pub fn forward(&self, input: &Input, keep: Keep) -> Result<(Prediction, Tape)> {
-        let Network { architecture, trainable, encoder, decoder } = &*self.network;
+        let Network { architecture, trainable, encoder, decoder, .. } = &*self.network;
         let embed = decoder.embedding.projection.site();
         let (latents, encoder_saved) = match (&architecture.task, &input.latent_noise) {
             (Task::Mae { .. }, _) => {
@@ -244,7 +272,7 @@ impl Autoencoder {
         let encoder_keeps = if self.network.trainable == Trainable::Everything { keep } else { Keep::Nothing };
         let encoder = cost(
             architecture.encoder.stack,
-            1 + architecture.encoder.registers + architecture.visible_patches(),
+            architecture.encoder.learned_tokens() + architecture.visible_patches(),
             encoder_keeps,
         );
         let decoder = cost(architecture.decoder, 1 + architecture.patches(), keep);

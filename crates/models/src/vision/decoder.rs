@@ -39,7 +39,7 @@ impl Decoder {
                     stack.width,
                     scheme,
                 ),
-                tokens: layout.add("decoder.token".into(), &[1, stack.width], token),
+                tokens: Some(layout.add("decoder.token".into(), &[1, stack.width], token)),
             },
             positions: layout.add("decoder.positions".into(), &[1 + architecture.patches(), stack.width], Init::SinCos),
             transformer: Transformer::new(runtime, "decoder", layout, stack, Style::plain(scheme)),

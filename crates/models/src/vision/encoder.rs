@@ -1,7 +1,7 @@
-//! The ViT-MAE and DINOv2 encoders.
+//! The ViT-MAE, DINOv2 and SigLIP encoders.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::Patchify;
+use sconce_runtime::ops::{Gelu, Patchify};
 use sconce_runtime::{Precision, Result, Runtime};
 
 use super::block::Style;
@@ -25,16 +25,21 @@ pub(super) struct EncoderSaved {
 }
 
 impl Encoder {
-    pub(super) fn new(runtime: &Runtime, layout: &mut Layout, architecture: &Architecture) -> Self {
-        let config @ EncoderConfig { family, stack, patch, size, registers, .. } = architecture.encoder.clone();
-        let site = runtime.site("encoder.patch_embed").pinned_under_f16();
+    /// Its modules and parameters are named after `path`.
+    pub(super) fn new(runtime: &Runtime, path: &str, layout: &mut Layout, architecture: &Architecture) -> Self {
+        let config @ EncoderConfig { family, stack, patch, size, .. } = architecture.encoder.clone();
+        let (site, tokens) = (runtime.site(&format!("{path}.patch_embed")).pinned_under_f16(), config.learned_tokens());
         let embedding = Embedding {
             projection: Linear::new(site, layout, 3 * patch * patch, stack.width, Scheme::Xavier),
-            tokens: layout.add("encoder.tokens".into(), &[1 + registers, stack.width], Init::Normal(0.02)),
+            tokens: (tokens > 0)
+                .then(|| layout.add(format!("{path}.tokens"), &[tokens, stack.width], Init::Normal(0.02))),
         };
-        let positions = layout.add("encoder.positions".into(), &[1 + (size / patch).pow(2), stack.width], Init::SinCos);
-        let style = Style { layer_scale: family != Family::Mae, ..Style::plain(Scheme::Xavier) };
-        let mut transformer = Transformer::new(runtime, "encoder", layout, stack, style);
+        let (class_rows, table) = if tokens > 0 { (1, Init::SinCos) } else { (0, Init::Normal(0.02)) };
+        let positions =
+            layout.add(format!("{path}.positions"), &[class_rows + (size / patch).pow(2), stack.width], table);
+        let gelu = if family == Family::Siglip { Gelu::Tanh } else { Gelu::Erf };
+        let style = Style { layer_scale: family.is_dinov2(), gelu, ..Style::plain(Scheme::Xavier) };
+        let mut transformer = Transformer::new(runtime, path, layout, stack, style);
         transformer.norm.affine = !matches!(architecture.task, Task::Rae { encoder_affine: false, .. });
         Self { config, input_size: architecture.encoder_input(), embedding, positions, transformer }
     }
@@ -43,12 +48,14 @@ impl Encoder {
     pub(super) fn resized_positions(&self, weights: &Weights) -> Result<Tensor> {
         let (site, width, grid) =
             (self.embedding.projection.site(), self.config.stack.width, self.input_size / self.config.patch);
-        let table = site.download(weights.get(self.positions, Precision::F32))?;
+        // Without a class token, its row is never picked.
+        let mut table = vec![0.0; if self.embedding.tokens.is_none() { width } else { 0 }];
+        table.extend(site.download(weights.get(self.positions, Precision::F32))?);
         let resized = positions::resize(&table, width, grid, self.config.family == Family::Dinov2WithRegisters);
         site.upload(resized, (1 + grid * grid, width), Precision::F32)
     }
 
-    /// Returns a row for the class token, each register and each visible patch of every image.
+    /// Returns a row for each learned token and each visible patch of every image.
     pub(super) fn forward(
         &self,
         weights: &Weights,

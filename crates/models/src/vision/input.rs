@@ -92,8 +92,8 @@ impl Input {
                 images.dims()
             )));
         }
-        let (masked, prefix) = (matches!(architecture.task, Task::Mae { .. }), 1 + architecture.encoder.registers);
-        if batch * (prefix + patches) >= NOWHERE as usize {
+        let (masked, prefix) = (matches!(architecture.task, Task::Mae { .. }), architecture.encoder.learned_tokens());
+        if batch * (prefix.max(1) + patches) >= NOWHERE as usize {
             return Err(Error::new(
                 sconce_runtime::ErrorKind::LaunchLimit,
                 format!("a batch of {batch} has too many tokens for 32-bit indices"),

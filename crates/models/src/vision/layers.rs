@@ -153,7 +153,7 @@ pub(super) struct Arrangement {
 /// Projects rows to the stream's width, mixes learned tokens in, and adds positions.
 pub(super) struct Embedding {
     pub(super) projection: Linear,
-    pub(super) tokens: Parameter,
+    pub(super) tokens: Option<Parameter>,
 }
 
 impl Embedding {
@@ -167,7 +167,7 @@ impl Embedding {
         self.projection.site.gather(Gather {
             source: &self.projection.forward(weights, x, self.projection.precision())?,
             rows: &arrangement.rows,
-            tokens: Some(weights.get(self.tokens, Precision::F32)),
+            tokens: self.tokens.map(|tokens| weights.get(tokens, Precision::F32)),
             positions: Some((positions, &arrangement.positions)),
             output: Precision::F32,
         })
@@ -182,7 +182,9 @@ impl Embedding {
         arrangement: &Arrangement,
     ) -> Result<Tensor> {
         let site = &self.projection.site;
-        site.column_sums(&pick(site, gradient, &arrangement.token_at, Precision::F32)?, &gradients.sink(self.tokens)?)?;
+        if let Some(token) = self.tokens {
+            site.column_sums(&pick(site, gradient, &arrangement.token_at, Precision::F32)?, &gradients.sink(token)?)?;
+        }
         let projected = pick(site, gradient, &arrangement.embedded_at, site.precision())?;
         self.projection.parameter_gradients(gradients, &projected, x)?;
         Ok(projected)

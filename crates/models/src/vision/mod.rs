@@ -21,9 +21,11 @@ mod autoencoder;
 mod block;
 mod critics;
 mod decoder;
+mod dinov2;
 mod encoder;
 mod files;
 mod input;
+mod latents;
 mod layers;
 mod parameters;
 mod pictures;
@@ -37,6 +39,7 @@ pub use autoencoder::{Prediction, Tape};
 pub use critics::Lpips;
 #[doc(hidden)]
 pub use critics::{Discriminator, HeadSettings, HeadWeights, Judgement, Pictures};
+pub use dinov2::Dinov2;
 pub use files::Blueprint;
 #[doc(hidden)]
 pub use input::Input;

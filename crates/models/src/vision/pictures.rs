@@ -1,8 +1,8 @@
 //! From predicted patches back to images.
 
-use candle_core::{D, Tensor};
+use candle_core::{D, DType, Tensor};
 use rayon::prelude::*;
-use sconce_runtime::{Error, ErrorKind, Result};
+use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use super::autoencoder::{Autoencoder, Prediction};
 use super::input::{Input, Noise};
@@ -40,6 +40,32 @@ impl Autoencoder {
             draw(architecture, values, original, input.hidden.get(index * count..(index + 1) * count), loss)
         };
         Ok(images.map(picture).collect())
+    }
+
+    /// The packed RGB images that an RAE draws from `latents` of `[batch, patches, width]`, as [`Self::encode`] gives them.
+    pub fn decode(&self, latents: &Tensor) -> Result<Vec<u8>> {
+        let (architecture, each) = (self.architecture(), 3 * self.image_size().pow(2));
+        let shape = [architecture.patches(), architecture.encoder.stack.width];
+        let batch = match (&architecture.task, latents.dims()) {
+            (Task::Mae { .. }, _) => {
+                return Err(Error::input("only an RAE decodes latents, and this model is a ViT-MAE"));
+            }
+            (_, [batch @ (1..), rest @ ..]) if *rest == shape => *batch,
+            (_, found) => {
+                return Err(Error::input(format!(
+                    "expected latents of [batch, {}, {}], not {found:?}",
+                    shape[0], shape[1]
+                )));
+            }
+        };
+        let latents = latents.to_device(self.runtime().device())?.to_dtype(DType::F32)?;
+        self.runtime().require_finite("a latent", &latents)?;
+        let blank = vec![0; batch * each];
+        let input = self.prepare(self.upload(&blank)?, &vec![Noise::Seeded(Rng::new(0)); batch], false)?;
+        let values = self.head().download(&self.decode_patches(&latents, &input)?)?;
+        let pictures =
+            values.par_chunks(each).map(|values| draw(architecture, values, &blank[..each], None, 0.0).pixels);
+        Ok(pictures.collect::<Vec<_>>().concat())
     }
 
     /// The reconstruction from `patches` and the originals as `[batch, 3, side, side]` on a scale of 0 to 1, by candle's

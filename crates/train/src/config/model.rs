@@ -37,6 +37,8 @@ pub struct ModelConfig {
     pub normalised_targets: Option<bool>,
     /// RAE: the largest deviation of the noise on the features.
     pub latent_noise: Option<f64>,
+    /// RAE: a `stat.pt` with the mean and variance of the latents.
+    pub latent_statistics: Option<String>,
     /// The encoder: one to load, or the sizes of a fresh one.
     pub encoder: PartConfig,
     /// The sizes of a fresh decoder.
@@ -103,6 +105,10 @@ impl ModelConfig {
             None => self.assemble(hub)?,
         };
         self.apply_settings(&mut blueprint.architecture)?;
+        if let Some(file) = &self.latent_statistics {
+            let given = blueprint.with_latent_statistics(Some(file.as_ref()));
+            blueprint = given.map_err(|error| error.within("`model.latent_statistics`"))?;
+        }
         let is_rae = matches!(blueprint.architecture.task, Task::Rae { .. });
         refuse(
             self.kind.is_some_and(|kind| (kind == Kind::Rae) != is_rae),

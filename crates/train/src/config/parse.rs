@@ -136,7 +136,10 @@ impl Config {
         for path in [&mut self.data.train, &mut self.data.val].into_iter().flatten() {
             *path = resolve(path);
         }
-        for name in [&mut self.model.from, &mut self.model.encoder.from].into_iter().flatten() {
+        for name in [&mut self.model.from, &mut self.model.encoder.from, &mut self.model.latent_statistics]
+            .into_iter()
+            .flatten()
+        {
             *name = resolve(Path::new(name)).to_string_lossy().into_owned();
         }
     }

@@ -3,8 +3,11 @@
 //! Pixels are 8-bit, so their sums are kept as exact integers. R² then loses nothing to cancellation, however many
 //! images there are, and no score depends on how the images were batched.
 
+mod frechet;
+mod spectrum;
 mod ssim;
 
+pub(crate) use frechet::Moments;
 use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +55,9 @@ pub struct ImageScores {
     pub mse: f64,
     /// Mean absolute error.
     pub mae: f64,
+    /// LPIPS, if an [`Evaluator`](crate::Evaluator) was asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lpips: Option<f64>,
     #[serde(skip)]
     sums: Sums,
 }
@@ -60,6 +66,7 @@ pub struct ImageScores {
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ImageScores")]
 pub(crate) struct WholeScores {
+    lpips: Option<f64>,
     psnr: f64,
     ssim: f64,
     mse: f64,
@@ -91,6 +98,7 @@ impl ImageScores {
             ssim: ssim::mean(original, reconstruction),
             mse,
             mae: errors as f64 / (count as f64 * WHITE),
+            lpips: None,
             sums: Sums {
                 count: count as u128,
                 original: total.into(),

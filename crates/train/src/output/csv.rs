@@ -8,27 +8,33 @@ use sconce_runtime::Result;
 use super::StagedFile;
 use crate::metrics::ImageScores;
 
-/// A CSV file with the columns `image,loss,psnr,ssim,mse,mae`, which appears at its path when finished.
+/// A CSV file with the columns `image,loss,psnr,ssim,mse,mae` and, if the scores have it, `lpips`. It appears at its
+/// path when finished.
 #[derive(Debug)]
-pub struct ScoresCsv(StagedFile);
+pub struct ScoresCsv {
+    file: StagedFile,
+    has_heading: bool,
+}
 
 impl ScoresCsv {
     /// Starts the table.
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
-        let mut file = StagedFile::create(path.as_ref())?;
-        file.write(|file| writeln!(file, "image,loss,psnr,ssim,mse,mae"))?;
-        Ok(Self(file))
+        Ok(Self { file: StagedFile::create(path.as_ref())?, has_heading: false })
     }
 
     /// Adds a row. A name that a spreadsheet would run as a formula gets an apostrophe in front.
     pub fn push(&mut self, name: &str, loss: f64, scores: &ImageScores) -> Result<()> {
-        let ImageScores { psnr, ssim, mse, mae, .. } = scores;
-        self.0.write(|file| writeln!(file, "{},{loss},{psnr},{ssim},{mse},{mae}", text_cell(name)))
+        let ImageScores { psnr, ssim, mse, mae, lpips, .. } = scores;
+        let (heading, lpips) = lpips.map_or(("", String::new()), |lpips| (",lpips", format!(",{lpips}")));
+        if !std::mem::replace(&mut self.has_heading, true) {
+            self.file.write(|file| writeln!(file, "image,loss,psnr,ssim,mse,mae{heading}"))?;
+        }
+        self.file.write(|file| writeln!(file, "{},{loss},{psnr},{ssim},{mse},{mae}{lpips}", text_cell(name)))
     }
 
     /// Puts the file in place.
     pub fn finish(self) -> Result<()> {
-        self.0.publish()
+        self.file.publish()
     }
 }
 

@@ -181,6 +181,16 @@ impl Ranks {
         Ok(())
     }
 
+    /// Adds up many `values` over the ranks. Only rank 0 gets the sums.
+    pub(crate) fn sum_on_first(&self, values: &mut [f64]) -> Result<()> {
+        let mine =
+            if self.is_first() { Vec::new() } else { values.iter().flat_map(|value| value.to_le_bytes()).collect() };
+        for part in self.all_with((), mine)?.1 {
+            values.iter_mut().zip(part.as_chunks().0).for_each(|(sum, bytes)| *sum += f64::from_le_bytes(*bytes));
+        }
+        Ok(())
+    }
+
     /// The first rank whose `value` is not that of rank 0. Alone, it is not worked out.
     pub(crate) fn odd_one_out<T>(&self, value: impl FnOnce() -> Result<T>) -> Result<Option<usize>>
     where

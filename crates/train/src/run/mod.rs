@@ -275,7 +275,7 @@ impl<'a> Run<'a> {
 fn require_same_run(ranks: &Ranks, config: &Config, images: &Images) -> Result<()> {
     let mut shared = Config { runtime: Default::default(), ..config.clone() };
     (shared.data.train, shared.data.val, shared.data.workers) = (None, None, 0);
-    (shared.model.from, shared.model.encoder.from) = (None, None);
+    (shared.model.from, shared.model.encoder.from, shared.model.latent_statistics) = (None, None, None);
     if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
         return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));
     }

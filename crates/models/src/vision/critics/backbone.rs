@@ -48,7 +48,7 @@ impl Backbone {
         let site = runtime.site("dino.patch_embed").pinned_under_f16();
         let embedding = Embedding {
             projection: Linear::new(site, &mut layout, 3 * patch * patch, stack.width, Scheme::Xavier),
-            tokens: layout.add("dino.tokens".into(), &[1, stack.width], Init::Constant(0.0)),
+            tokens: Some(layout.add("dino.tokens".into(), &[1, stack.width], Init::Constant(0.0))),
         };
         let positions = layout.add("dino.positions".into(), &[1 + (size / patch).pow(2), stack.width], Init::SinCos);
         // DINO was trained with the exact GELU, and RAE's discriminator runs it with the tanh form.

@@ -9,7 +9,7 @@ use sconce_runtime::{Error, Result};
 
 use super::names::Naming;
 use super::{rae, transformers};
-use crate::vision::{Autoencoder, Family, Task};
+use crate::vision::{Autoencoder, Family, Task, latents};
 
 const BICUBIC: u32 = 3;
 
@@ -17,7 +17,7 @@ impl Autoencoder {
     /// Writes the model to the new folder `out`, which appears only once it is whole.
     ///
     /// ViT-MAE becomes a transformers folder. RAE becomes `rae.yaml`, the flat `model.pt` and `decoder/config.json` that
-    /// RAE's own code loads, and a copy of the encoder, so that the folder opens anywhere.
+    /// RAE's own code loads, any latent statistics as `stat.pt`, and a copy of the encoder, so that the folder opens anywhere.
     pub fn export(&self, out: &Path) -> Result<()> {
         let is_free = fs::read_dir(out).map_or(!out.exists(), |mut entries| entries.next().is_none());
         let Some(name) = out.file_name().filter(|_| is_free) else {
@@ -49,8 +49,13 @@ impl Autoencoder {
             }
             Ok::<_, Error>(tensors)
         };
-        let (config, is_mae) = (&architecture.encoder, architecture.encoder.family == Family::Mae);
-        let mut encoder = rename("encoder.", Naming::of_encoders(config.family)[0], if is_mae { "vit." } else { "" })?;
+        let config = &architecture.encoder;
+        let prefix = match config.family {
+            Family::Mae => "vit.",
+            Family::Siglip => "vision_model.",
+            Family::Dinov2 | Family::Dinov2WithRegisters => "",
+        };
+        let mut encoder = rename("encoder.", Naming::of_encoders(config.family)[0], prefix)?;
         let decoder = |prefix| rename("decoder.", Naming::of_decoders()[0], prefix);
         let write_model = |folder: &Path, config: serde_json::Value, resample, tensors: &[(String, Tensor)]| {
             let preprocessor =
@@ -65,7 +70,7 @@ impl Autoencoder {
                 write_model(folder, config, resample, &[encoder, decoder("decoder.")?].concat())
             }
             Task::Rae { encoder_affine, noise, .. } => {
-                if !is_mae {
+                if config.family.is_dinov2() {
                     // DINOv2 has this token for pre-training. Nothing here uses it, but transformers looks for it.
                     let unused =
                         Tensor::zeros((1, config.stack.width), candle_core::DType::F32, &candle_core::Device::Cpu)?;
@@ -77,6 +82,10 @@ impl Autoencoder {
                     format!("{:#}\n", transformers::decoder_config(architecture.decoder)),
                 )?;
                 write_text(&folder.join(rae::FILE), rae::document(architecture, encoder_affine, noise))?;
+                let find = |name: &str| parameters.iter().find(|(known, _)| known == name).map(|(_, values)| values);
+                if let [Some(mean), Some(variance)] = latents::NAMES.map(find) {
+                    self.write_latent_statistics(&folder.join(rae::STATISTICS), [mean, variance])?;
+                }
                 write_torch(&folder.join("model.pt"), &decoder("")?)
             }
         }

@@ -5,9 +5,10 @@ mod export;
 mod names;
 mod rae;
 mod source;
+mod statistics;
 mod transformers;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{Device, Tensor};
 use sconce_runtime::stream::Limits;
@@ -16,8 +17,8 @@ use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
 use self::source::{Part, Source};
 use super::autoencoder::{Autoencoder, Network, Trainable};
-use super::parameters::Spec;
-use super::{Architecture, EncoderConfig};
+use super::parameters::{Layout, Spec, Weights};
+use super::{Architecture, EncoderConfig, Task, latents};
 use crate::source::{Hub, ModelSource, expand_home};
 
 /// A model's architecture and where its weights are, before any device is opened.
@@ -27,13 +28,15 @@ pub struct Blueprint {
     pub architecture: Architecture,
     encoder: Option<WeightFile>,
     decoder: Option<WeightFile>,
+    /// Without it, those that the architecture calls for are beside the encoder, as in a checkpoint.
+    latent_statistics: Option<PathBuf>,
     average: bool,
 }
 
 impl Blueprint {
     /// A model with no weights yet.
     pub fn fresh(architecture: Architecture) -> Self {
-        Self { architecture, encoder: None, decoder: None, average: true }
+        Self { architecture, encoder: None, decoder: None, latent_statistics: None, average: true }
     }
 
     /// Opens a Hub id, a transformers folder, a run's `final` folder, an RAE YAML file, or a checkpoint of the original
@@ -85,6 +88,15 @@ impl Blueprint {
         Self { decoder: None, ..self }
     }
 
+    /// Gives an RAE the latent statistics in `file`, which is RAE's `stat.pt`, or with `None` takes its own away.
+    pub fn with_latent_statistics(mut self, file: Option<&Path>) -> Result<Self> {
+        let Task::Rae { latent_epsilon, .. } = &mut self.architecture.task else {
+            return Err(Error::input("only an RAE has latent statistics, and this model is a ViT-MAE"));
+        };
+        *latent_epsilon = file.map(|_| latent_epsilon.unwrap_or(latents::EPSILON));
+        Ok(Self { latent_statistics: file.map(expand_home), ..self })
+    }
+
     /// The accelerator that the weights were saved on, if they say. Most files say `cpu` wherever they were trained.
     pub fn saved_on(&self) -> Option<&str> {
         let tensors = [&self.decoder, &self.encoder].into_iter().flatten().flat_map(WeightFile::tensors);
@@ -117,10 +129,22 @@ impl Blueprint {
             runtime.notify("these weights are in the original MAE layout, whose models use a `layer_norm_eps` of 1e-6; the config has another");
         }
         require_room(runtime, layout.specs(), trainable)?;
-        Autoencoder::new(network, layout, |spec| match &sources[Part::of(spec) as usize] {
-            Some(source) => source.load(spec),
-            None => Ok(Tensor::new(spec.initial_values(seed), &Device::Cpu)?),
+        let statistics = statistics::read(self)?;
+        Autoencoder::new(network, layout, |spec| {
+            match (statistics.iter().find(|(name, _)| *name == spec.name), &sources[Part::of(spec) as usize]) {
+                (Some((_, values)), _) => Ok(values.clone()),
+                (None, Some(source)) => source.load(spec),
+                (None, None) => Ok(Tensor::new(spec.initial_values(seed), &Device::Cpu)?),
+            }
         })
+    }
+
+    /// The weights of an encoder that is used on its own.
+    pub(super) fn encoder_weights(&self, runtime: &Runtime, layout: Layout) -> Result<Weights> {
+        let file = self.encoder.as_ref().ok_or_else(|| Error::input("the encoder has no weights"))?;
+        let source = Source::find(file, Part::Encoder, &self.architecture, layout.specs(), self.average)?;
+        require_room(runtime, layout.specs(), Trainable::Nothing)?;
+        Weights::new(runtime.unlisted_site("weights"), layout, |spec| source.load(spec))
     }
 }
 

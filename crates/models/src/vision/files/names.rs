@@ -30,12 +30,23 @@ const VIT_4: Table = &[
 ];
 const VIT_5: Table = &[("norm1", &["layernorm_before"]), ("norm2", &["layernorm_after"])];
 const DINO: Table = &[("scale1", &["layer_scale1.lambda1"]), ("scale2", &["layer_scale2.lambda1"])];
+const SIGLIP: Table = &[
+    ("attn.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+    ("attn.proj", &["self_attn.out_proj"]),
+    ("norm1", &["layer_norm1"]),
+    ("norm2", &["layer_norm2"]),
+];
 
 const ENCODER: Table = &[
     ("patch_embed", &["embeddings.patch_embeddings.projection"]),
     ("tokens", &["embeddings.cls_token", "embeddings.register_tokens"]),
     ("positions", &["embeddings.position_embeddings"]),
     ("norm", &["layernorm"]),
+];
+const SIGLIP_ENCODER: Table = &[
+    ("patch_embed", &["embeddings.patch_embedding"]),
+    ("positions", &["embeddings.position_embedding.weight"]),
+    ("norm", &["post_layernorm"]),
 ];
 const ORIGINAL_ENCODER: Table =
     &[("patch_embed", &["patch_embed.proj"]), ("tokens", &["cls_token"]), ("positions", &["pos_embed"])];
@@ -63,7 +74,10 @@ impl Naming {
                 Self::ORIGINAL_ENCODER,
                 Self::OURS,
             ],
-            _ => vec![
+            Family::Siglip => {
+                vec![Self { outer: SIGLIP_ENCODER, blocks: "encoder.layers.", inner: [SIGLIP, &[]] }, Self::OURS]
+            }
+            Family::Dinov2 | Family::Dinov2WithRegisters => vec![
                 naming("encoder.layer.", [ATTENTION_4, DINO]),
                 naming("encoder.layer.", [ATTENTION_5, DINO]),
                 Self::OURS,
@@ -117,6 +131,7 @@ impl Naming {
             "tokens" => {
                 [1, shape[0] - 1].into_iter().filter(|rows| *rows > 0).map(|rows| vec![1, rows, shape[1]]).collect()
             }
+            "positions" if self.outer == SIGLIP_ENCODER => vec![shape.to_vec()],
             "token" | "positions" => vec![[&[1], shape].concat()],
             _ => vec![[&[shape[0] / parts], &shape[1..]].concat(); parts],
         };

@@ -12,10 +12,12 @@ use super::Blueprint;
 use super::transformers::{Settings, read_encoder, read_statistics};
 use crate::source::{Hub, ModelSource, expand_home, read_text};
 use crate::spelling::suggest;
-use crate::vision::{Architecture, Family, Task};
+use crate::vision::{Architecture, Family, Task, latents};
 
 /// The name of the YAML file in a run's `final` folder.
 pub(super) const FILE: &str = "rae.yaml";
+/// The name of the latent statistics there.
+pub(super) const STATISTICS: &str = "stat.pt";
 
 /// The other sections describe training and later stages.
 #[derive(Deserialize)]
@@ -39,13 +41,15 @@ struct Params {
     decoder_patch_size: Option<usize>,
     pretrained_decoder_path: Option<String>,
     noise_tau: Option<f64>,
+    normalization_stat_path: Option<String>,
+    eps: Option<f64>,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
 
-/// These shape the latents between the encoder and the decoder, which undoes them, so no reconstruction depends on them.
-const LATENT_KEYS: [&str; 3] = ["reshape_to_2d", "normalization_stat_path", "eps"];
-const KEYS: [&str; 8] = [
+/// It only orders the axes of RAE's latents, and a file of statistics shows that order by its shape.
+const RESHAPE: &str = "reshape_to_2d";
+const KEYS: [&str; 11] = [
     "encoder_cls",
     "encoder_config_path",
     "encoder_input_size",
@@ -54,6 +58,9 @@ const KEYS: [&str; 8] = [
     "decoder_patch_size",
     "pretrained_decoder_path",
     "noise_tau",
+    "normalization_stat_path",
+    "eps",
+    RESHAPE,
 ];
 
 #[derive(Default, Deserialize)]
@@ -62,6 +69,17 @@ struct EncoderParams {
     #[serde(alias = "dinov2_path")]
     model_name: Option<String>,
     normalize: Option<bool>,
+    /// RAE's SigLIP2 takes it, and does nothing with it.
+    #[serde(rename = "num_tokens")]
+    _num_tokens: Option<usize>,
+}
+
+fn encoder_class(family: Family) -> &'static str {
+    match family {
+        Family::Mae => "MAEwNorm",
+        Family::Dinov2 | Family::Dinov2WithRegisters => "Dinov2withNorm",
+        Family::Siglip => "SigLIP2wNorm",
+    }
 }
 
 /// A relative path is tried against the config's folder, then the working folder.
@@ -73,22 +91,17 @@ fn locate(config: &Path, name: &str) -> PathBuf {
 pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
     let Document { stage_1: Stage { params } } =
         serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
-    if let Some(key) = params.others.keys().find(|key| !LATENT_KEYS.contains(&key.as_str())) {
+    if let Some(key) = params.others.keys().find(|key| *key != RESHAPE) {
+        return Err(Error::reading(path, format!("unknown key `stage_1.params.{key}`. {}", suggest(key, &KEYS))));
+    }
+    let classes = [Family::Dinov2, Family::Mae, Family::Siglip].map(encoder_class);
+    let class = params.encoder_cls.as_deref().unwrap_or(classes[0]);
+    if !classes.contains(&class) {
         return Err(Error::reading(
             path,
-            format!("unknown key `stage_1.params.{key}`. {}", suggest(key, &[&KEYS[..], &LATENT_KEYS].concat())),
+            format!("`encoder_cls` is {class}, and must be one of {}", classes.join(", ")),
         ));
     }
-    let wants_mae = match params.encoder_cls.as_deref() {
-        Some("MAEwNorm") => true,
-        Some("Dinov2withNorm") | None => false,
-        Some(other) => {
-            return Err(Error::reading(
-                path,
-                format!("`encoder_cls` is {other}, and only MAEwNorm and Dinov2withNorm are implemented"),
-            ));
-        }
-    };
     let source = |key: &str, name: &str| {
         ModelSource::resolve(&locate(path, name).to_string_lossy(), hub)
             .map_err(|error| error.within(format!("{}: `{key}`", path.display())))
@@ -103,34 +116,39 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
     if let Some(other) = params.encoder_config_path.as_ref().filter(|other| Some(*other) != name) {
         encoder = read_statistics(&source("encoder_config_path", other)?, encoder)?;
     }
-    if wants_mae != (encoder.family == Family::Mae) {
+    if class != encoder_class(encoder.family) {
         return Err(Error::reading(
             path,
             format!("`encoder_cls` does not fit {encoder_source}, which is {:?}", encoder.family),
         ));
     }
+    let latent_statistics = params.normalization_stat_path.map(|name| locate(path, &name));
     let task = Task::Rae {
         encoder_input: params.encoder_input_size.unwrap_or(224),
         patch: params.decoder_patch_size.unwrap_or(16),
         noise: params.noise_tau.unwrap_or(0.8),
         encoder_affine: params.encoder_params.normalize == Some(false),
+        latent_epsilon: latent_statistics.as_ref().map(|_| params.eps.unwrap_or(latents::EPSILON)),
     };
     let blueprint = Blueprint::fresh(Architecture { encoder, decoder, task });
-    Ok(Blueprint { encoder: Some(encoder_source.weights()?), decoder: decoder_file, ..blueprint })
+    Ok(Blueprint { encoder: Some(encoder_source.weights()?), decoder: decoder_file, latent_statistics, ..blueprint })
 }
 
 /// Why RAE's own code would not reproduce this model's pictures.
 pub(super) fn caveat(architecture: &Architecture) -> Option<String> {
     let registers = architecture.encoder.registers;
-    (architecture.encoder.family != Family::Mae && registers != 4).then(|| format!("this encoder has {registers} registers and RAE's own code assumes 4, so there only the decoder loads correctly"))
+    (architecture.encoder.family.is_dinov2() && registers != 4).then(|| format!("this encoder has {registers} registers and RAE's own code assumes 4, so there only the decoder loads correctly"))
 }
 
 /// The YAML for a folder that holds `encoder/`, `decoder/config.json` and `model.pt`.
 pub(super) fn document(architecture: &Architecture, encoder_affine: bool, noise: f64) -> String {
-    let (class, params) = match architecture.encoder.family {
-        Family::Mae => ("MAEwNorm", "{model_name: encoder}".into()),
-        _ => ("Dinov2withNorm", format!("{{dinov2_path: encoder, normalize: {}}}", !encoder_affine)),
+    let class = encoder_class(architecture.encoder.family);
+    let params = match architecture.encoder.family.is_dinov2() {
+        true => format!("{{dinov2_path: encoder, normalize: {}}}", !encoder_affine),
+        false => "{model_name: encoder}".into(),
     };
+    let statistics = |epsilon| format!("    normalization_stat_path: {STATISTICS}\n    eps: {epsilon}\n");
+    let statistics = architecture.latent_epsilon().map_or(String::new(), statistics);
     let (input, patch) = (architecture.encoder_input(), architecture.decoder_patch());
     let warning = caveat(architecture).map_or(String::new(), |caveat| format!("# Note: {caveat}.\n"));
     format!(
@@ -146,6 +164,6 @@ pub(super) fn document(architecture: &Architecture, encoder_affine: bool, noise:
     pretrained_decoder_path: model.pt
     noise_tau: {noise:?} # RAE adds it in training mode only
     reshape_to_2d: true
-"
+{statistics}"
     )
 }

@@ -8,7 +8,7 @@ use sconce_runtime::{Error, Result};
 
 use super::names::Naming;
 use crate::vision::parameters::Spec;
-use crate::vision::{Architecture, EncoderConfig, Stack};
+use crate::vision::{Architecture, EncoderConfig, Stack, latents};
 
 pub(super) const ORIGINAL_EPSILON: f64 = 1e-6;
 
@@ -54,7 +54,8 @@ impl<'a> Source<'a> {
         specs: &[Spec],
         average: bool,
     ) -> Result<Self> {
-        let specs: Vec<&Spec> = specs.iter().filter(|spec| Part::of(spec) == part).collect();
+        let specs: Vec<&Spec> =
+            specs.iter().filter(|spec| Part::of(spec) == part && !latents::NAMES.contains(&&*spec.name)).collect();
         let mut source =
             Self { file, tensors: unwrapped(file), architecture, naming: Naming::OURS, prefix: String::new() };
         let namings = if part == Part::Encoder {

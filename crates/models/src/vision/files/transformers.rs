@@ -8,10 +8,12 @@ use super::source::ENCODER_ONLY;
 use crate::source::ModelSource;
 use crate::vision::{Architecture, EncoderConfig, Family, Stack, Task};
 
-const FAMILIES: [(Family, &str, &str); 3] = [
+const FAMILIES: [(Family, &str, &str); 5] = [
     (Family::Mae, "vit_mae", "ViTMAEForPreTraining"),
     (Family::Dinov2, "dinov2", "Dinov2Model"),
     (Family::Dinov2WithRegisters, "dinov2_with_registers", "Dinov2WithRegistersModel"),
+    (Family::Siglip, "siglip", "SiglipModel"),
+    (Family::Siglip, "siglip_vision_model", "SiglipVisionModel"),
 ];
 
 /// A JSON file whose missing keys have transformers' defaults.
@@ -22,8 +24,14 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn config(source: &ModelSource) -> Result<Self> {
-        let settings = Self { values: source.json("config.json")?, place: format!("{source}/config.json") };
-        settings.only("hidden_act", json!("gelu"))?;
+        let mut settings = Self { values: source.json("config.json")?, place: format!("{source}/config.json") };
+        // The text tower is not read.
+        if settings.values["model_type"] == "siglip" {
+            let tower = settings.get("vision_config", serde_json::Map::new())?;
+            settings.values = merge(tower.into(), json!({ "model_type": "siglip_vision_model" }));
+        }
+        let is_siglip = settings.values["model_type"] == "siglip_vision_model";
+        settings.only("hidden_act", json!(if is_siglip { "gelu_pytorch_tanh" } else { "gelu" }))?;
         settings.only("qkv_bias", json!(true))?;
         settings.only("use_swiglu_ffn", json!(false))?;
         settings.only("num_channels", json!(3))?;
@@ -70,7 +78,7 @@ impl Settings {
     }
 }
 
-/// The mean and deviation that a model's inputs are normalised with. They are ImageNet's unless it says otherwise.
+/// The mean and deviation that a model's inputs are normalised with. They are `encoder`'s unless it says otherwise.
 pub(super) fn read_statistics(source: &ModelSource, encoder: EncoderConfig) -> Result<EncoderConfig> {
     let preprocessor = Settings::preprocessor(source)?;
     if !preprocessor.get("do_normalize", true)? {
@@ -98,20 +106,23 @@ pub(super) fn read_encoder(source: &ModelSource) -> Result<EncoderConfig> {
         width,
         layers: config.get("num_hidden_layers", 12)?,
         heads: config.get("num_attention_heads", 12)?,
-        mlp: if is_mae {
+        mlp: if !family.is_dinov2() {
             config.get("intermediate_size", 3072)?
         } else {
             (width as f64 * config.get("mlp_ratio", 4.0)?) as usize
         },
         epsilon: config.get("layer_norm_eps", if is_mae { 1e-12 } else { 1e-6 })?,
     };
-    let encoder = EncoderConfig {
+    let mut encoder = EncoderConfig {
         family,
         patch: config.get("patch_size", if family == Family::Dinov2 { 14 } else { 16 })?,
         size: config.get("image_size", 224)?,
         registers: if family == Family::Dinov2WithRegisters { config.get("num_register_tokens", 4)? } else { 0 },
         ..EncoderConfig::mae(stack)
     };
+    if family == Family::Siglip {
+        (encoder.mean, encoder.std) = ([0.5; 3], [0.5; 3]);
+    }
     read_statistics(source, encoder)
 }
 
@@ -144,14 +155,21 @@ pub(super) fn encoder_config(encoder: &EncoderConfig) -> Value {
         "num_attention_heads": heads, "layer_norm_eps": epsilon, "patch_size": encoder.patch, "image_size": encoder.size,
     });
     let ratio = if mlp.is_multiple_of(width) { json!(mlp / width) } else { json!((mlp as f64 + 0.5) / width as f64) };
-    merge(
-        common,
-        match encoder.family {
-            Family::Mae => json!({ "intermediate_size": mlp }),
-            Family::Dinov2 => json!({ "mlp_ratio": ratio }),
-            Family::Dinov2WithRegisters => json!({ "mlp_ratio": ratio, "num_register_tokens": encoder.registers }),
-        },
-    )
+    match encoder.family {
+        Family::Mae => merge(common, json!({ "intermediate_size": mlp })),
+        Family::Dinov2 => merge(common, json!({ "mlp_ratio": ratio })),
+        Family::Dinov2WithRegisters => {
+            merge(common, json!({ "mlp_ratio": ratio, "num_register_tokens": encoder.registers }))
+        }
+        // RAE's code builds both towers and drops the text, so that one is described as next to nothing.
+        Family::Siglip => json!({
+            "architectures": [class], "model_type": model_type,
+            "text_config": { "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0 },
+            "vision_config": merge(common, json!({
+                "architectures": null, "model_type": "siglip_vision_model", "intermediate_size": mlp, "vision_use_head": false,
+            })),
+        }),
+    }
 }
 
 pub(super) fn decoder_config(decoder: Stack) -> Value {

@@ -3,15 +3,20 @@
 //! Ranks take turns at consecutive batches, and pool their scores after each round. Scores are then added in the order
 //! of the images, so the figures are those of one rank.
 
+mod latents;
+mod results;
+
+pub use latents::LatentSummary;
 use rayon::prelude::*;
-use sconce_models::vision::{Architecture, Autoencoder, Keep, Noise, Reconstruction, Task};
-use sconce_runtime::stream::{BatchPlan, Bound, Limits};
+use results::Record;
+pub use results::{Evaluated, Evaluation};
+use sconce_models::vision::{Architecture, Autoencoder, Dinov2, Keep, Lpips, Noise, Task};
+use sconce_runtime::stream::{BatchPlan, Limits};
 use sconce_runtime::{Error, Result, Rng};
-use serde::{Deserialize, Serialize};
 
 use crate::Ranks;
 use crate::data::{Dataset, Filter, Image, Skipped, Transform};
-use crate::metrics::{ImageMetrics, ImageScores, WholeScores};
+use crate::metrics::{ImageMetrics, Moments, Summary};
 use crate::ranks::{Round, Shard};
 
 /// How a model's own paper prepares an image for evaluation.
@@ -23,91 +28,6 @@ pub(crate) fn evaluation_transform(architecture: &Architecture) -> Result<Transf
     })
 }
 
-/// The means over a data set, weighted by image. Pixel errors are on a scale of 0 to 1.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// Images evaluated.
-    pub images: usize,
-    /// Images that could not be read.
-    pub skipped: Vec<Skipped>,
-    /// The most images in one pass.
-    pub batch: usize,
-    /// The limit that set `batch`.
-    pub bound_by: Bound,
-    /// Every limit that the batch asked for was past.
-    pub exceeded: Vec<Bound>,
-    /// The model's own loss.
-    pub loss: f64,
-    /// Peak signal-to-noise ratio in dB.
-    pub psnr: f64,
-    /// Structural similarity.
-    pub ssim: f64,
-    /// Mean squared error.
-    pub mse: f64,
-    /// Mean absolute error.
-    pub mae: f64,
-    /// The coefficient of determination over all pixel values.
-    pub r2: f64,
-}
-
-/// One image's result.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Evaluated {
-    /// Its index in the data set.
-    pub index: usize,
-    /// The image as the model got it.
-    pub original: Image,
-    /// For ViT-MAE, the original with its hidden patches grey.
-    pub masked: Option<Image>,
-    /// What the model made of it.
-    pub reconstruction: Image,
-    /// The model's own loss.
-    pub loss: f64,
-    /// The reconstruction against the original.
-    pub scores: ImageScores,
-}
-
-impl Evaluated {
-    fn new(index: usize, original: &Image, result: Reconstruction) -> Result<Self> {
-        let image = |pixels| Image::new(original.width(), original.height(), pixels);
-        let (reconstruction, masked) = (image(result.pixels)?, result.masked.map(image).transpose()?);
-        let scores = ImageScores::of(original, &reconstruction)?;
-        Ok(Self { index, original: original.clone(), masked, reconstruction, loss: result.loss, scores })
-    }
-
-    /// The pictures to show side by side on a [`sheet`](crate::output::sheet).
-    pub fn pictures(&self) -> Vec<Image> {
-        [Some(&self.original), self.masked.as_ref(), Some(&self.reconstruction)]
-            .into_iter()
-            .flatten()
-            .cloned()
-            .collect()
-    }
-}
-
-/// What the other ranks are told of one image.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    index: usize,
-    loss: f64,
-    #[serde(with = "WholeScores")]
-    scores: ImageScores,
-    /// How many of its [pictures](Evaluated::pictures) are sent to rank 0.
-    pictures: usize,
-}
-
-impl Record {
-    /// Takes its pictures from the front of `pixels`, if it has any.
-    fn with_pictures(&self, pixels: &mut &[u8], side: usize) -> Result<Option<Evaluated>> {
-        let mut next = || Image::new(side, side, pixels.split_off(..3 * side * side).unwrap_or_default().into());
-        let Self { index, loss, scores, pictures: pictures @ 1.. } = *self else { return Ok(None) };
-        let (original, masked) = (next()?, (pictures > 2).then(&mut next).transpose()?);
-        Ok(Some(Evaluated { index, original, masked, reconstruction: next()?, loss, scores }))
-    }
-}
-
 /// Evaluates a model. Memory does not grow with the data, and no result depends on the batch size.
 #[must_use]
 pub struct Evaluator<'a> {
@@ -117,6 +37,8 @@ pub struct Evaluator<'a> {
     mask_noise: Option<Vec<f32>>,
     workers: usize,
     limits: Option<Limits>,
+    lpips: Option<&'a Lpips>,
+    dinov2: Option<&'a Dinov2>,
     ranks: Ranks,
     on_progress: Box<dyn Fn(usize) + 'a>,
 }
@@ -131,6 +53,8 @@ impl<'a> Evaluator<'a> {
             mask_noise: None,
             workers: 0,
             limits: None,
+            lpips: None,
+            dinov2: None,
             ranks: Ranks::default(),
             on_progress: Box::new(drop),
         }
@@ -170,6 +94,16 @@ impl<'a> Evaluator<'a> {
         Self { limits: Some(limits), ..self }
     }
 
+    /// Also scores each image by `lpips`, which must be on the model's runtime.
+    pub fn lpips(self, lpips: &'a Lpips) -> Self {
+        Self { lpips: Some(lpips), ..self }
+    }
+
+    /// Also takes the Fréchet distance on the features of `dinov2`, which must be on the model's runtime.
+    pub fn frechet(self, dinov2: &'a Dinov2) -> Self {
+        Self { dinov2: Some(dinov2), ..self }
+    }
+
     /// Shares the images among `ranks`. Each must make the same call, and each gets the figures of all.
     pub fn ranks(self, ranks: &Ranks) -> Self {
         Self { ranks: ranks.clone(), ..self }
@@ -200,7 +134,8 @@ impl<'a> Evaluator<'a> {
         self.ranks.together(|| self.evaluate(dataset, chosen, visit))
     }
 
-    fn plan(&self, dataset: &Dataset) -> Result<BatchPlan> {
+    /// This rank's images, and the batches that it can take them in.
+    fn shard(&self, dataset: &Dataset) -> Result<(Shard, BatchPlan)> {
         let (model, runtime, patches) = (self.model, self.model.runtime(), self.model.architecture().patches());
         if let Some(rows) =
             self.mask_noise.as_ref().map(|noise| noise.len() / patches).filter(|rows| *rows < dataset.len())
@@ -210,9 +145,8 @@ impl<'a> Evaluator<'a> {
                 dataset.len()
             )));
         }
-        if let Some(rank) =
-            self.ranks.odd_one_out(|| Ok((dataset.fingerprint(), self.seed, model.architecture().clone())))?
-        {
+        let models = (model.architecture().clone(), self.lpips.is_some(), self.dinov2.map(Dinov2::width));
+        if let Some(rank) = self.ranks.odd_one_out(|| Ok((dataset.fingerprint(), self.seed, models)))? {
             return Err(Error::input(format!(
                 "rank {rank} has other images, another seed or another model than rank 0"
             )));
@@ -220,30 +154,67 @@ impl<'a> Evaluator<'a> {
         let limits = self.limits.clone().map_or_else(|| self.ranks.limits(runtime), Ok)?;
         // Larger batches than these are no faster.
         let ceiling = if runtime.device().is_cpu() { 8 } else { 128 };
-        Ok(BatchPlan::new(self.batch, &model.footprint(Keep::Nothing), &limits)?.at_most(ceiling))
+        let plan = BatchPlan::new(self.batch, &model.footprint(Keep::Nothing), &limits)?.at_most(ceiling);
+        let transform = evaluation_transform(model.architecture())?;
+        Ok((Shard::new(dataset, transform, &self.ranks, plan.batch(), self.workers, runtime.is_strict())?, plan))
     }
 
-    /// This rank's part of a round.
-    fn score(&self, images: &[(usize, Image)], plan: &mut BatchPlan) -> Result<Vec<Evaluated>> {
+    /// What `work` makes of each batch of this rank's part of a round, once every rank has a result to be trusted.
+    fn in_batches<T>(
+        &self,
+        images: &[(usize, Image)],
+        plan: &mut BatchPlan,
+        work: impl Fn(&[&(usize, Image)], &[u8], &[Noise]) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let (rng, patches) = (Rng::new(self.seed).named("evaluation noise"), self.model.architecture().patches());
         let noise = |index: usize| match &self.mask_noise {
             Some(noise) => Noise::Mask(noise[index * patches..][..patches].to_vec()),
             None => Noise::Seeded(rng.fork(index as u64)),
         };
-        let results = self.ranks.guarded(self.model.runtime().guard(), || {
+        self.ranks.guarded(self.model.runtime().guard(), || {
             let mut results = Vec::new();
             plan.for_each_batch(images.iter().map(Ok), |batch| {
                 let pixels = batch.iter().map(|(_, image)| image.pixels()).collect::<Vec<_>>().concat();
                 let noise: Vec<Noise> = batch.iter().map(|(index, _)| noise(*index)).collect();
-                self.model.reconstruct(&pixels, &noise).map(|batch| results.extend(batch))
+                work(batch, &pixels, &noise).map(|result| results.push(result))
             })?;
             Ok(results)
-        })?;
-        images
-            .par_iter()
-            .zip(results)
+        })
+    }
+
+    /// Each image's result, and any DINOv2 features of the originals and of the reconstructions.
+    fn score(
+        &self,
+        batch: &[&(usize, Image)],
+        pixels: &[u8],
+        noise: &[Noise],
+    ) -> Result<(Vec<Evaluated>, [Vec<f32>; 2])> {
+        let results = batch.par_iter().zip(self.model.reconstruct(pixels, noise)?);
+        let mut results: Vec<Evaluated> = results
             .map(|((index, original), result)| Evaluated::new(*index, original, result))
-            .collect()
+            .collect::<Result<_>>()?;
+        if let Some(lpips) = self.lpips {
+            let drawn = results.iter().map(|result| result.reconstruction.pixels()).collect::<Vec<_>>().concat();
+            let distances = lpips.distances(&drawn, pixels, self.model.image_size())?;
+            results.iter_mut().zip(distances).for_each(|(result, distance)| result.scores.lpips = Some(distance));
+        }
+        let describe = |picture: fn(&Evaluated) -> &Image| {
+            let Some((dinov2, side)) = self.dinov2.map(|dinov2| (dinov2, dinov2.image_size())) else {
+                return Ok(Vec::new());
+            };
+            let resized: Vec<Image> =
+                results.par_iter().map(|result| picture(result).resize(side, side, Filter::Bicubic)).collect();
+            dinov2.features(&resized.iter().map(Image::pixels).collect::<Vec<_>>().concat())
+        };
+        let features = [describe(|result| &result.original)?, describe(|result| &result.reconstruction)?];
+        Ok((results, features))
+    }
+
+    fn note_skipped(&self, files: Vec<Skipped>, known: &mut Vec<Skipped>) {
+        for file in files {
+            self.ranks.notify(self.model.runtime(), format!("skipped {}: {}", file.path, file.reason));
+            known.push(file);
+        }
     }
 
     fn evaluate(
@@ -252,29 +223,26 @@ impl<'a> Evaluator<'a> {
         mut chosen: impl FnMut(usize) -> bool,
         mut visit: impl FnMut(Evaluated) -> Result<()>,
     ) -> Result<Evaluation> {
-        let (ranks, runtime, mut plan) = (&self.ranks, self.model.runtime(), self.plan(dataset)?);
-        let transform = evaluation_transform(self.model.architecture())?;
-        let mut shard = Shard::new(dataset, transform, ranks, plan.batch(), self.workers, runtime.is_strict())?;
-        let (mut skipped, mut metrics, mut loss) = (Vec::new(), ImageMetrics::default(), 0.0);
+        let (mut shard, mut plan) = self.shard(dataset)?;
+        let (mut skipped, mut metrics, mut loss, mut lpips) = (Vec::new(), ImageMetrics::default(), 0.0, 0.0);
+        let mut moments = self.dinov2.map(|dinov2| [dinov2.width(); 2].map(Moments::new));
         while let Some(Round { images, unreadable, done }) = shard.next().transpose()? {
-            let mut pixels = Vec::new();
-            let record = |evaluated: Evaluated| {
-                let Evaluated { index, loss, scores, .. } = evaluated;
-                let pictures = if chosen(index) { evaluated.pictures() } else { Vec::new() };
-                pictures.iter().for_each(|picture| pixels.extend_from_slice(picture.pixels()));
-                Record { index, loss, scores, pictures: pictures.len() }
-            };
-            let records: Vec<Record> = self.score(&images, &mut plan)?.into_iter().map(record).collect();
-            let (parts, pixels) = ranks.all_with((records, unreadable), pixels)?;
+            let (mut records, mut pixels) = (Vec::new(), Vec::new());
+            for (results, features) in
+                self.in_batches(&images, &mut plan, |batch, pixels, noise| self.score(batch, pixels, noise))?
+            {
+                moments.iter_mut().flatten().zip(features).for_each(|(moments, features)| moments.add(&features));
+                records.extend(
+                    results.iter().map(|result| Record::of(result, chosen(result.index).then_some(&mut pixels))),
+                );
+            }
+            let (parts, pixels) = self.ranks.all_with((records, unreadable), pixels)?;
             for (rank, (records, unreadable)) in parts.into_iter().enumerate() {
-                unreadable
-                    .iter()
-                    .for_each(|file| ranks.notify(runtime, format!("skipped {}: {}", file.path, file.reason)));
-                skipped.extend(unreadable);
+                self.note_skipped(unreadable, &mut skipped);
                 let mut pixels = pixels.get(rank).map(Vec::as_slice);
                 for record in records {
                     metrics.add(&record.scores);
-                    loss += record.loss;
+                    (loss, lpips) = (loss + record.loss, lpips + record.scores.lpips.unwrap_or_default());
                     if let Some(pixels) = &mut pixels {
                         record.with_pictures(pixels, self.model.image_size())?.map_or(Ok(()), &mut visit)?;
                     }
@@ -282,27 +250,35 @@ impl<'a> Evaluator<'a> {
             }
             (self.on_progress)(done);
         }
-        let Some(summary) = metrics.summary() else {
-            let first =
-                skipped.first().map_or(String::new(), |file| format!(", such as {}: {}", file.path, file.reason));
-            return Err(Error::input(format!("none of the {} images could be read{first}", dataset.len())));
-        };
-        let (images, psnr, ssim, mse, mae, r2) =
-            (summary.images, summary.psnr, summary.ssim, summary.mse, summary.mae, summary.r2);
-        let (batch, bound_by, exceeded) =
-            (plan.batch().min(shard.batch()).min(images), plan.bound_by(), plan.exceeded());
+        let Summary { images, psnr, ssim, mse, mae, r2 } = metrics.summary().ok_or_else(|| none_readable(&skipped))?;
         Ok(Evaluation {
             images,
             skipped,
-            batch,
-            bound_by,
-            exceeded,
+            batch: plan.batch().min(shard.batch()).min(images),
+            bound_by: plan.bound_by(),
+            exceeded: plan.exceeded(),
             loss: loss / images as f64,
             psnr,
             ssim,
             mse,
             mae,
             r2,
+            lpips: self.lpips.map(|_| lpips / images as f64),
+            frechet_dinov2: moments.map(|moments| self.distance(moments, images)).transpose()?,
         })
     }
+
+    /// The Fréchet distance of all ranks' `images`, from this rank's `moments`.
+    fn distance(&self, mut moments: [Moments; 2], images: usize) -> Result<f64> {
+        if images < 2 {
+            return Err(Error::input("a Fréchet distance needs at least two images"));
+        }
+        moments.iter_mut().try_for_each(|moments| self.ranks.sum_on_first(&mut moments.sums))?;
+        self.ranks.first(if self.ranks.is_first() { moments[0].distance(&moments[1]) } else { 0.0 })
+    }
+}
+
+fn none_readable(skipped: &[Skipped]) -> Error {
+    let first = skipped.first().map_or(String::new(), |file| format!(", such as {}: {}", file.path, file.reason));
+    Error::input(format!("none of the {} images could be read{first}", skipped.len()))
 }

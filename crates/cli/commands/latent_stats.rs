@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use sconce::Result;
+use sconce::models::source::expand_home;
+use sconce::models::vision::Trainable;
+use sconce::train::checkpoint::open_model;
+use sconce::train::data::Dataset;
+use sconce::train::{Evaluator, Ranks};
+
+use crate::common::Common;
+use crate::console::{Console, with_runtime};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  sconce latent-stats runs/rae/final photos/ --out stat.pt")]
+pub struct Args {
+    /// An RAE: a run, a model folder, a checkpoint, or a YAML file, which need not name a trained decoder
+    model: String,
+    /// An image folder, tar shards, Parquet files, or an .npy or .npz array
+    data: PathBuf,
+    /// The file to write, in the form of RAE's stat.pt
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Images in one pass. A batch that the device cannot take is split [default: automatic]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
+}
+
+pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
+    let (data, out) = (expand_home(&args.data), expand_home(&args.out));
+    super::reconstruct::refuse_to_replace(&out, &[data.clone(), expand_home(args.model.as_ref())])?;
+    let dataset = Dataset::open(&data)?;
+    // Only the encoder runs, and the statistics that the model names may be the ones about to be written.
+    let mut blueprint =
+        open_model(&args.model, &common.hub(console))?.with_fresh_decoder().with_latent_statistics(None)?;
+    blueprint.architecture.decoder.layers = 0;
+    let runtime = common.runtime_for(&blueprint, console, ranks)?;
+    let model = blueprint.build(&runtime, Trainable::Nothing, 0)?;
+    runtime.check_pins()?;
+
+    let bar = console.bar(dataset.len() as u64, "[{bar:30}] {pos}/{len} images  {eta} left");
+    let evaluator =
+        Evaluator::new(&model).ranks(ranks).batch(args.batch).on_progress(|done| bar.set_position(done as u64));
+    let result = evaluator.write_latent_statistics(&dataset, &out)?;
+    let (images, skipped) = (result.images, result.skipped.len());
+    let text = format!("wrote the statistics of {images} images ({skipped} skipped) to {}", out.display());
+    console.result(with_runtime(&result, &runtime), text);
+    Ok(0)
+}

@@ -1,0 +1,46 @@
+//! RAE's latent statistics: a mean and a variance for each value of a latent, which later stages see standardised.
+//!
+//! The decoder's first step undoes the encoder's last, and noise is added before either. So a pass through both, in
+//! training or in reconstruction, leaves the pair out.
+
+use candle_core::Tensor;
+use sconce_runtime::{Precision, Result};
+
+use super::Architecture;
+use super::parameters::{Init, Layout, Parameter, Weights};
+
+/// They are frozen parameters, and so go wherever the weights go.
+pub(super) const NAMES: [&str; 2] = ["latent.mean", "latent.variance"];
+/// RAE's default.
+pub(super) const EPSILON: f64 = 1e-5;
+
+pub(super) struct Statistics {
+    mean: Parameter,
+    variance: Parameter,
+    epsilon: f64,
+}
+
+impl Statistics {
+    pub(super) fn new(layout: &mut Layout, architecture: &Architecture) -> Option<Self> {
+        let (epsilon, shape) =
+            (architecture.latent_epsilon()?, [architecture.patches(), architecture.encoder.stack.width]);
+        layout.trainable = false;
+        let mean = layout.add(NAMES[0].into(), &shape, Init::Constant(0.0));
+        Some(Self { mean, variance: layout.add(NAMES[1].into(), &shape, Init::Constant(1.0)), epsilon })
+    }
+
+    fn mean_and_deviation<'a>(&self, weights: &'a Weights) -> Result<(&'a Tensor, Tensor)> {
+        let deviation = (weights.get(self.variance, Precision::F32) + self.epsilon)?.sqrt()?;
+        Ok((weights.get(self.mean, Precision::F32), deviation))
+    }
+
+    pub(super) fn standardise(&self, weights: &Weights, features: &Tensor) -> Result<Tensor> {
+        let (mean, deviation) = self.mean_and_deviation(weights)?;
+        Ok(features.broadcast_sub(mean)?.broadcast_div(&deviation)?)
+    }
+
+    pub(super) fn restore(&self, weights: &Weights, latents: &Tensor) -> Result<Tensor> {
+        let (mean, deviation) = self.mean_and_deviation(weights)?;
+        Ok(latents.broadcast_mul(&deviation)?.broadcast_add(mean)?)
+    }
+}
