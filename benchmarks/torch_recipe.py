@@ -159,17 +159,17 @@ class Recipe:
         self.discriminator.eval().requires_grad_(False)
         with self.autocast():
             pictures = reconstruct()
-            figures = {"l1": F.l1_loss(pictures, images)}
-            loss = figures["l1"]
+            figures = {"pixel_loss": F.l1_loss(pictures, images)}
+            loss = figures["pixel_loss"]
             if phases[0]:
                 figures["lpips"] = self.lpips(pictures, images).mean()
                 loss = loss + self.lpips_weight * figures["lpips"]
             if phases[1]:
-                figures["gan"] = -self.discriminator(diffaug(2 * pictures - 1)).mean()
+                figures["gan_loss"] = -self.discriminator(diffaug(2 * pictures - 1)).mean()
         if phases[1]:
-            pulls = [torch.autograd.grad(term, self.last_layer, retain_graph=True) for term in (loss, figures["gan"])]
+            pulls = [torch.autograd.grad(term, self.last_layer, retain_graph=True) for term in (loss, figures["gan_loss"])]
             weight = (pulls[0][0].norm() / (pulls[1][0].norm() + 1e-6)).clamp(max=self.max_adaptive_weight)
-            figures["adaptive_weight"], loss = weight, loss + self.gan_weight * weight * figures["gan"]
+            figures["adaptive_weight"], loss = weight, loss + self.gan_weight * weight * figures["gan_loss"]
         loss.backward()
         return figures | {"loss": loss}
 

@@ -11,7 +11,7 @@ macro_rules! embed {
 }
 
 pub const CONFIGS: &[(&str, &str)] =
-    embed!(include_str, "configs", ".toml", ["quickstart", "mae-pretrain", "mae-finetune", "rae-l1"]);
+    embed!(include_str, "configs", ".toml", ["quickstart", "mae-pretrain", "mae-finetune", "rae", "rae-l1"]);
 
 const PHOTOS: &[(&str, &[u8])] = embed!(
     include_bytes,

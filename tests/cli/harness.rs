@@ -100,10 +100,16 @@ impl Sandbox {
     /// A run's losses, after checking that its steps are 1, 2, 3 and so on.
     #[track_caller]
     pub fn losses(&self, run: &str) -> Vec<f64> {
+        self.figures(run, "loss")
+    }
+
+    /// The same for the figure `name`, from the steps that have it.
+    #[track_caller]
+    pub fn figures(&self, run: &str, name: &str) -> Vec<f64> {
         let text = std::fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();
         let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         assert!(lines.iter().zip(1..).all(|(line, step)| line["step"] == step), "{text}");
-        lines.iter().map(|line| number(&line["loss"])).collect()
+        lines.iter().filter_map(|line| line.get(name)).map(number).collect()
     }
 
     /// `line` is split at spaces, and `@name` stands for a fixture. It runs on `SCONCE_TEST_DEVICE`, or else the CPU.

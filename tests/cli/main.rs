@@ -11,5 +11,6 @@ mod models;
 mod protection;
 mod qwen3;
 mod ranks;
+mod recipe;
 mod released;
 mod training;

@@ -33,7 +33,7 @@ train = { steps = 10, batch = 4 }
 CONFIGS = {
     # The paper's settings, with every phase inside ten steps.
     "paper": """
-optimizer = { lr = 3e-3, final_lr = 3e-4, warmup = 2, epsilon = 1e-6, ema = 0.8 }
+optimizer = { lr = 2e-4, final_lr = 2e-5, warmup = 2, epsilon = 1e-4, ema = 0.8 }
 lpips = { weight = 1.0, start = 1, vgg = "vgg.safetensors", heads = "heads.pth" }
 gan = { weight = 0.75, start = 4 }
 
@@ -42,7 +42,7 @@ backbone = "dino.safetensors"
 start = 2
 depths = [0, 2]
 kernel = 3
-optimizer = { lr = 2e-3, final_lr = 2e-4, warmup = 2, epsilon = 1e-6 }
+optimizer = { lr = 3e-4, final_lr = 3e-5, warmup = 2, epsilon = 1e-4 }
 """,
     # The other side of every choice that RAE's config offers.
     "options": """
@@ -50,13 +50,13 @@ lpips = { weight = 0.5, vgg = "vgg.safetensors", heads = "heads.pth" }
 gan = { weight = 0.5, start = "1 epoch", max_adaptive_weight = 0.25 }
 
 [optimizer]
-lr = 3e-3
-final_lr = 3e-4
+lr = 2e-4
+final_lr = 2e-5
 schedule = "linear"
 warmup = 2
 warmup_from_zero = false
 decay_end = 8
-epsilon = 1e-6
+epsilon = 1e-4
 weight_decay = 0.1
 decay_all = true
 clip = 0.1
@@ -72,7 +72,7 @@ groups = 32
 spectral_norm = false
 augment = 0.7
 cutout = 0.3
-optimizer = { lr = 2e-3, final_lr = 2e-4, warmup = 2, epsilon = 1e-6 }
+optimizer = { lr = 3e-4, final_lr = 3e-5, warmup = 2, epsilon = 1e-4 }
 """,
 }
 

@@ -10,6 +10,8 @@ use crate::console::{Console, table, with_runtime};
 pub enum Job {
     /// Train an RAE decoder on 256 latents an image
     Decoder(Training),
+    /// Train an RAE decoder with its encoder, LPIPS and the discriminator
+    Recipe(Training),
     /// Pre-train ViT-MAE
     Mae(Training),
     /// Generate with Qwen3
@@ -39,6 +41,7 @@ pub struct Training {
 pub fn run(job: &Job, common: &Common, console: &Console) -> Result<u8> {
     match job {
         Job::Decoder(args) => training("decoder", args, common, console),
+        Job::Recipe(args) => training("recipe", args, common, console),
         Job::Mae(args) => training("mae", args, common, console),
         Job::Qwen3(args) => super::bench_qwen3::run(args, common, console),
     }
@@ -48,13 +51,15 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
     let size = args.size.as_deref().unwrap_or(if job == "mae" { "B" } else { "S" });
     let mut config = Config::default();
     (config.train.batch, config.train.seed, config.optimizer.lr) = (args.batch, common.seed.unwrap_or_default(), 1e-5);
+    let own_model = match job {
+        "mae" => bench::mae(size),
+        "recipe" => bench::recipe(size, &mut config),
+        _ => bench::decoder(size),
+    };
     args.set.iter().try_for_each(|assignment| config.set(assignment))?;
     config.validate()?;
-    let model = match job {
-        _ if config.model != ModelConfig::default() => config.model.open(&common.hub(console))?,
-        "mae" => bench::mae(size)?,
-        _ => bench::decoder(size)?,
-    };
+    let model =
+        if config.model == ModelConfig::default() { own_model } else { config.model.open(&common.hub(console)) }?;
     let runtime = common.runtime_options(console)?.open()?;
     let timing = bench::time(
         &runtime,

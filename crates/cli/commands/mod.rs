@@ -86,7 +86,7 @@ impl Command {
     pub fn join(&self, common: &Common) -> Result<Ranks> {
         match self {
             _ if !self.is_shared() => Ok(Ranks::default()),
-            Self::Train(args) if Ranks::launched_as().is_some() => Ranks::for_training(&args.config(common)?),
+            Self::Train(args) if Ranks::launched_as().is_some() => Ranks::for_training(&args.config(common, 1)?.0),
             _ => Ranks::join(common.rank_timeout),
         }
     }

@@ -23,7 +23,8 @@ const LOG_INTERVAL: Duration = Duration::from_secs(15);
   sconce train my.toml --set train.batch=32 --set optimizer.lr=1e-4
   sconce train --out runs/tuned --resume")]
 pub struct Args {
-    /// A TOML file, or a built-in config: quickstart (the default), mae-pretrain, mae-finetune or rae-l1
+    /// A TOML file, RAE's training YAML, or a built-in config: quickstart (the default), mae-pretrain, mae-finetune, rae
+    /// or rae-l1
     config: Option<PathBuf>,
     /// The training images. A folder with train/ and val/ inside gives both sets [default: the built-in photos]
     #[arg(long, value_name = "DIR")]
@@ -53,16 +54,19 @@ impl Args {
         numbered(if self.resume { taken } else { taken + 1 })
     }
 
-    pub fn config(&self, common: &Common) -> Result<Config> {
+    /// The config for a job of `ranks` processes, and the keys of an RAE YAML file that have no effect.
+    pub fn config(&self, common: &Common, ranks: usize) -> Result<(Config, Vec<String>)> {
         let name = self.config.as_deref().map_or("quickstart".into(), expand_home);
         let built_in = embedded::CONFIGS
             .iter()
             .find(|(known, _)| name == Path::new(known) && (self.config.is_none() || !name.is_file()));
         let saved = if self.resume && self.config.is_none() { Run::saved_config(&self.folder())? } else { None };
-        let mut config = match (saved, built_in) {
-            (Some(saved), _) => saved,
-            (None, Some((_, text))) => Config::from_toml(text)?,
-            (None, None) if name.exists() => Config::from_file(&name)?,
+        let is_yaml = name.extension().is_some_and(|extension| extension == "yaml" || extension == "yml");
+        let (mut config, ignored) = match (saved, built_in) {
+            (Some(saved), _) => (saved, Vec::new()),
+            (None, Some((_, text))) => (Config::from_toml(text)?, Vec::new()),
+            (None, None) if is_yaml => Config::from_rae_yaml(&name, ranks)?,
+            (None, None) if name.exists() => (Config::from_file(&name)?, Vec::new()),
             (None, None) => {
                 let known = embedded::CONFIGS.iter().map(|(known, _)| *known).collect::<Vec<_>>().join(", ");
                 return Err(Error::input(format!(
@@ -89,12 +93,15 @@ impl Args {
         let new_pins: Vec<String> =
             common.pin_f32.iter().filter(|pin| !config.runtime.pin_f32.contains(pin)).cloned().collect();
         config.runtime.pin_f32.extend(new_pins);
-        Ok(config)
+        Ok((config, ignored))
     }
 }
 
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
-    let (config, folder) = (args.config(common)?, args.folder());
+    let ((config, ignored), folder) = (args.config(common, ranks.size())?, args.folder());
+    if !ignored.is_empty() && ranks.is_first() {
+        console.notice(&format!("these keys of RAE's config have no effect here: {}", ignored.join(", ")));
+    }
     if let Some(file) = args.config.as_deref().filter(|_| !args.resume) {
         super::reconstruct::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
     }

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use sconce_models::vision::{Architecture, Blueprint, EncoderConfig, Stack, Task, Trainable};
+use sconce_models::vision::{Architecture, Blueprint, EncoderConfig, Family, Stack, Task, Trainable};
 use sconce_runtime::{Error, Result, Rng, Runtime};
 use serde::Serialize;
 
-use crate::Trainer;
 use crate::config::Config;
+use crate::trainer::Critics;
+use crate::{Ranks, Trainer};
 
 /// The figures of `benchmarks/torch_peer.py`, under the same names.
 #[derive(Clone, Debug, Serialize)]
@@ -17,7 +18,7 @@ pub struct Timing {
     pub ms_per_step: f64,
     /// Images trained on each second.
     pub images_per_s: f64,
-    /// Matrix arithmetic, without what is recomputed.
+    /// Matrix arithmetic, without what is recomputed. With LPIPS or a discriminator, all that the seam counted.
     pub tflops: f64,
     /// The most GPU memory that tensors held.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +43,16 @@ pub fn decoder(size: &str) -> Result<(Blueprint, Trainable)> {
     Ok((Blueprint::fresh(architecture), Trainable::Decoder))
 }
 
+/// An RAE decoder of `size` on an encoder shaped like DINOv2-base with registers. It turns on every phase of RAE's
+/// recipe in `config`.
+pub fn recipe(size: &str, config: &mut Config) -> Result<(Blueprint, Trainable)> {
+    (config.lpips.weight, config.gan.weight, config.optimizer.ema) = (1.0, 0.75, 0.9978);
+    config.discriminator.optimizer.lr = config.optimizer.lr;
+    let mut encoder = EncoderConfig::mae(Stack::preset("B")?);
+    (encoder.family, encoder.patch, encoder.registers) = (Family::Dinov2WithRegisters, 14, 4);
+    Ok((Blueprint::fresh(Architecture::rae(encoder, Stack::preset(size)?)), Trainable::Decoder))
+}
+
 /// ViT-MAE pre-training with an encoder of `size`.
 pub fn mae(size: &str) -> Result<(Blueprint, Trainable)> {
     Ok((
@@ -64,7 +75,7 @@ pub(crate) fn flops_per_image(architecture: &Architecture, trainable: Trainable)
     (6 * decoding + if trainable == Trainable::Everything { 6 } else { 2 } * encoding) as f64
 }
 
-/// Times `steps` steps after a warm-up, with the `train` and `optimizer` tables of `config`.
+/// Times `steps` steps after a warm-up, as `config` says. LPIPS and the discriminator get random weights.
 pub fn time(
     runtime: &Runtime,
     (blueprint, trainable): &(Blueprint, Trainable),
@@ -77,8 +88,10 @@ pub fn time(
         return Err(Error::input("a benchmark needs at least one step"));
     }
     let model = blueprint.build(runtime, *trainable, config.train.seed)?;
+    let mut timed = config.clone();
+    timed.train.steps = Some(steps.saturating_add(warm_up));
+    let mut trainer = Trainer::with_critics(model.clone(), &timed, batch, &Ranks::default(), Critics::Random)?;
     runtime.check_pins()?;
-    let mut trainer = Trainer::new(model.clone(), config, steps.saturating_add(warm_up))?;
     let mut rng = Rng::new(config.train.seed);
     let images =
         model.upload(&(0..batch * 3 * model.image_size().pow(2)).map(|_| rng.bits() as u8).collect::<Vec<_>>())?;
@@ -92,8 +105,13 @@ pub fn time(
     };
     run(warm_up, &|step| step == 1)?;
     // The first of each period, so that a short benchmark has more than its share of checks and never less.
+    let flops_before = runtime.flops();
     let seconds =
         run(steps, &|step| config.train.check_every > 0 && (step - 1).is_multiple_of(config.train.check_every))?;
+    let flops = match config.lpips.weight + config.gan.weight > 0.0 {
+        true => (runtime.flops() - flops_before) as f64 / steps as f64 / batch as f64,
+        false => flops_per_image(&blueprint.architecture, *trainable),
+    };
     let kernels = if profile { runtime.profile(|| run(1, &|_| false).map(drop))? } else { Vec::new() };
     let mut profile: Vec<_> =
         kernels.into_iter().map(|(name, calls, time)| (name, calls, 1e3 * time.as_secs_f64())).collect();
@@ -102,7 +120,7 @@ pub fn time(
     Ok(Timing {
         ms_per_step: 1e3 * seconds,
         images_per_s,
-        tflops: flops_per_image(&blueprint.architecture, *trainable) * images_per_s / 1e12,
+        tflops: flops * images_per_s / 1e12,
         peak_gib: runtime.peak_bytes().map(|bytes| bytes as f64 / f64::from(1 << 30)),
         micro_batch: trainer.micro_batch(),
         loss,

@@ -22,4 +22,4 @@ pub use evaluate::{Evaluated, Evaluation, Evaluator, LatentSummary};
 pub use loss::{Loss, LossInput};
 pub use ranks::Ranks;
 pub use run::{Progress, Run, RunSummary, Validation};
-pub use trainer::{Step, Trainer};
+pub use trainer::{DiscriminatorStep, Step, Trainer};

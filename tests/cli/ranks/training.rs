@@ -55,6 +55,32 @@ fn ranks_follow_one_ranks_losses_and_validation() {
 }
 
 #[test]
+fn ranks_follow_one_rank_through_lpips_and_the_discriminator() {
+    for (config, size) in [("paper", 2), ("options", 3)] {
+        let (sandbox, line) = (&Sandbox::new(), format!("train @adversarial/{config}.toml"));
+        let expected = alone(sandbox, &line);
+        Ranks::start(sandbox, &line, &vec!["--dtype f32 --out run"; size]).wait().says(0, &[]);
+        assert_follows(&sandbox.losses("run"), &expected, 1e-3);
+        let [shared, alone] = ["run", "alone"].map(|run| sandbox.figures(run, "discriminator_loss"));
+        assert!(alone.len() >= 8);
+        assert_follows(&shared, &alone, 1e-3);
+    }
+}
+
+/// Every checkpoint compares the ranks' weights, the heads' too, and ends the run if they differ.
+#[test]
+fn a_fault_in_one_ranks_discriminator_moves_every_rank() {
+    let (sandbox, fault) = (&Sandbox::new(), "--inject-fault dtype=bf16,kind=nan,site=discriminator.*,after=900");
+    let line = "train @adversarial/paper.toml --dtype bf16 --out run --json";
+    let result = Ranks::start(sandbox, line, &["", fault]).wait().says(0, &["note: rank 1: "]).json();
+    assert!(
+        result["runtime"]["pinned"].as_array().unwrap().contains(&"discriminator.heads.0.conv2".into()),
+        "{result}"
+    );
+    assert_eq!(sandbox.losses("run").len(), 10);
+}
+
+#[test]
 fn a_fault_on_one_rank_moves_every_rank_to_its_policy() {
     for (fault, dtype, tolerance, notice) in [
         ("kind=error", "f32", 1e-3, "so all use f32"),

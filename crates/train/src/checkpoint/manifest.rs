@@ -40,6 +40,9 @@ pub(crate) struct State {
     /// Of the training images' names.
     pub(crate) data_fingerprint: String,
     pub(crate) loss_scale: LossScale,
+    /// If the checkpoint holds a discriminator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) discriminator_updates: Option<u64>,
     pub(crate) history: History,
     pub(crate) plan: Plan,
     /// The device and the pins.

@@ -1,7 +1,7 @@
 //! Sconce's training checkpoints.
 //!
-//! A checkpoint is a folder of safetensors files and a manifest with their checksums. It holds the frozen weights too, so
-//! it opens on any machine with no other file. It is written under a hidden name and renamed once it is on the disk.
+//! A checkpoint is a folder of safetensors files and a manifest with their checksums. It holds the frozen encoder too, so
+//! its model opens on any machine with no other file. It is written under a hidden name and renamed once it is on the disk.
 
 mod manifest;
 mod store;
@@ -19,7 +19,7 @@ use sconce_runtime::weights::{WeightFile, sha256, write_safetensors};
 use sconce_runtime::{Error, Result};
 pub(crate) use store::Store;
 
-use crate::trainer::Snapshot;
+use crate::trainer::{DiscriminatorState, NetworkState, Snapshot, Trainer};
 
 const WEIGHTS: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -85,41 +85,76 @@ impl Checkpoint {
         Ok(Blueprint::with_weights(self.state.architecture.clone(), WeightFile::open(self.path.join(WEIGHTS))?))
     }
 
-    /// What training had changed, laid out for `weights`.
-    pub(crate) fn snapshot(&self, weights: &Weights) -> Result<Snapshot> {
+    /// What training had changed, laid out for `trainer`.
+    pub(crate) fn snapshot(&self, trainer: &Trainer) -> Result<Snapshot> {
         let (model, optimizer) =
             (WeightFile::open(self.path.join(WEIGHTS))?, WeightFile::open(self.path.join(OPTIMIZER))?);
-        let gather = |file: &WeightFile, group: &str| {
-            let flat = Tensor::zeros(weights.trained().shape(), candle_core::DType::F32, &Device::Cpu)?;
-            for (name, part) in weights.split(&flat)? {
-                part.slice_set(&file.load(&format!("{group}.{name}"), &Device::Cpu)?, 0, 0)?;
-            }
-            Ok::<_, Error>(flat)
+        let network = |weights: &Weights, file: &WeightFile, averaged: bool| {
+            let read = |file, group| gather(file, group, weights.trained(), |flat| weights.split(flat));
+            Ok::<_, Error>(NetworkState {
+                weights: read(file, "model")?,
+                moments: [read(&optimizer, MOMENTS[0])?, read(&optimizer, MOMENTS[1])?],
+                average: averaged.then(|| read(file, "ema")).transpose()?,
+            })
         };
+        let discriminator = self.state.discriminator_updates.zip(trainer.head_weights()).map(|(updates, weights)| {
+            let vectors = gather(&optimizer, "model", weights.frozen(), |flat| weights.split_frozen(flat))?;
+            Ok::<_, Error>(DiscriminatorState { updates, heads: network(weights, &optimizer, false)?, vectors })
+        });
         Ok(Snapshot {
             step: self.state.step,
             loss_scale: self.state.loss_scale,
-            weights: gather(&model, "model")?,
-            moments: [gather(&optimizer, MOMENTS[0])?, gather(&optimizer, MOMENTS[1])?],
-            average: (self.state.config.optimizer.ema > 0.0).then(|| gather(&model, "ema")).transpose()?,
+            model: network(trainer.model().weights(), &model, self.state.config.optimizer.ema > 0.0)?,
+            discriminator: discriminator.transpose()?,
             cost: Duration::ZERO,
         })
     }
 }
 
-fn write(folder: &Path, state: State, snapshot: &Snapshot, weights: &Weights) -> Result<()> {
-    let grouped = |group: &str, tensors: Vec<(String, Tensor)>| {
-        tensors.into_iter().map(|(name, tensor)| (format!("{group}.{name}"), tensor)).collect::<Vec<_>>()
-    };
+type Named = Vec<(String, Tensor)>;
+
+/// A host buffer shaped `like` another, with the parts that `split` names read from `group` in `file`.
+fn gather(file: &WeightFile, group: &str, like: &Tensor, split: impl Fn(&Tensor) -> Result<Named>) -> Result<Tensor> {
+    let flat = Tensor::zeros(like.shape(), candle_core::DType::F32, &Device::Cpu)?;
+    for (name, part) in split(&flat)? {
+        let stored = file.load(&format!("{group}.{name}"), &Device::Cpu)?;
+        if stored.dims() != part.dims() {
+            return Err(Error::reading(
+                file.path(),
+                format!("{name} has shape {:?}, not {:?}", stored.dims(), part.dims()),
+            ));
+        }
+        part.slice_set(&stored, 0, 0)?;
+    }
+    Ok(flat)
+}
+
+fn grouped(group: &str, tensors: Named) -> Named {
+    tensors.into_iter().map(|(name, tensor)| (format!("{group}.{name}"), tensor)).collect()
+}
+
+/// A network's weights with their average, and its moments.
+fn name_tensors(state: &NetworkState, weights: &Weights, frozen: Named) -> Result<[Named; 2]> {
     let split = |group: &str, flat: &Tensor| weights.split(flat).map(|tensors| grouped(group, tensors));
-    let average = snapshot.average.as_ref().map_or(Ok(Vec::new()), |average| split("ema", average))?;
-    let files = [
-        (WEIGHTS, [split("model", &snapshot.weights)?, grouped("model", weights.frozen_on_host()?), average].concat()),
-        (OPTIMIZER, [split(MOMENTS[0], &snapshot.moments[0])?, split(MOMENTS[1], &snapshot.moments[1])?].concat()),
-    ];
+    let average = state.average.as_ref().map_or(Ok(Vec::new()), |average| split("ema", average))?;
+    Ok([
+        [split("model", &state.weights)?, grouped("model", frozen), average].concat(),
+        [split(MOMENTS[0], &state.moments[0])?, split(MOMENTS[1], &state.moments[1])?].concat(),
+    ])
+}
+
+fn write(folder: &Path, state: State, snapshot: &Snapshot, trainer: &Trainer) -> Result<()> {
+    let weights = trainer.model().weights();
+    let [model, mut optimizer] = name_tensors(&snapshot.model, weights, weights.frozen_on_host()?)?;
+    // Only training needs the discriminator, so all of it lies with the optimiser.
+    if let Some((DiscriminatorState { heads, vectors, .. }, weights)) =
+        snapshot.discriminator.as_ref().zip(trainer.head_weights())
+    {
+        optimizer.extend(name_tensors(heads, weights, weights.split_frozen(vectors)?)?.concat());
+    }
     fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
     let mut checksums = BTreeMap::new();
-    for (name, tensors) in files {
+    for (name, tensors) in [(WEIGHTS, model), (OPTIMIZER, optimizer)] {
         write_safetensors(&folder.join(name), &tensors, &[("saved_on", &state.runtime.device.to_string())])?;
         checksums.insert(name.to_string(), sha256(folder.join(name))?);
     }

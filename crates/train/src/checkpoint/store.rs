@@ -3,11 +3,10 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use sconce_models::vision::Weights;
 use sconce_runtime::{Error, Result};
 
 use super::{Checkpoint, Manifest, State};
-use crate::trainer::Snapshot;
+use crate::trainer::{Snapshot, Trainer};
 
 /// Where a checkpoint is while it is being written or deleted.
 const STAGING: &str = ".partial";
@@ -57,12 +56,12 @@ impl Store {
     }
 
     /// Writes a checkpoint, and only then deletes those that are neither among the newest nor the best.
-    pub(crate) fn save(&self, state: State, snapshot: &Snapshot, weights: &Weights) -> Result<PathBuf> {
+    pub(crate) fn save(&self, state: State, snapshot: &Snapshot, trainer: &Trainer) -> Result<PathBuf> {
         let (staging, path) = (self.0.join(STAGING), self.path(state.step));
         let (keep, best) = (state.config.train.keep_checkpoints, state.history.best.map(|best| best.step));
         let publish = || fs::rename(&staging, &path).and_then(|()| File::open(&self.0)?.sync_all());
         fs::remove_dir_all(&staging).ok();
-        let written = super::write(&staging, state, snapshot, weights).and_then(|()| {
+        let written = super::write(&staging, state, snapshot, trainer).and_then(|()| {
             File::open(&staging)
                 .and_then(|folder| folder.sync_all())
                 .and_then(|()| publish())

@@ -1,14 +1,22 @@
 //! A run's settings, read from TOML. Checkpoints store these types, so their fields only grow.
 
+mod critics;
 mod model;
+mod optimizer;
 mod parse;
+mod rae;
+mod span;
 
 use std::path::PathBuf;
 
+pub use critics::{DiscriminatorConfig, DiscriminatorLoss, GanConfig, LpipsConfig};
 pub use model::{Kind, ModelConfig, PartConfig};
+pub use optimizer::{OptimizerConfig, Schedule};
 use sconce_runtime::placement::DeviceRequest;
 use sconce_runtime::{Error, Precision, Result};
 use serde::{Deserialize, Serialize};
+pub use span::Span;
+pub(crate) use span::Timeline;
 
 /// Everything that defines a training run. Every key has a default, and an unknown key is an error.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +31,12 @@ pub struct Config {
     pub train: TrainConfig,
     /// AdamW and its schedule.
     pub optimizer: OptimizerConfig,
+    /// The perceptual loss.
+    pub lpips: LpipsConfig,
+    /// The adversarial loss.
+    pub gan: GanConfig,
+    /// The network behind that loss.
+    pub discriminator: DiscriminatorConfig,
     /// Where and in what type.
     pub runtime: RuntimeConfig,
 }
@@ -67,12 +81,12 @@ pub struct TrainConfig {
     pub recompute: bool,
     /// Decides the first weights, the order of images, crops, masks and noise.
     pub seed: u64,
-    /// Steps between validations.
-    pub validate_every: u64,
+    /// The time between validations.
+    pub validate_every: Span,
     /// Stops after this many validations without a better loss, and ends with the best weights. 0 never stops.
     pub patience: u64,
-    /// Steps between checkpoints.
-    pub checkpoint_every: u64,
+    /// The time between checkpoints.
+    pub checkpoint_every: Span,
     /// How many of the newest checkpoints are kept, besides the best.
     pub keep_checkpoints: usize,
     /// Steps between spot checks. A step before a checkpoint or a validation is always checked.
@@ -88,49 +102,11 @@ impl Default for TrainConfig {
             micro_batch: None,
             recompute: false,
             seed: 0,
-            validate_every: 1000,
+            validate_every: Span::Steps(1000),
             patience: 0,
-            checkpoint_every: 1000,
+            checkpoint_every: Span::Steps(1000),
             keep_checkpoints: 3,
             check_every: 20,
-        }
-    }
-}
-
-/// The `[optimizer]` table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct OptimizerConfig {
-    /// The peak learning rate.
-    pub lr: f64,
-    /// Where the cosine ends.
-    pub final_lr: f64,
-    /// The linear warm-up: a share of all steps if below 1, and otherwise a number of steps.
-    pub warmup: f64,
-    /// The decay of the two moments.
-    pub betas: [f64; 2],
-    /// Added to the root of the second moment.
-    pub epsilon: f64,
-    /// Decoupled decay of everything but biases and norms.
-    pub weight_decay: f64,
-    /// The largest gradient norm. 0 does not clip.
-    pub clip: f64,
-    /// The decay of a moving average of the weights, which is then what is validated and exported. 0 keeps none.
-    pub ema: f64,
-}
-
-impl Default for OptimizerConfig {
-    fn default() -> Self {
-        Self {
-            lr: 2e-4,
-            final_lr: 0.0,
-            warmup: 0.05,
-            betas: [0.9, 0.95],
-            epsilon: 1e-8,
-            weight_decay: 0.0,
-            clip: 0.0,
-            ema: 0.0,
         }
     }
 }
@@ -157,11 +133,18 @@ fn require(key: &str, value: impl std::fmt::Debug, holds: bool, wanted: &str) ->
     if holds { Ok(()) } else { Err(Error::input(format!("`{key}` is {value:?}, and must be {wanted}"))) }
 }
 
+fn require_amount(key: &str, value: f64) -> Result<()> {
+    require(key, value, (0.0..1e30).contains(&value), "a finite number, 0 or more")
+}
+
+fn require_span(key: &str, span: Option<Span>) -> Result<()> {
+    span.map_or(Ok(()), |span| require(key, span, span.is_valid(), "finite and 0 or more, with a share below 1"))
+}
+
 impl Config {
     /// Fails on a value that is out of range.
     pub fn validate(&self) -> Result<()> {
-        let (TrainConfig { steps, epochs, batch, micro_batch, keep_checkpoints, seed, .. }, optimizer) =
-            (self.train.clone(), &self.optimizer);
+        let TrainConfig { steps, epochs, batch, micro_batch, keep_checkpoints, seed, .. } = self.train;
         require("train.steps", steps.unwrap_or(1), steps != Some(0), "at least 1")?;
         require("train.epochs", epochs, epochs > 0.0 && epochs.is_finite(), "above 0")?;
         require("train.batch", batch, (1..=1 << 20).contains(&batch), "1 to 1,048,576")?;
@@ -175,16 +158,12 @@ impl Config {
             require("runtime.rank_timeout", seconds, seconds > 0.0 && seconds <= 1e9, "above 0 and at most 1e9")?;
         }
         require("data.workers", self.data.workers, self.data.workers <= 1024, "at most 1,024")?;
-        let OptimizerConfig { lr, final_lr, warmup, betas, epsilon, weight_decay, clip, ema } = *optimizer;
-        for (key, value) in
-            [("lr", lr), ("final_lr", final_lr), ("warmup", warmup), ("weight_decay", weight_decay), ("clip", clip)]
-        {
-            require(&format!("optimizer.{key}"), value, (0.0..1e30).contains(&value), "a finite number, 0 or more")?;
-        }
-        for (key, value) in [("betas", betas[0]), ("betas", betas[1]), ("ema", ema)] {
-            require(&format!("optimizer.{key}"), value, (0.0..1.0).contains(&value), "at least 0 and below 1")?;
-        }
-        require("optimizer.epsilon", epsilon, (1e-30..1e30).contains(&epsilon), "above 0")
+        require_span("train.validate_every", Some(self.train.validate_every))?;
+        require_span("train.checkpoint_every", Some(self.train.checkpoint_every))?;
+        self.optimizer.validate("optimizer")?;
+        self.lpips.validate()?;
+        self.gan.validate()?;
+        self.discriminator.validate()
     }
 
     /// The length of a run on `images` training images.

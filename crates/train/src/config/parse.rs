@@ -28,7 +28,7 @@ fn known_keys() -> Vec<String> {
     keys
 }
 
-fn join(path: &str, key: &str) -> String {
+pub(super) fn join(path: &str, key: &str) -> String {
     if path.is_empty() { key.into() } else { format!("{path}.{key}") }
 }
 
@@ -127,7 +127,7 @@ impl Config {
     }
 
     /// Makes the paths that exist absolute, so that a run resumes from any working folder.
-    fn resolve_paths(&mut self, folder: &Path) {
+    pub(super) fn resolve_paths(&mut self, folder: &Path) {
         let resolve = |path: &Path| -> PathBuf {
             let path = expand_home(path);
             let found = [folder.join(&path), path.clone()].into_iter().find(|path| path.exists());
@@ -136,10 +136,13 @@ impl Config {
         for path in [&mut self.data.train, &mut self.data.val].into_iter().flatten() {
             *path = resolve(path);
         }
-        for name in [&mut self.model.from, &mut self.model.encoder.from, &mut self.model.latent_statistics]
-            .into_iter()
-            .flatten()
-        {
+        let optional = [
+            &mut self.model.from,
+            &mut self.model.encoder.from,
+            &mut self.model.latent_statistics,
+            &mut self.lpips.heads,
+        ];
+        for name in optional.into_iter().flatten().chain([&mut self.lpips.vgg, &mut self.discriminator.backbone]) {
             *name = resolve(Path::new(name)).to_string_lossy().into_owned();
         }
     }

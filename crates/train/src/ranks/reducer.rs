@@ -102,7 +102,6 @@ impl Reducer {
     }
 
     /// Runs `work` under `guard` on every rank, and sums the contiguous f32 tensors that it returns, in place.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for passes that have no parameter gradients"))]
     pub(crate) fn tensors<T>(
         &self,
         guard: Guard,

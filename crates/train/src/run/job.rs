@@ -112,6 +112,8 @@ impl Job<'_> {
         }
         let (mut verified, mut unchecked_steps, mut first) = (self.verified()?, 0, true);
         self.require_same_weights(&verified.snapshot)?;
+        let [validate_every, checkpoint_every] = [self.config.train.validate_every, self.config.train.checkpoint_every]
+            .map(|span| self.trainer.timeline().steps_in(span));
         while self.trainer.steps_taken() < self.steps && !self.out_of_patience() {
             let (start, number) = (Instant::now(), self.trainer.steps_taken() + 1);
             let batch = batches.next().ok_or_else(|| Error::failed("the image loader stopped"))??;
@@ -122,14 +124,18 @@ impl Job<'_> {
             })?;
             self.note_skipped(skipped, true);
             let (train, due) = (&self.config.train, |every: u64| number == self.steps || number.is_multiple_of(every));
-            let (validating, saving) = (due(train.validate_every), due(train.checkpoint_every) || stopping);
+            let (validating, saving) = (due(validate_every), due(checkpoint_every) || stopping);
             let checked = std::mem::take(&mut first) || validating || saving || due(train.check_every);
 
             let faults = self.runtime().late_faults();
             let step = self.trainer.step(&batch.pixels, checked);
+            // The decoder is updated before the discriminator's pass, which may be the one that meets the fault.
+            let unchecked_update = !checked && self.trainer.head_weights().is_some();
             // An error here repeats the step's own, which says more.
             let faulted = self.ranks().any(self.runtime().late_faults() > faults);
-            if faulted.map_err(|error| step.clone().err().unwrap_or(error))? && unchecked_steps > 0 {
+            if faulted.map_err(|error| step.clone().err().unwrap_or(error))?
+                && (unchecked_steps > 0 || unchecked_update)
+            {
                 self.roll_back(&verified)?;
                 step?;
                 (batches, unchecked_steps, first) = (self.batches()?, 0, true);
@@ -258,6 +264,7 @@ impl Job<'_> {
             config: self.config.clone(),
             data_fingerprint: self.images.train.fingerprint(),
             loss_scale: snapshot.loss_scale,
+            discriminator_updates: snapshot.discriminator.as_ref().map(|state| state.updates),
             history: self.history.clone(),
             plan: Plan {
                 micro_batch: self.trainer.micro_batch(),
@@ -266,7 +273,7 @@ impl Job<'_> {
             },
             runtime,
         };
-        let path = folder.store.save(state, snapshot, model.weights())?;
+        let path = folder.store.save(state, snapshot, &self.trainer)?;
         (self.observer)(Progress::Saved(&path));
         Ok(())
     }

@@ -20,6 +20,7 @@ use self::job::Job;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::Config;
 use crate::data::{Dataset, Skipped};
+use crate::trainer::Critics;
 use crate::{Loss, Ranks, Step, Trainer};
 
 /// The figures of one validation.
@@ -201,6 +202,10 @@ impl<'a> Run<'a> {
     fn set_up(self, ranks: &Ranks) -> Result<Job<'a>> {
         let Self { mut config, out, resume, options, hub, default_images, loss, observer, stop, .. } = self;
         config.validate()?;
+        if config.lpips.weight > 0.0 {
+            // Before any model is fetched.
+            config.lpips.heads()?;
+        }
         // For what is true of every rank.
         let notices = if ranks.is_first() { options.clone() } else { Runtime::options() };
         let claim = || {
@@ -248,20 +253,20 @@ impl<'a> Run<'a> {
         let options = config.runtime.dtype.into_iter().fold(options, RuntimeOptions::precision);
         let runtime = ranks.open_runtime(config.runtime.pin_f32.iter().fold(options, RuntimeOptions::pin_f32))?;
         let model = blueprint.build(&runtime, trainable, config.train.seed)?;
-        runtime.check_pins()?;
 
         let (steps, mut planned) = (config.total_steps(images.train.len()), config.clone());
         let plan =
             checkpoint.as_ref().map(|checkpoint| checkpoint.state.plan).filter(|plan| plan.ranks == ranks.size());
         planned.train.micro_batch = config.train.micro_batch.or(plan.map(|plan| plan.micro_batch));
-        let mut trainer = Trainer::on_ranks(model, &planned, steps, ranks)?;
+        let mut trainer = Trainer::with_critics(model, &planned, images.train.len(), ranks, Critics::Named(&hub))?;
+        runtime.check_pins()?;
         loss.into_iter().for_each(|loss| trainer.set_loss(loss));
         if let Some(checkpoint) = &checkpoint {
             // It holds for this resume only, so that later pins survive the next one.
             if !std::mem::take(&mut config.runtime.forget_pins) {
                 inherit_pins(&runtime, &checkpoint.state.runtime, &notices);
             }
-            trainer.restore(&checkpoint.snapshot(trainer.model().weights())?)?;
+            trainer.restore(&checkpoint.snapshot(&trainer)?)?;
         }
         let open_folder = || Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken());
         let folder = ranks.is_first().then(open_folder).transpose()?;
@@ -276,6 +281,7 @@ fn require_same_run(ranks: &Ranks, config: &Config, images: &Images) -> Result<(
     let mut shared = Config { runtime: Default::default(), ..config.clone() };
     (shared.data.train, shared.data.val, shared.data.workers) = (None, None, 0);
     (shared.model.from, shared.model.encoder.from, shared.model.latent_statistics) = (None, None, None);
+    (shared.lpips.vgg, shared.lpips.heads, shared.discriminator.backbone) = Default::default();
     if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
         return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));
     }
@@ -319,6 +325,14 @@ fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, images: &Dataset, opt
             return Err(Error::input(format!(
                 "`{key}` was {was} and is now {is}, which a resumed run cannot change. {advice}"
             )));
+        }
+    }
+    if state.discriminator_updates.is_some() {
+        if config.gan.weight == 0.0 {
+            options.notify("`gan.weight` is now 0, so later checkpoints will not hold the discriminator");
+        } else if config.discriminator.heads() != before.discriminator.heads() {
+            let keys = "`depths`, `kernel`, `groups`, `epsilon` or `spectral_norm`";
+            return Err(Error::input(format!("a resumed run cannot change the discriminator's {keys}")));
         }
     }
     options.notify(format!("resuming from {}, which was saved on {}", checkpoint.path.display(), state.runtime.device));

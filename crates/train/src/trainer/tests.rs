@@ -10,28 +10,34 @@ use sconce_runtime::{AttentionMode, Runtime, RuntimeOptions};
 
 use super::*;
 use crate::LossInput;
+use crate::config::Config;
 use crate::data::Dataset;
 
 fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/vision").join(name)
 }
 
-fn options() -> RuntimeOptions {
+pub(super) fn options() -> RuntimeOptions {
     let device = std::env::var("SCONCE_TEST_DEVICE").unwrap_or("cpu".into());
     Runtime::options().device(device.parse().unwrap()).precision(Precision::F32)
 }
 
-fn values(tensor: &Tensor) -> Vec<f32> {
+pub(super) fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.flatten_all().unwrap().to_vec1().unwrap()
 }
 
 /// The norm of the difference over the norm of `expected`.
-fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
+pub(super) fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(got.len(), expected.len());
     let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
     (squares(&mut got.iter().zip(expected).map(|(got, expected)| got - expected))
         / squares(&mut expected.iter().copied()))
     .sqrt()
+}
+
+pub(super) fn fixture_pixels() -> Vec<u8> {
+    let dataset = Dataset::open(fixture("images")).unwrap();
+    (0..dataset.len()).flat_map(|index| dataset.load(index).unwrap().pixels().to_vec()).collect()
 }
 
 struct Case {
@@ -50,11 +56,12 @@ impl Case {
         settings.iter().for_each(|setting| config.set(setting).unwrap());
         let blueprint = Blueprint::open(fixture(kind).to_str().unwrap(), &Hub::from_env()).unwrap();
         let model = blueprint.build(&options.open().unwrap(), trainable, 0).unwrap();
-        let dataset = Dataset::open(fixture("images")).unwrap();
-        let pixels: Vec<u8> =
-            (0..dataset.len()).flat_map(|index| dataset.load(index).unwrap().pixels().to_vec()).collect();
         let expected = WeightFile::open(fixture(&format!("{kind}-expected.safetensors"))).unwrap();
-        Self { images: model.upload(&pixels).unwrap(), trainer: Trainer::new(model, &config, 20).unwrap(), expected }
+        Self {
+            images: model.upload(&fixture_pixels()).unwrap(),
+            trainer: Trainer::new(model, &config, 4).unwrap(),
+            expected,
+        }
     }
 
     fn expected(&self, name: &str) -> Vec<f32> {

@@ -10,7 +10,7 @@ use super::spectral::{Scaled, SpectralLinear};
 use crate::vision::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 /// The shape of a discriminator's heads.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HeadSettings {
     /// The blocks, from 0, that have a head on their output. One more head is always on the last block's.
     pub depths: Vec<usize>,

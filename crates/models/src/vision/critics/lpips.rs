@@ -103,6 +103,15 @@ impl Lpips {
         })
     }
 
+    /// Fails for images that are too small to compare.
+    #[doc(hidden)]
+    pub fn check_side(side: usize) -> Result<()> {
+        match side {
+            SMALLEST_SIDE.. => Ok(()),
+            _ => Err(Error::input(format!("LPIPS needs images of at least {SMALLEST_SIDE} pixels, not {side}"))),
+        }
+    }
+
     /// Each pair's distance. With `scale`, also the f32 gradient of `pictures` in that multiple of their sum.
     #[doc(hidden)]
     pub fn compare(
@@ -112,9 +121,7 @@ impl Lpips {
         scale: Option<f64>,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (site, side) = (self.weights.site(), pictures.side());
-        if side < SMALLEST_SIDE {
-            return Err(Error::input(format!("LPIPS needs images of at least {SMALLEST_SIDE} pixels, not {side}")));
-        }
+        Self::check_side(side)?;
         let unfolded = if site.runtime().device().is_cpu() { 1 << 24 } else { 5 << 26 };
         let most = unfolded / (side * side * self.widest);
         let (mut distances, mut gradients) = (Vec::new(), Vec::new());

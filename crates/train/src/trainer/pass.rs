@@ -1,0 +1,39 @@
+//! What the passes of one step have in common.
+
+use std::ops::Range;
+
+use sconce_models::vision::{Autoencoder, Input};
+use sconce_runtime::{Error, ErrorKind, Guard, Result, Rng};
+
+use crate::ranks::Reducer;
+
+/// One pass over this rank's images.
+pub(super) struct Pass<'a> {
+    pub(super) model: &'a Autoencoder,
+    pub(super) reducer: &'a Reducer,
+    pub(super) guard: Guard<'a>,
+    /// The micro-batches, and the places of their images in the global batch.
+    pub(super) parts: Vec<(Input, Range<usize>)>,
+    /// The images on all ranks.
+    pub(super) batch: usize,
+    /// The steps taken before this one.
+    pub(super) step: u64,
+    /// Multiplies every gradient.
+    pub(super) loss_scale: f64,
+    pub(super) seed: u64,
+}
+
+impl Pass<'_> {
+    /// The randomness of the discriminator's look number `turn` at this step's images.
+    pub(super) fn augmentation_rng(&self, turn: u64) -> Rng {
+        Rng::new(self.seed).named("augmentation").fork(self.step).fork(turn)
+    }
+}
+
+/// Fails in the way that makes the guard look for a culprit.
+pub(super) fn require_finite<const N: usize>(names: [&str; N], values: [f64; N]) -> Result<[f64; N]> {
+    match names.iter().zip(values).find(|(_, value)| !value.is_finite()) {
+        Some((name, value)) => Err(Error::new(ErrorKind::NonFinite, format!("the {name} is {value}"))),
+        None => Ok(values),
+    }
+}
