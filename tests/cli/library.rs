@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::fmt::Debug;
 
+use candle_nn::{VarBuilder, VarMap};
 use sconce::candle::{DType, Device, Module, Tensor};
 use sconce::generate::{Conversation, Generation, LanguageModel, ModelFiles, Settings};
 use sconce::models::qwen3::{Cache, Feed};
@@ -56,6 +57,17 @@ fn a_guarded_linear_takes_what_candles_takes_and_refuses_the_rest() {
         assert!(error.kind() == ErrorKind::Input && error.to_string().contains("head"), "{error:?}");
     }
     assert!(runtime.report().fallbacks.is_empty());
+}
+
+#[test]
+fn a_guarded_linear_is_named_and_loaded_as_candles_is() {
+    let (runtime, variables) = (options(Precision::Bf16).pin_f32("mlp.up").open().unwrap(), VarMap::new());
+    let weights = VarBuilder::from_varmap(&variables, DType::F32, runtime.device()).pp("mlp");
+    let up = Linear::load_no_bias(&runtime, 3, 5, weights.pp("up")).unwrap();
+    let down = Linear::load(&runtime, 5, 2, weights.pp("down")).unwrap();
+    assert_eq!((up.weight().dims(), up.bias().is_none()), (&[5, 3][..], true));
+    assert_eq!(floats(down.bias().unwrap()), floats(&weights.get(2, "down.bias").unwrap()));
+    assert_eq!((variables.all_vars().len(), runtime.report().pinned), (3, vec!["mlp.up".into()]));
 }
 
 #[test]

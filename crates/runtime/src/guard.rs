@@ -165,7 +165,6 @@ impl Runtime {
 
     /// How often a route has failed after passing its probe. When this grows, whatever was computed without a spot check
     /// since the last clean one cannot be trusted: the route may have been silently wrong before it failed openly.
-    #[doc(hidden)]
     pub fn late_faults(&self) -> u64 {
         self.0.passes.late_faults.load(Ordering::Relaxed)
     }

@@ -48,7 +48,12 @@ pub(super) fn read(buffer: &Arc<Buffer>) -> Result<Contents> {
 /// Writes tensors from any device to a safetensors file, holding one of them in host memory at a time.
 ///
 /// The file appears whole and synced to disk, or not at all. An earlier file at `path` is replaced only then.
-pub fn write_safetensors(path: &Path, tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<()> {
+pub fn write_safetensors(
+    path: impl AsRef<Path>,
+    tensors: &[(String, Tensor)],
+    metadata: &[(&str, &str)],
+) -> Result<()> {
+    let path = path.as_ref();
     let infos = output::describe(path, tensors)?;
     let metadata = metadata.iter().copied().collect();
     write(path, Existing::Replace, &infos, metadata, |i, out| output::with_bytes(&tensors[i].1, |bytes| out.put(bytes)))
@@ -58,7 +63,8 @@ impl WeightFile {
     /// Writes every tensor to one new safetensors file, with the same names, types and values.
     ///
     /// The file appears whole or not at all, and an existing one is never overwritten.
-    pub fn convert(&self, out: &Path) -> Result<()> {
+    pub fn convert(&self, out: impl AsRef<Path>) -> Result<()> {
+        let out = out.as_ref();
         let mut metadata: BTreeMap<_, _> = self.metadata().iter().map(|(key, value)| (&**key, &**value)).collect();
         // transformers refuses a file that does not name its framework.
         metadata.entry("format").or_insert("pt");

@@ -15,7 +15,8 @@ use crate::weights::output::{self, Existing, Output};
 /// Writes tensors from any device as a dict of CPU tensors that `torch.load` reads, with `weights_only` and `mmap` too.
 ///
 /// The file appears whole and synced to disk, or not at all. An earlier file at `path` is replaced only then.
-pub fn write_torch(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+pub fn write_torch(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()> {
+    let path = path.as_ref();
     let infos = output::describe(path, tensors)?;
     let mut zip = Zip { out: Output::create(path, Existing::Replace)?, directory: Vec::new(), entries: 0 };
     zip.add("data.pkl", &state_dict(&infos))?;
