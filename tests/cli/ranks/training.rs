@@ -184,7 +184,9 @@ fn one_ranks_signal_stops_all_at_a_checkpoint_and_a_kill_ends_the_job() {
     assert!(stopped["interrupted"] == true && sandbox.path(&checkpoint).is_dir(), "{stopped}");
 
     let killed = after_a_step(libc::SIGKILL);
-    assert!(killed.code != Some(0) && killed.stderr.contains("rank"), "{}", killed.stderr);
+    // By `mpirun`, or without a launcher by rank 0.
+    let told = ["signal 9", "error: "].iter().any(|words| killed.stderr.contains(words));
+    assert!(killed.code != Some(0) && told, "{}", killed.stderr);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Open MPI, as the link between ranks and as the engine on CPUs. Its handles are the addresses of exported variables.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::PathBuf;
 use std::ptr::{null_mut, without_provenance};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -26,6 +27,12 @@ const MOST_AT_ONCE: usize = 1 << 28;
 /// MPI itself is one for the whole process, and aborts if it is started again.
 static STARTED: AtomicBool = AtomicBool::new(false);
 
+/// The library must be the launcher's own, and conda puts only the launcher on a search path.
+fn beside_mpirun() -> Option<PathBuf> {
+    let programs = std::env::split_paths(&std::env::var_os("PATH")?).find(|folder| folder.join("mpirun").is_file())?;
+    Some(programs.join("../lib").join(LIBRARY)).filter(|library| library.is_file())
+}
+
 type Handle = *mut c_void;
 
 struct Api {
@@ -46,7 +53,7 @@ impl Api {
         type Init = unsafe extern "C" fn(*mut c_int, *mut c_void, c_int, *mut c_int) -> c_int;
         type Ask = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
         type SetHandler = unsafe extern "C" fn(Handle, Handle) -> c_int;
-        let library = Library::open(LIBRARY)
+        let library = Library::open(&beside_mpirun().unwrap_or(LIBRARY.into()))
             .map_err(|error| error.advise("Install Open MPI 3 to 5, or add its folder to LD_LIBRARY_PATH"))?;
         if STARTED.swap(true, Ordering::Relaxed) {
             return Err(Error::input("MPI starts only once in a process: join once, and share the `Ranks`"));

@@ -41,7 +41,7 @@ struct Api {
 
 impl Api {
     fn load() -> Result<Self> {
-        let library = Library::open(LIBRARY)?;
+        let library = Library::open(LIBRARY.as_ref())?;
         // SAFETY: the types are those of `nccl.h`.
         unsafe {
             Ok(Self {
