@@ -95,7 +95,7 @@ fn latents_are_standardised_and_restored_as_in_rae() {
     // As RAE has them without `reshape_to_2d`.
     let by_patch =
         |name: &str| Tensor::from_vec(expected("latents/stat.pt", name), (16, 16), &Device::Cpu).unwrap().t();
-    write_torch(&sandbox.path("stat.pt"), &["mean", "var"].map(|name| (name.into(), by_patch(name).unwrap()))).unwrap();
+    write_torch(sandbox.path("stat.pt"), &["mean", "var"].map(|name| (name.into(), by_patch(name).unwrap()))).unwrap();
     write_yaml(&sandbox, "stat.pt");
     let drawn = Tensor::from_vec(expected(EXPECTED, "drawn"), (2, 16, 16), &Device::Cpu).unwrap();
     let model = load(&sandbox, "model.yaml");
@@ -134,7 +134,7 @@ fn unusable_statistics_are_refused_by_name() {
         ("var", (16, 4, 4), -1.0, "`var` holds -1"),
     ] {
         let values = Tensor::full(value, shape, &Device::Cpu).unwrap();
-        write_torch(&sandbox.path("stat.pt"), &[(key.into(), values)]).unwrap();
+        write_torch(sandbox.path("stat.pt"), &[(key.into(), values)]).unwrap();
         sandbox.says(line, 2, &["stat.pt", cause]);
     }
     sandbox.says(&format!("{TRAIN} --out run --set model.latent_statistics=stat.pt"), 2, &["only an RAE"]);

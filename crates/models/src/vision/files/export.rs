@@ -62,7 +62,7 @@ impl Autoencoder {
                 transformers::preprocessor_config(&architecture.encoder, architecture.encoder_input(), resample);
             write_text(&folder.join("config.json"), format!("{config:#}\n"))?;
             write_text(&folder.join("preprocessor_config.json"), format!("{preprocessor:#}\n"))?;
-            write_safetensors(&folder.join("model.safetensors"), tensors, &[("format", "pt")])
+            write_safetensors(folder.join("model.safetensors"), tensors, &[("format", "pt")])
         };
         match architecture.task {
             Task::Mae { mask_ratio, normalised_targets, resample } => {
@@ -86,7 +86,7 @@ impl Autoencoder {
                 if let [Some(mean), Some(variance)] = latents::NAMES.map(find) {
                     self.write_latent_statistics(&folder.join(rae::STATISTICS), [mean, variance])?;
                 }
-                write_torch(&folder.join("model.pt"), &decoder("")?)
+                write_torch(folder.join("model.pt"), &decoder("")?)
             }
         }
     }
