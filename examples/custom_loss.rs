@@ -26,7 +26,7 @@ fn main() -> Result<()> {
     let mut config = Config::from_toml(CONFIG)?;
     (config.model.encoder.from, config.data.train) = (Some(encoder.into()), Some(images.into()));
     let run = Run::new(config, out).loss(charbonnier).on_progress(|progress| {
-        if let Progress::Validated(validation, _) = progress {
+        if let Progress::Validated { validation, .. } = progress {
             println!("step {}: PSNR {:.2} dB", validation.step, validation.psnr);
         }
     });

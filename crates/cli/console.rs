@@ -112,6 +112,14 @@ impl Console {
     }
 }
 
+/// A progress callback that moves `bar` and never stops the work.
+pub fn moving(bar: &ProgressBar) -> impl Fn(usize) -> sconce::Result<()> {
+    |done| {
+        bar.set_position(done as u64);
+        Ok(())
+    }
+}
+
 /// Rows in columns, each as wide as its widest cell.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();

@@ -49,4 +49,6 @@ mod manual {
     struct Qwen3;
     #[doc = include_str!("../../docs/streaming.md")]
     struct Streaming;
+    #[doc = include_str!("../../docs/training.md")]
+    struct Training;
 }

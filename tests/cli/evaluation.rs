@@ -49,9 +49,8 @@ fn one_huge_batch_is_split_at_the_limit_that_binds_it() {
     write_images(&sandbox, 45);
     let (runtime, images) = (options(Precision::F32).open().unwrap(), Dataset::open(sandbox.path("all.npy")).unwrap());
     let model = Blueprint::open(&fixture("vision/mae"), &Hub::from_env()).unwrap().load(&runtime).unwrap();
-    let evaluate = |limits: Limits| {
-        serde_json::json!(Evaluator::new(&model).batch(Some(1 << 30)).limits(limits).run(&images).unwrap())
-    };
+    let evaluate =
+        |limits: Limits| serde_json::json!(Evaluator::new(&model).batch(1 << 30).limits(limits).run(&images).unwrap());
     let real = Limits::of(runtime.device()).unwrap();
     for (limits, name) in [
         (real.clone().max_grid_slots(11), "grid"),

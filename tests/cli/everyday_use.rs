@@ -92,8 +92,8 @@ fn an_rae_file_evaluates_alike_however_it_was_saved_or_spelled() {
     for (form, bytes) in
         as_saved_or_spaced(&yaml).chain(["8e-1", "1"].map(|tau| (tau, yaml.replace("0.8", tau).into())))
     {
-        sandbox.write("rae.yaml", bytes);
-        assert_eq!(loss("~/rae.yaml"), clean, "{form}");
+        sandbox.write("RAE.YAML", bytes);
+        assert_eq!(loss("~/RAE.YAML"), clean, "{form}");
     }
 }
 

@@ -8,10 +8,14 @@ use sconce::candle::{DType, Device, Module, Tensor};
 use sconce::generate::{Conversation, Generation, LanguageModel, ModelFiles, Settings};
 use sconce::models::qwen3::{Cache, Feed};
 use sconce::models::source::Hub;
+use sconce::models::vision::{Autoencoder, Blueprint, Noise, Trainable};
 use sconce::runtime::protect::{Linear, Protected};
 use sconce::runtime::stream::Streamer;
 use sconce::runtime::weights::WeightFile;
-use sconce::runtime::{Precision, RuntimeOptions};
+use sconce::runtime::{Precision, Rng, RuntimeOptions};
+use sconce::train::config::Config;
+use sconce::train::data::Dataset;
+use sconce::train::{Evaluator, Run, Trainer};
 use sconce::{Error, ErrorKind, Result, Runtime};
 
 use crate::harness::*;
@@ -19,6 +23,11 @@ use crate::harness::*;
 fn language_model(name: &str) -> LanguageModel {
     let files = ModelFiles::open(&fixture(&format!("qwen3/{name}")), &Hub::from_env()).unwrap();
     files.load(&options(Precision::F32).open().unwrap(), None).unwrap()
+}
+
+fn image_model(trainable: Trainable) -> Autoencoder {
+    let blueprint = Blueprint::open(&fixture("vision/mae"), &Hub::from_env()).unwrap();
+    blueprint.build(&options(Precision::F32).open().unwrap(), trainable, 0).unwrap()
 }
 
 fn cancelled() -> Result<()> {
@@ -30,8 +39,8 @@ const _: () = {
     const fn shared<T: Debug + Send + Sync + 'static>() {}
     const fn sent<T: Send>() {}
     shared::<(Error, Runtime, RuntimeOptions, Linear, Protected<candle_nn::Linear>, WeightFile)>();
-    shared::<(Hub, ModelFiles, LanguageModel, Settings)>();
-    sent::<(Generation, Conversation)>();
+    shared::<(Hub, ModelFiles, LanguageModel, Settings, Blueprint, Autoencoder, Config, Dataset)>();
+    sent::<(Generation, Conversation, Trainer)>();
 };
 
 #[test]
@@ -88,6 +97,35 @@ fn a_misused_language_model_returns_errors_and_still_works() {
 }
 
 #[test]
+fn a_misused_image_model_returns_input_errors() {
+    let (frozen, sandbox, noise) = (image_model(Trainable::Nothing), Sandbox::new(), [Noise::Seeded(Rng::new(0))]);
+    let image = vec![0; frozen.image_size().pow(2) * 3];
+    let mut trainer = Trainer::new(image_model(Trainable::Everything), &Config::default(), 4).unwrap();
+    let mut no_batch = Config::default();
+    no_batch.train.batch = 0;
+    let mut no_heads = Blueprint::open(&fixture("vision/mae"), &Hub::from_env()).unwrap();
+    no_heads.architecture.decoder.heads = 0;
+    let errors = [
+        frozen.reconstruct(&[], &[]).err(),
+        frozen.reconstruct(&image[1..], &noise).err(),
+        frozen.reconstruct(&image, &[]).err(),
+        frozen.reconstruct(&image, &[Noise::Mask(vec![0.5])]).err(),
+        frozen.decode(&Tensor::new(1f32, &Device::Cpu).unwrap()).err(),
+        no_heads.load(frozen.runtime()).err(),
+        trainer.step(&[], true).err(),
+        trainer.step(&image[1..], true).err(),
+        Trainer::new(frozen.clone(), &Config::default(), 4).err(),
+        Trainer::new(image_model(Trainable::Everything), &no_batch, 4).err(),
+        Evaluator::new(&frozen).run(&Dataset::from_files(Vec::new())).err(),
+        Run::new(no_batch, sandbox.path("run")).train().err(),
+    ];
+    for (case, error) in errors.iter().enumerate() {
+        assert_eq!(error.as_ref().map(Error::kind), Some(ErrorKind::Input), "case {case}: {error:?}");
+    }
+    assert_eq!(trainer.step(&image, true).unwrap().step, 1);
+}
+
+#[test]
 fn an_error_from_a_progress_callback_stops_the_work() {
     let seen = RefCell::new(Vec::new());
     let twice = |done| {
@@ -99,6 +137,9 @@ fn an_error_from_a_progress_callback_stops_the_work() {
     assert_eq!((error.kind(), seen.take()), (ErrorKind::Cancelled, vec![7, 14]));
     let error = language_model("tied").perplexity(&[5; 100], 10, twice).unwrap_err();
     assert_eq!((error.kind(), seen.take()), (ErrorKind::Cancelled, vec![10, 20]));
+    let (model, images) = (image_model(Trainable::Nothing), Dataset::open(fixture("vision/images")).unwrap());
+    let error = Evaluator::new(&model).batch(1).on_progress(twice).run(&images).unwrap_err();
+    assert_eq!((error.kind(), seen.take()), (ErrorKind::Cancelled, vec![1, 2]));
 }
 
 #[test]

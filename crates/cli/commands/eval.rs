@@ -9,7 +9,7 @@ use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 
 use crate::common::Common;
-use crate::console::{Console, table, with_runtime};
+use crate::console::{Console, moving, table, with_runtime};
 
 /// An image model on the command line.
 #[derive(clap::Args)]
@@ -107,7 +107,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     }
 
     let bar = console.bar(dataset.len() as u64, "[{bar:30}] {pos}/{len} images  {eta} left");
-    let evaluator = evaluator.on_progress(|done| bar.set_position(done as u64));
+    let evaluator = evaluator.on_progress(moving(&bar));
     let result = match outputs.is_empty() {
         true => evaluator.run(&dataset),
         false => evaluator.for_each(&dataset, |image| files.push(&dataset.name(image.index), image)),

@@ -8,7 +8,7 @@ use sconce::train::data::Dataset;
 use sconce::train::{Evaluator, Ranks};
 
 use crate::common::Common;
-use crate::console::{Console, with_runtime};
+use crate::console::{Console, moving, with_runtime};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sconce latent-stats runs/rae/final photos/ --out stat.pt")]
@@ -38,8 +38,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     runtime.check_pins()?;
 
     let bar = console.bar(dataset.len() as u64, "[{bar:30}] {pos}/{len} images  {eta} left");
-    let evaluator =
-        Evaluator::new(&model).ranks(ranks).batch(args.batch).on_progress(|done| bar.set_position(done as u64));
+    let evaluator = Evaluator::new(&model).ranks(ranks).batch(args.batch).on_progress(moving(&bar));
     let result = evaluator.write_latent_statistics(&dataset, &out)?;
     let (images, skipped) = (result.images, result.skipped.len());
     let text = format!("wrote the statistics of {images} images ({skipped} skipped) to {}", out.display());

@@ -5,7 +5,7 @@ use sconce::{Error, Result};
 
 use super::generate::Model;
 use crate::common::Common;
-use crate::console::{Console, with_runtime};
+use crate::console::{Console, moving, with_runtime};
 
 #[derive(clap::Args)]
 #[command(
@@ -32,10 +32,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     files.config().check_tokens(0, &tokens[..window.min(tokens.len())]).map_err(|error| error.within("--window"))?;
     let model = args.model.load(&files, common, console)?;
     let bar = console.bar(tokens.len() as u64, "[{bar:30}] {pos}/{len} tokens  {eta} left");
-    let score = model.perplexity(&tokens, window, |done| {
-        bar.set_position(done as u64);
-        Ok(())
-    })?;
+    let score = model.perplexity(&tokens, window, moving(&bar))?;
     console.result(
         with_runtime(score, model.network().runtime()),
         format_args!("perplexity {:.4} over {} tokens, in windows of {window}", score.perplexity, score.scored),

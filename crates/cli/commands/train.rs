@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
-use sconce::models::source::expand_home;
+use sconce::models::source::{expand_home, is_yaml};
 use sconce::train::config::Config;
 use sconce::train::{Progress, Ranks, Run, RunSummary};
 use sconce::{Error, Result};
@@ -61,11 +61,10 @@ impl Args {
             .iter()
             .find(|(known, _)| name == Path::new(known) && (self.config.is_none() || !name.is_file()));
         let saved = if self.resume && self.config.is_none() { Run::saved_config(&self.folder())? } else { None };
-        let is_yaml = name.extension().is_some_and(|extension| extension == "yaml" || extension == "yml");
         let (mut config, ignored) = match (saved, built_in) {
             (Some(saved), _) => (saved, Vec::new()),
             (None, Some((_, text))) => (Config::from_toml(text)?, Vec::new()),
-            (None, None) if is_yaml => Config::from_rae_yaml(&name, ranks)?,
+            (None, None) if is_yaml(&name) => Config::from_rae_yaml(&name, ranks)?,
             (None, None) if name.exists() => (Config::from_file(&name)?, Vec::new()),
             (None, None) => {
                 let known = embedded::CONFIGS.iter().map(|(known, _)| *known).collect::<Vec<_>>().join(", ");
@@ -116,7 +115,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     let summary = Run::new(config, &folder)
         .resume(args.resume)
         .runtime(common.runtime_options(console)?)
-        .hub(common.hub(console))
+        .hub(common.hub(console).stop_when(stop.clone()))
         .default_images(embedded::photos())
         .stop_when(stop)
         .ranks(ranks)
@@ -148,7 +147,7 @@ impl Display<'_> {
                     self.console.bar(steps, "[{bar:30}] step {pos}/{len}  {msg}  {eta} left").with_position(step);
                 self.bar.reset_eta();
             }
-            Progress::Stepped(step, images_per_s) => {
+            Progress::Stepped { step, images_per_s, .. } => {
                 self.bar.set_message(format!("loss {:.4}  {images_per_s:.1} images/s", step.loss));
                 self.bar.set_position(step.step);
                 if self.bar.is_hidden() && self.logged.elapsed() > LOG_INTERVAL {
@@ -161,7 +160,7 @@ impl Display<'_> {
                     self.logged = Instant::now();
                 }
             }
-            Progress::Validated(validation, sheet) => {
+            Progress::Validated { validation, sheet, .. } => {
                 let (step, loss, psnr, ssim) = (validation.step, validation.loss, validation.psnr, validation.ssim);
                 self.console
                     .status(format_args!("step {step}: validation loss {loss:.4}, PSNR {psnr:.2} dB, SSIM {ssim:.3}"));

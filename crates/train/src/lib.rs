@@ -5,6 +5,7 @@
 //! position, so a checkpoint needs no generator state, and no result depends on batching or on worker threads.
 //! All three can be shared among [`Ranks`].
 
+#[doc(hidden)]
 pub mod bench;
 pub mod checkpoint;
 pub mod config;

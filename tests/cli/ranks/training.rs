@@ -117,7 +117,7 @@ fn a_fault_on_one_rank_leaves_all_weights_identical() {
 }
 
 fn train_as_a_rank() -> sconce::Result<()> {
-    let config = Config::from_file(fixture("vision/training.toml").as_ref())?;
+    let config = Config::from_file(fixture("vision/training.toml"))?;
     let (ranks, mut options) =
         (sconce::train::Ranks::for_training(&config)?, options(Precision::Bf16).device(device().parse()?));
     if ranks.rank() == 1 {

@@ -28,7 +28,7 @@ use sconce_runtime::{Error, Result};
 pub use self::hub::{Download, Hub};
 use self::repository::{Repository, RepositoryId};
 #[doc(hidden)]
-pub use self::text::{expand_home, read_text};
+pub use self::text::{expand_home, is_yaml, read_text};
 
 /// The files of one model. Displayed as its folder or its Hub id.
 #[derive(Clone, Debug)]

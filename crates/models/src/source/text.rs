@@ -12,6 +12,11 @@ pub fn expand_home(path: &Path) -> PathBuf {
     }
 }
 
+/// Whether the name ends in `.yaml` or `.yml`, in any case.
+pub fn is_yaml(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("yaml") || ending.eq_ignore_ascii_case("yml"))
+}
+
 /// Reads a file of UTF-8, with or without a byte-order mark, or of UTF-16 with one. Every line end becomes `\n`, as in
 /// Python, so a text or a template gives the same tokens wherever it was saved.
 pub fn read_text(path: &Path) -> Result<String> {

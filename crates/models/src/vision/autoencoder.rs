@@ -61,6 +61,12 @@ pub struct Autoencoder {
     encoder_positions: Tensor,
 }
 
+impl std::fmt::Debug for Autoencoder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Autoencoder").field("architecture", self.architecture()).finish_non_exhaustive()
+    }
+}
+
 /// What a forward pass made.
 pub struct Prediction {
     /// f32 `[batch * patches, patch * patch * 3]`, on the scale of the encoder's mean and deviation.

@@ -4,15 +4,16 @@
 //! candle's autograd is many times slower than PyTorch's on these models and drops some gradients silently, so each layer
 //! has its backward pass written beside its forward pass. A ViT is a chain, so the tape is a list.
 //!
-//! ```no_run
+//! ```
 //! use sconce_models::source::Hub;
 //! use sconce_models::vision::{Blueprint, Noise};
 //! use sconce_runtime::{Rng, Runtime};
 //!
-//! let model = Blueprint::open("facebook/vit-mae-base", &Hub::from_env())?.load(&Runtime::options().open()?)?;
+//! # let name = "../../tests/fixtures/vision/mae";
+//! let model = Blueprint::open(name, &Hub::from_env())?.load(&Runtime::options().open()?)?;
 //! let grey = vec![128; model.image_size() * model.image_size() * 3];
 //! let result = model.reconstruct(&grey, &[Noise::Seeded(Rng::new(0))])?;
-//! println!("loss {}", result[0].loss);
+//! assert_eq!(result[0].pixels.len(), grey.len());
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 

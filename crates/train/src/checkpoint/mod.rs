@@ -42,8 +42,8 @@ pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
 }
 
 /// Opens the tensors of a weight file, a model folder, a checkpoint, or a run's newest checkpoint.
-pub fn open_weights(path: &Path) -> Result<WeightFile> {
-    let path = expand_home(path);
+pub fn open_weights(path: impl AsRef<Path>) -> Result<WeightFile> {
+    let path = expand_home(path.as_ref());
     let path = newest(&path).unwrap_or(path);
     if is_checkpoint(&path) {
         Checkpoint::open(&path)?;

@@ -87,7 +87,8 @@ impl Config {
     }
 
     /// Reads a TOML file. A relative path in it is tried against the file's folder, then the working folder.
-    pub fn from_file(path: &Path) -> Result<Self> {
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let mut config = Self::from_toml(&read_text(path)?).map_err(|error| error.within(path.display()))?;
         config.resolve_paths(&path.with_file_name(""));
         Ok(config)

@@ -170,7 +170,8 @@ fn leaves(value: &Value, path: &str) -> Vec<String> {
 impl Config {
     /// Reads one of RAE's stage-1 training configs, for a job of `ranks` processes, which RAE multiplies its
     /// `batch_size` by. It also returns the keys that have no effect here.
-    pub fn from_rae_yaml(path: &Path, ranks: usize) -> Result<(Self, Vec<String>)> {
+    pub fn from_rae_yaml(path: impl AsRef<Path>, ranks: usize) -> Result<(Self, Vec<String>)> {
+        let path = path.as_ref();
         let mut document =
             Document(serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?);
         let mut config = Self::default();

@@ -19,7 +19,7 @@ const RANDOM_REPLACEMENTS: usize = 16;
 
 /// The images of one training step.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Batch {
+pub(crate) struct Batch {
     /// RGB values, shaped `[images, size, size, 3]`.
     pub pixels: Vec<u8>,
     /// The side of each image.
@@ -31,27 +31,14 @@ pub struct Batch {
 }
 
 /// Training batches without end, prepared a few steps ahead on worker threads. Dropping it stops them.
-pub struct TrainingBatches(Prefetch<Batch>);
+pub(crate) struct TrainingBatches(Prefetch<Batch>);
 
 impl TrainingBatches {
     /// The batches of steps `first_step` and on, counted from zero, made by `workers` threads and at least one.
     ///
     /// A damaged image is replaced by another, or is an error if `strict`. Unusable settings, such as an empty data
-    /// set, make an error the only item.
+    /// set, make an error the only item. Only the images at `slots` of each batch are read.
     pub fn new(
-        dataset: Dataset,
-        transform: Transform,
-        seed: u64,
-        batch: usize,
-        first_step: u64,
-        workers: usize,
-        strict: bool,
-    ) -> Self {
-        Self::of_slots(dataset, transform, seed, (batch, 0..batch), first_step, workers, strict)
-    }
-
-    /// Only the images at `slots` of each batch. No other is read.
-    pub(crate) fn of_slots(
         dataset: Dataset,
         transform: Transform,
         seed: u64,
@@ -179,6 +166,18 @@ mod tests {
 
     const CROP: Transform = Transform::RandomResizedCrop { size: 4, min_scale: 0.2, flip: true };
 
+    fn whole(
+        data: Dataset,
+        transform: Transform,
+        seed: u64,
+        batch: usize,
+        step: u64,
+        workers: usize,
+        strict: bool,
+    ) -> TrainingBatches {
+        TrainingBatches::new(data, transform, seed, (batch, 0..batch), step, workers, strict)
+    }
+
     fn take(batches: TrainingBatches, count: usize) -> Vec<Batch> {
         batches.take(count).collect::<Result<_>>().unwrap()
     }
@@ -186,7 +185,7 @@ mod tests {
     #[test]
     fn each_epoch_is_a_fresh_permutation_and_batches_run_across_epochs() {
         let keep = Transform::AdmCentreCrop { size: 8 };
-        let batches = take(TrainingBatches::new(noise_dataset(10, &[]), keep, 1, 4, 0, 2, true), 5);
+        let batches = take(whole(noise_dataset(10, &[]), keep, 1, 4, 0, 2, true), 5);
         for batch in &batches {
             let expected: Vec<u8> = batch.indices.iter().flat_map(|&at| noise(8, 8, at).pixels().to_vec()).collect();
             assert_eq!(batch.pixels, expected);
@@ -202,7 +201,7 @@ mod tests {
     #[test]
     fn a_batch_depends_on_seed_and_step_but_not_on_workers_or_the_start() {
         let data = noise_dataset(7, &[2]);
-        let from = |seed, step, workers| TrainingBatches::new(data.clone(), CROP, seed, 3, step, workers, false);
+        let from = |seed, step, workers| whole(data.clone(), CROP, seed, 3, step, workers, false);
         let whole = take(from(5, 0, 1), 9);
         assert_eq!(take(from(5, 4, 6), 5), whole[4..]);
         assert_ne!(take(from(6, 0, 1), 9), whole);
@@ -210,20 +209,20 @@ mod tests {
 
     #[test]
     fn repeats_of_an_image_are_augmented_differently() {
-        let batch = take(TrainingBatches::new(noise_dataset(1, &[]), CROP, 0, 2, 0, 1, true), 1).remove(0);
+        let batch = take(whole(noise_dataset(1, &[]), CROP, 0, 2, 0, 1, true), 1).remove(0);
         assert_ne!(batch.pixels[..48], batch.pixels[48..]);
     }
 
     #[test]
     fn damaged_images_are_replaced_and_listed_once() {
         let damaged: Vec<usize> = (0..39).collect();
-        let batch = take(TrainingBatches::new(noise_dataset(40, &damaged), CROP, 0, 40, 0, 2, false), 1).remove(0);
+        let batch = take(whole(noise_dataset(40, &damaged), CROP, 0, 40, 0, 2, false), 1).remove(0);
         assert_eq!((batch.indices, batch.skipped.len()), (vec![39; 40], 39));
     }
 
     #[test]
     fn unusable_data_is_an_error() {
-        let first = |data, batch, strict| TrainingBatches::new(data, CROP, 0, batch, 0, 2, strict).next().unwrap();
+        let first = |data, batch, strict| whole(data, CROP, 0, batch, 0, 2, strict).next().unwrap();
         assert!(input_error(first(noise_dataset(3, &[1]), 3, true)).contains("cannot read 1.png"));
         assert!(input_error(first(noise_dataset(2, &[0, 1]), 1, false)).contains("none of the 2"));
         assert!(input_error(first(noise_dataset(0, &[]), 1, false)).contains("no images"));

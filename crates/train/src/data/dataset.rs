@@ -14,6 +14,7 @@ use super::sources::{self, Encoded, Files, Source};
 
 /// An image that could not be read and was left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Skipped {
     /// Where it is: a file, `shard.tar/member.jpg`, or `table.parquet[row]`.
     pub path: String,
@@ -75,7 +76,7 @@ impl Dataset {
     }
 
     /// A digest of the number of images and their names. Moving the data keeps it; adding or renaming changes it.
-    pub fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> String {
         let mut hasher = Sha256::new();
         for index in 0..self.len() {
             hasher.update(self.name(index));

@@ -18,9 +18,10 @@ pub(crate) mod testing;
 mod transform;
 
 pub use self::image::Image;
-pub use batches::{Batch, TrainingBatches};
+pub(crate) use batches::TrainingBatches;
 pub use dataset::{Dataset, Skipped};
+#[doc(hidden)]
 pub use npy::read_npy_f32;
 pub use resize::Filter;
-pub use samples::{Sample, Samples};
+pub(crate) use samples::{Sample, Samples};
 pub use transform::Transform;

@@ -39,7 +39,7 @@ pub enum Filter {
 
 impl Filter {
     /// The filter that Pillow numbers `code`, as in the `resample` field of a `preprocessor_config.json`.
-    pub fn from_pillow(code: u32) -> Result<Self> {
+    pub(crate) fn from_pillow(code: u32) -> Result<Self> {
         match code {
             0 => Ok(Self::Nearest),
             1 => Ok(Self::Lanczos),

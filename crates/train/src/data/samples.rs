@@ -10,7 +10,7 @@ const READY: usize = 64;
 
 /// What became of one image of a data set.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Sample {
+pub(crate) enum Sample {
     /// It was read and transformed.
     Image {
         /// Its index in the data set.
@@ -23,7 +23,7 @@ pub enum Sample {
 }
 
 /// Every image of a data set once, in order, decoded a bounded way ahead on worker threads.
-pub struct Samples(Prefetch<Sample>);
+pub(crate) struct Samples(Prefetch<Sample>);
 
 impl Samples {
     /// Starts `workers` threads, and at least one. If `strict`, a damaged image is an error.

@@ -55,7 +55,7 @@ impl Evaluator<'_> {
                 }
             }
             self.note_skipped(self.ranks.all(unreadable)?.concat(), &mut skipped);
-            (self.on_progress)(done);
+            (self.on_progress)(done)?;
         }
         let images = dataset.len() - skipped.len();
         if images == 0 {

@@ -29,6 +29,18 @@ pub(crate) fn evaluation_transform(architecture: &Architecture) -> Result<Transf
 }
 
 /// Evaluates a model. Memory does not grow with the data, and no result depends on the batch size.
+///
+/// ```
+/// use sconce_models::source::Hub;
+/// use sconce_train::{Evaluator, checkpoint::open_model, data::Dataset};
+///
+/// # let (name, images) = ("../../tests/fixtures/vision/mae", "../../tests/fixtures/vision/images");
+/// let model = open_model(name, &Hub::from_env())?.load(&sconce_runtime::Runtime::options().open()?)?;
+/// let images = Dataset::open(images)?;
+/// let result = Evaluator::new(&model).batch(1_000_000).run(&images)?;
+/// assert!(result.images == images.len() && result.psnr > 0.0);
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
 #[must_use]
 pub struct Evaluator<'a> {
     model: &'a Autoencoder,
@@ -40,7 +52,7 @@ pub struct Evaluator<'a> {
     lpips: Option<&'a Lpips>,
     dinov2: Option<&'a Dinov2>,
     ranks: Ranks,
-    on_progress: Box<dyn Fn(usize) + 'a>,
+    on_progress: Box<dyn Fn(usize) -> Result<()> + 'a>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -56,13 +68,13 @@ impl<'a> Evaluator<'a> {
             lpips: None,
             dinov2: None,
             ranks: Ranks::default(),
-            on_progress: Box::new(drop),
+            on_progress: Box::new(|_| Ok(())),
         }
     }
 
     /// Asks for a batch size. One that the device cannot take is split.
-    pub fn batch(self, batch: Option<usize>) -> Self {
-        Self { batch, ..self }
+    pub fn batch(self, batch: impl Into<Option<usize>>) -> Self {
+        Self { batch: batch.into(), ..self }
     }
 
     /// Decides ViT-MAE's masks, together with each image's index.
@@ -109,8 +121,8 @@ impl<'a> Evaluator<'a> {
         Self { ranks: ranks.clone(), ..self }
     }
 
-    /// Tells `observer` how many images are done, after each batch.
-    pub fn on_progress(self, observer: impl Fn(usize) + 'a) -> Self {
+    /// Tells `observer` how many images are done, after each batch. An error from it stops the work.
+    pub fn on_progress(self, observer: impl Fn(usize) -> Result<()> + 'a) -> Self {
         Self { on_progress: Box::new(observer), ..self }
     }
 
@@ -248,7 +260,7 @@ impl<'a> Evaluator<'a> {
                     }
                 }
             }
-            (self.on_progress)(done);
+            (self.on_progress)(done)?;
         }
         let Summary { images, psnr, ssim, mse, mae, r2 } = metrics.summary().ok_or_else(|| none_readable(&skipped))?;
         Ok(Evaluation {

@@ -111,7 +111,7 @@ impl ImageScores {
 
 /// Running totals of [`ImageScores`], in constant memory.
 #[derive(Clone, Debug, Default)]
-pub struct ImageMetrics {
+pub(crate) struct ImageMetrics {
     images: usize,
     psnr: f64,
     ssim: f64,
@@ -122,8 +122,7 @@ pub struct ImageMetrics {
 
 /// The scores of a set of images. Every image weighs the same in the means.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Summary {
+pub(crate) struct Summary {
     /// How many images were scored.
     pub images: usize,
     /// The mean of the images' PSNR, in decibels.

@@ -11,7 +11,7 @@ use crate::metrics::ImageScores;
 /// A CSV file with the columns `image,loss,psnr,ssim,mse,mae` and, if the scores have it, `lpips`. It appears at its
 /// path when finished.
 #[derive(Debug)]
-pub struct ScoresCsv {
+pub(crate) struct ScoresCsv {
     file: StagedFile,
     has_heading: bool,
 }

@@ -10,9 +10,10 @@ mod sheet;
 mod staged;
 mod tensorboard;
 
-pub use csv::ScoresCsv;
+pub(crate) use csv::ScoresCsv;
+#[doc(hidden)]
 pub use evaluation_files::EvaluationFiles;
-pub use npz::NpzWriter;
+pub(crate) use npz::NpzWriter;
 pub use sheet::sheet;
 pub(crate) use staged::StagedFile;
-pub use tensorboard::TensorBoard;
+pub(crate) use tensorboard::TensorBoard;

@@ -24,7 +24,7 @@ const IN_ZIP64: [u8; 4] = [0xff; 4];
 ///
 /// It appears at its path when finished, and may be of any size.
 #[derive(Debug)]
-pub struct NpzWriter {
+pub(crate) struct NpzWriter {
     file: StagedFile,
     height: usize,
     width: usize,

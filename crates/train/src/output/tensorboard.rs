@@ -16,7 +16,7 @@ const FILE_PREFIX: &str = "events.out.tfevents.";
 
 /// A new event file in a run's folder.
 #[derive(Debug)]
-pub struct TensorBoard {
+pub(crate) struct TensorBoard {
     file: BufWriter<File>,
     path: PathBuf,
 }

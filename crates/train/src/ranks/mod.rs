@@ -41,7 +41,7 @@ use crate::config::Config;
 /// ```no_run
 /// use sconce_train::{Ranks, Run, config::Config};
 ///
-/// let config = Config::from_file("my.toml".as_ref())?;
+/// let config = Config::from_file("my.toml")?;
 /// let ranks = Ranks::for_training(&config)?;
 /// let summary = Run::new(config, "runs/mine").ranks(&ranks).train()?;
 /// if ranks.is_first() {
@@ -78,6 +78,7 @@ impl Ranks {
     }
 
     /// The rank that a launcher gave this process, if it started several. Nothing is joined.
+    #[doc(hidden)]
     pub fn launched_as() -> Option<usize> {
         Launch::from_env().ok().flatten().map(|launch| launch.rank)
     }
@@ -113,6 +114,7 @@ impl Ranks {
     }
 
     /// Whether contact with the others was lost. Until then, rank 0 gets every error of [`Self::run`] too.
+    #[doc(hidden)]
     pub fn is_cut_off(&self) -> bool {
         self.0.as_ref().is_some_and(|group| group.is_cut_off())
     }

@@ -145,7 +145,7 @@ impl Job<'_> {
             unchecked_steps = if checked { 0 } else { unchecked_steps + 1 };
             self.history.loss = step.loss;
             let images_per_s = self.config.train.batch as f64 / start.elapsed().as_secs_f64();
-            (self.observer)(Progress::Stepped(&step, images_per_s));
+            (self.observer)(Progress::Stepped { step: &step, images_per_s });
 
             let validation = validating.then(|| self.validate()).transpose()?;
             let improved = validation.is_some_and(|validation| self.note_validation(validation));
@@ -190,7 +190,7 @@ impl Job<'_> {
         let (first, workers, strict) =
             (self.trainer.steps_taken(), worker_count(data.workers), self.runtime().is_strict());
         let slots = (train.batch, self.ranks().share(train.batch));
-        Ok(TrainingBatches::of_slots(self.images.train.clone(), transform, train.seed, slots, first, workers, strict))
+        Ok(TrainingBatches::new(self.images.train.clone(), transform, train.seed, slots, first, workers, strict))
     }
 
     fn note_skipped(&mut self, files: Vec<Skipped>, announce: bool) {
@@ -239,7 +239,7 @@ impl Job<'_> {
         self.note_skipped(evaluation.skipped, false);
         if let Some(folder) = &mut self.folder {
             let path = folder.log_validation(&validation, &sheet(&groups)?)?;
-            (self.observer)(Progress::Validated(&validation, &path));
+            (self.observer)(Progress::Validated { validation: &validation, sheet: &path });
         }
         Ok(validation)
     }
@@ -274,7 +274,7 @@ impl Job<'_> {
             runtime,
         };
         let path = folder.store.save(state, snapshot, &self.trainer)?;
-        (self.observer)(Progress::Saved(&path));
+        (self.observer)(Progress::Saved { checkpoint: &path });
         Ok(())
     }
 

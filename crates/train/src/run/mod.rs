@@ -61,12 +61,28 @@ pub enum Progress<'a> {
         /// The device and type.
         runtime: &'a Report,
     },
-    /// A step was taken, at this many images a second.
-    Stepped(&'a Step, f64),
-    /// A validation ended, and left a sheet of pictures here. Only rank 0 is told.
-    Validated(&'a Validation, &'a Path),
-    /// A checkpoint was written here. Only rank 0 is told.
-    Saved(&'a Path),
+    /// A step was taken.
+    #[non_exhaustive]
+    Stepped {
+        /// Its figures.
+        step: &'a Step,
+        /// Its speed.
+        images_per_s: f64,
+    },
+    /// A validation ended. Only rank 0 is told.
+    #[non_exhaustive]
+    Validated {
+        /// Its figures.
+        validation: &'a Validation,
+        /// The sheet of pictures that it left.
+        sheet: &'a Path,
+    },
+    /// A checkpoint was written. Only rank 0 is told.
+    #[non_exhaustive]
+    Saved {
+        /// Its folder.
+        checkpoint: &'a Path,
+    },
 }
 
 /// How a run ended.
@@ -102,13 +118,16 @@ type Observer<'a> = Box<dyn FnMut(Progress) + 'a>;
 
 /// A training job.
 ///
-/// ```no_run
+/// ```
 /// use sconce_train::{Run, config::Config};
 ///
-/// let config = Config::from_toml("model.encoder.from = 'facebook/dinov2-small'\ndata.train = 'photos'")?;
-/// let summary = Run::new(config, "runs/first").train()?;
-/// println!("{:?}", summary.best);
-/// # Ok::<(), sconce_runtime::Error>(())
+/// # let (model, images) = ("../../tests/fixtures/vision/mae", "../../tests/fixtures/vision/images");
+/// # let folder = tempfile::tempdir()?;
+/// let mut config = Config::from_toml("train = { steps = 3, batch = 2 }")?;
+/// (config.model.from, config.data.train) = (Some(model.into()), Some(images.into()));
+/// let summary = Run::new(config, folder.path()).on_progress(|progress| println!("{progress:?}")).train()?;
+/// assert_eq!((summary.steps, summary.model), (3, Some(folder.path().join("final"))));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[must_use]
 pub struct Run<'a> {

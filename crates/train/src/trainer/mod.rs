@@ -29,6 +29,21 @@ use crate::optimizer::{LossScale, Optimizer};
 use crate::ranks::{Ranks, Reducer};
 
 /// A model, its gradients and its optimiser, and the networks that judge it.
+///
+/// ```
+/// use sconce_models::source::Hub;
+/// use sconce_train::{Trainer, config::Config};
+///
+/// let mut config = Config::from_toml("train = { steps = 10, batch = 2 }")?;
+/// # let name = "../../tests/fixtures/vision/mae";
+/// config.model.from = Some(name.into());
+/// let (blueprint, trainable) = config.model.open(&Hub::from_env())?;
+/// let model = blueprint.build(&sconce_runtime::Runtime::options().open()?, trainable, 0)?;
+/// let two_grey_images = vec![128; 2 * model.image_size().pow(2) * 3];
+/// let mut trainer = Trainer::new(model, &config, 2)?;
+/// assert_eq!(trainer.step(&two_grey_images, true)?.step, 1);
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
 pub struct Trainer {
     model: Autoencoder,
     gradients: Gradients,

@@ -18,7 +18,8 @@ impl Autoencoder {
     ///
     /// ViT-MAE becomes a transformers folder. RAE becomes `rae.yaml`, the flat `model.pt` and `decoder/config.json` that
     /// RAE's own code loads, any latent statistics as `stat.pt`, and a copy of the encoder, so that the folder opens anywhere.
-    pub fn export(&self, out: &Path) -> Result<()> {
+    pub fn export(&self, out: impl AsRef<Path>) -> Result<()> {
+        let out = out.as_ref();
         let is_free = fs::read_dir(out).map_or(!out.exists(), |mut entries| entries.next().is_none());
         let Some(name) = out.file_name().filter(|_| is_free) else {
             return Err(Error::input(format!("{} already exists: choose another folder", out.display())));

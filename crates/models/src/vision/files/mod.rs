@@ -19,10 +19,10 @@ use self::source::{Part, Source};
 use super::autoencoder::{Autoencoder, Network, Trainable};
 use super::parameters::{Layout, Spec, Weights};
 use super::{Architecture, EncoderConfig, Task, latents};
-use crate::source::{Hub, ModelSource, expand_home};
+use crate::source::{Hub, ModelSource, expand_home, is_yaml};
 
 /// A model's architecture and where its weights are, before any device is opened.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Blueprint {
     /// The sizes and settings. They may be changed, as long as the weights still fit.
     pub architecture: Architecture,
@@ -45,7 +45,7 @@ impl Blueprint {
         let path = expand_home(Path::new(name));
         if path.join(rae::FILE).is_file() {
             return rae::open(&path.join(rae::FILE), hub);
-        } else if path.extension().is_some_and(|extension| extension == "yaml" || extension == "yml") {
+        } else if is_yaml(&path) {
             return rae::open(&path, hub);
         }
         let (architecture, file) = if path.is_file() {
@@ -99,8 +99,7 @@ impl Blueprint {
 
     /// The accelerator that the weights were saved on, if they say. Most files say `cpu` wherever they were trained.
     pub fn saved_on(&self) -> Option<&str> {
-        let tensors = [&self.decoder, &self.encoder].into_iter().flatten().flat_map(WeightFile::tensors);
-        tensors.filter_map(|tensor| tensor.saved_on.as_deref()).find(|device| *device != "cpu")
+        [&self.decoder, &self.encoder].into_iter().flatten().find_map(WeightFile::saved_on)
     }
 
     /// Loads the model for inference.
