@@ -94,7 +94,7 @@ impl Sandbox {
         let edited = |name: &String| Some((name.clone(), edit(name, file.load(name, &Device::Cpu).unwrap())?));
         let tensors: Vec<_> = file.tensors().iter().filter_map(|tensor| edited(&tensor.name)).collect();
         self.write(&format!("{name}/config.json"), std::fs::read(fixture("vision/mae/config.json")).unwrap());
-        write_safetensors(&self.path(name).join("model.safetensors"), &tensors, &[]).unwrap();
+        write_safetensors(self.path(name).join("model.safetensors"), &tensors, &[]).unwrap();
     }
 
     /// A run's losses, after checking that its steps are 1, 2, 3 and so on.

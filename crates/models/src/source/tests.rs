@@ -30,7 +30,7 @@ fn write_model(folder: &Path) {
     fs::write(folder.join("model.safetensors.index.json"), r#"{"weight_map": {"a": "a.st", "b": "b.st"}}"#).unwrap();
     for name in ["a", "b"] {
         let tensors = [(name.to_owned(), Tensor::new(1f32, &Device::Cpu).unwrap())];
-        write_safetensors(&folder.join(format!("{name}.st")), &tensors, &[]).unwrap();
+        write_safetensors(folder.join(format!("{name}.st")), &tensors, &[]).unwrap();
     }
 }
 

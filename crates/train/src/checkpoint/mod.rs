@@ -155,7 +155,7 @@ fn write(folder: &Path, state: State, snapshot: &Snapshot, trainer: &Trainer) ->
     fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
     let mut checksums = BTreeMap::new();
     for (name, tensors) in [(WEIGHTS, model), (OPTIMIZER, optimizer)] {
-        write_safetensors(&folder.join(name), &tensors, &[("saved_on", &state.runtime.device.to_string())])?;
+        write_safetensors(folder.join(name), &tensors, &[("saved_on", &state.runtime.device.to_string())])?;
         checksums.insert(name.to_string(), sha256(folder.join(name))?);
     }
     Manifest::new(checksums, state).write(folder)

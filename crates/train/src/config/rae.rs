@@ -198,7 +198,7 @@ mod tests {
     fn read(text: &str) -> Result<(Config, Vec<String>)> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("rae.yaml"), text).unwrap();
-        Config::from_rae_yaml(&folder.path().join("rae.yaml"), 4)
+        Config::from_rae_yaml(folder.path().join("rae.yaml"), 4)
     }
 
     #[test]

@@ -152,7 +152,7 @@ fn train(
     options: RuntimeOptions,
     loss: impl crate::Loss + 'static,
 ) -> (Vec<f64>, Vec<f32>, Vec<String>) {
-    let mut config = Config::from_file(&fixture("training.toml")).unwrap();
+    let mut config = Config::from_file(fixture("training.toml")).unwrap();
     config.train.batch = 5;
     let mut trainer = Trainer::on_ranks(model(ranks, options), &config, 20, ranks).unwrap();
     trainer.set_loss(Box::new(loss));

@@ -22,7 +22,7 @@ fn expected(name: &str) -> Value {
 }
 
 fn try_trainer(name: &str, options: RuntimeOptions, settings: &[&str]) -> Result<Trainer> {
-    let mut config = Config::from_file(&fixture(&format!("{name}.toml")))?;
+    let mut config = Config::from_file(fixture(&format!("{name}.toml")))?;
     settings.iter().try_for_each(|setting| config.set(setting))?;
     let (blueprint, trainable) = config.model.open(&Hub::from_env())?;
     Trainer::new(blueprint.build(&options.open()?, trainable, 0)?, &config, 4)

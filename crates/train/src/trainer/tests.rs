@@ -52,7 +52,7 @@ impl Case {
     }
 
     fn training(kind: &str, trainable: Trainable, options: RuntimeOptions, settings: &[&str]) -> Self {
-        let mut config = Config::from_file(&fixture("training.toml")).unwrap();
+        let mut config = Config::from_file(fixture("training.toml")).unwrap();
         settings.iter().for_each(|setting| config.set(setting).unwrap());
         let blueprint = Blueprint::open(fixture(kind).to_str().unwrap(), &Hub::from_env()).unwrap();
         let model = blueprint.build(&options.open().unwrap(), trainable, 0).unwrap();

@@ -78,7 +78,8 @@ impl Backbone {
     fn arrangement(&self, batch: usize) -> Result<(Arrangement, Tensor)> {
         let (batch, patches, device) = (batch as u32, self.patches() as u32, self.site().runtime().device());
         let stream = 0..batch * (1 + patches);
-        let source = |row: u32| if row % (1 + patches) == 0 { batch * patches } else { row - 1 - row / (1 + patches) };
+        let source =
+            |row: u32| if row.is_multiple_of(1 + patches) { batch * patches } else { row - 1 - row / (1 + patches) };
         let arrangement = Arrangement {
             rows: Tensor::from_iter(stream.clone().map(source), device)?,
             positions: Tensor::from_iter(stream.clone().map(|row| row % (1 + patches)), device)?,

@@ -43,7 +43,7 @@ fn assert_equals_pytorch(folder: &Path, expected: &str, files: usize) {
         assert!(file.tensors().iter().all(|info| info.saved_on.as_deref() == expected["saved_on"].as_str()), "{name}");
 
         let out = tempdir().unwrap();
-        file.convert(&out.path().join("model.safetensors")).unwrap();
+        file.convert(out.path().join("model.safetensors")).unwrap();
         assert_eq!(digests(&WeightFile::open(out.path()).unwrap()), lines, "{name}, converted");
     }
 }
@@ -137,7 +137,7 @@ fn writers_refuse_what_would_lose_data() {
     assert_refused(write_torch(&path, &[tensors[0].clone(), tensors[0].clone()]), "two tensors are named");
     assert_refused(write_safetensors(&path, &[("__metadata__".into(), tensors[0].1.clone())], &[]), "cannot hold");
     assert_refused(write_torch(folder.path(), &tensors), "not a regular file");
-    assert_refused(write_torch(&path.join("out"), &tensors), "folder does not exist");
+    assert_refused(write_torch(path.join("out"), &tensors), "folder does not exist");
     fs::write(&path, "abc").unwrap();
     assert_refused(WeightFile::open(fixture("written.pt")).unwrap().convert(&path), "already exists");
     // The first test vector of FIPS 180.
@@ -154,9 +154,9 @@ fn shards_open_as_one_file_and_a_missing_one_is_named() {
         fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
         WeightFile::open(folder.path())
     };
-    write_safetensors(&folder.path().join("one"), &tensors[..3], &[]).unwrap();
-    write_safetensors(&folder.path().join("two"), &tensors[3..], &[]).unwrap();
-    write_safetensors(&folder.path().join("again"), &tensors[..1], &[]).unwrap();
+    write_safetensors(folder.path().join("one"), &tensors[..3], &[]).unwrap();
+    write_safetensors(folder.path().join("two"), &tensors[3..], &[]).unwrap();
+    write_safetensors(folder.path().join("again"), &tensors[..1], &[]).unwrap();
     let whole = open_with(serde_json::json!({ "f64": "one", "u8": "two" })).unwrap();
     assert_eq!(digests(&whole), digests(&WeightFile::open(fixture("written.pt")).unwrap()));
     for (weight_map, expected) in [
