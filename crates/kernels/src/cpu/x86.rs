@@ -6,10 +6,10 @@ use std::mem::transmute;
 use super::lanes::Lanes;
 
 macro_rules! intrinsics {
-    ($(fn $name:ident $arguments:tt -> $output:ty $body:block)*) => {
+    ($($visibility:vis fn $name:ident $arguments:tt -> $output:ty $body:block)*) => {
         $(
             #[inline(always)]
-            fn $name $arguments -> $output {
+            $visibility fn $name $arguments -> $output {
                 // SAFETY: `with_lanes` names these types only at a level that the processor has, and every load is
                 // unaligned and no longer than the array it reads.
                 unsafe { $body }
@@ -22,7 +22,7 @@ intrinsics! {
     fn load_8(bytes: *const u8) -> __m128i { _mm_loadl_epi64(bytes.cast()) }
     fn load_16(bytes: *const u8) -> __m128i { _mm_loadu_si128(bytes.cast()) }
     fn doubled(bytes: &[u8; 8]) -> __m128i { _mm_unpacklo_epi8(load_8(bytes.as_ptr()), load_8(bytes.as_ptr())) }
-    fn sum_8(values: __m256) -> f32 {
+    pub(crate) fn sum_8(values: __m256) -> f32 {
         let four = _mm_add_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values));
         let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
         _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))

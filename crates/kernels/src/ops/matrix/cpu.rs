@@ -127,15 +127,20 @@ fn scaled_bytes<V: Lanes>(bytes: &[u8; 32], scale: V) -> [V; 2] {
     [V::from_i8(at(bytes, 0)).mul(scale), V::from_i8(at(bytes, 16)).mul(scale)]
 }
 
+/// A Q4_K block's eight scales and then its eight minima, a byte each.
 #[inline(always)]
-fn q4_k_factors<V: Lanes>(block: &[u8; 144]) -> [[f32; 16]; 2] {
+pub(crate) fn q4_k_numbers(block: &[u8; 144]) -> [u32; 4] {
     const SIX_BITS: u32 = 0x3f3f_3f3f;
     const FOUR_BITS: u32 = 0x0f0f_0f0f;
     let word = |index: usize| u32::from_le_bytes(*at(block, 4 * index));
     let (scales, minima, rest) = (word(1), word(2), word(3));
     let last_four = |low: u32, high: u32| low & FOUR_BITS | high >> 2 & 0x3030_3030;
-    let words = [scales & SIX_BITS, last_four(rest, scales), minima & SIX_BITS, last_four(rest >> 4, minima)];
-    let numbers = V::from_i8(at(words.map(u32::to_le_bytes).as_flattened(), 0));
+    [scales & SIX_BITS, last_four(rest, scales), minima & SIX_BITS, last_four(rest >> 4, minima)]
+}
+
+#[inline(always)]
+fn q4_k_factors<V: Lanes>(block: &[u8; 144]) -> [[f32; 16]; 2] {
+    let numbers = V::from_i8(at(q4_k_numbers(block).map(u32::to_le_bytes).as_flattened(), 0));
     let [scale, minimum] = [*at(block, 0), (u16::from_le_bytes(*at(block, 2)) ^ 0x8000).to_le_bytes()];
     [numbers.mul(V::splat_f16(scale)).to_array(), numbers.mul(V::splat_f16(minimum)).to_array()]
 }

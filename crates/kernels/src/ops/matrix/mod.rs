@@ -78,7 +78,7 @@ impl<'a> Raw<'a> {
 
     /// The bytes of a row. For CPU kernels only, like [`Self::scale`].
     #[inline(always)]
-    fn row(&self, row: usize) -> &'a [u8] {
+    pub(crate) fn row(&self, row: usize) -> &'a [u8] {
         assert!(row < self.rows, "a kernel left its matrix");
         let start = self.codes + (self.first + row) * self.row_bytes;
         // SAFETY: the row is inside the bytes that `'a` borrows, as every constructor checks.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Operands;
+use super::columns::{self, Columns};
 use crate::Simd;
 use crate::cpu::lanes::{Lanes, with_lanes};
 use crate::cpu::team::Team;
@@ -17,18 +18,57 @@ const TASK_BYTES: usize = 96 << 10;
 const PANEL_ROWS: usize = 32;
 const PANEL_COLUMNS: usize = 1024;
 
-pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
-    let Operands { x, residual, y, weights: [weights, up], tokens, pitch, gated, .. } = *operands;
-    let (n, k) = (weights.rows, weights.columns);
-    let mut inputs = vec![Run::default(); tokens * k.div_ceil(RUN)];
-    for (token, runs) in inputs.chunks_mut(k.div_ceil(RUN)).enumerate() {
-        x.read(token * k, &mut flat_mut(runs)[..k]);
+/// The input, in the form that the fastest kernel for it takes.
+enum Input {
+    Rows(Vec<Run>),
+    Columns(Columns),
+    #[cfg(target_arch = "x86_64")]
+    ForKQuants(super::k_quants::Token),
+}
+
+impl Input {
+    fn new(team: &Arc<Team>, simd: Simd, &Operands { x, tokens, weights: [weights, _], .. }: &Operands) -> Self {
+        if tokens > 8 && simd != Simd::Avx512 {
+            return Self::Columns(Columns::new(team, x, tokens));
+        }
+        let k = weights.columns;
+        let mut rows = vec![Run::default(); tokens * k.div_ceil(RUN)];
+        for (token, runs) in rows.chunks_mut(k.div_ceil(RUN)).enumerate() {
+            x.read(token * k, &mut flat_mut(runs)[..k]);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if (tokens, simd) == (1, Simd::Avx2)
+            // SAFETY: `Backend::cpu` never keeps a level above the detected one.
+            && let Some(token) = unsafe { super::k_quants::Token::new(weights.format, crate::ops::matrix::cpu::flat(&rows)) }
+        {
+            return Self::ForKQuants(token);
+        }
+        Self::Rows(rows)
     }
-    let grain = if tokens == 1 { (TASK_BYTES / weights.row_bytes).next_multiple_of(16).max(16) } else { PANEL_ROWS };
+
+    fn products(&self, simd: Simd, matrix: &Raw, rows: Range<usize>) -> Vec<f32> {
+        match self {
+            Self::Rows(inputs) => products(simd, matrix, rows, inputs),
+            Self::Columns(columns) => columns.products(simd, matrix, rows),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: this form is made only at the level `Avx2`, which the processor then has.
+            Self::ForKQuants(token) => unsafe { token.products(matrix, rows) },
+        }
+    }
+}
+
+pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
+    let Operands { residual, y, weights: [weights, up], tokens, pitch, gated, .. } = *operands;
+    let (n, input) = (weights.rows, Input::new(team, simd, operands));
+    let grain = match input {
+        Input::Columns(_) => columns::PANEL_ROWS,
+        _ if tokens == 1 => (TASK_BYTES / weights.row_bytes).next_multiple_of(16).max(16),
+        _ => PANEL_ROWS,
+    };
     team.run(n.div_ceil(grain), &|task| {
         let rows = task * grain..n.min((task + 1) * grain);
-        let mut sums = products(simd, &weights, rows.clone(), &inputs);
-        let ups = if gated == 1 { products(simd, &up, rows.clone(), &inputs) } else { Vec::new() };
+        let mut sums = input.products(simd, &weights, rows.clone());
+        let ups = if gated == 1 { input.products(simd, &up, rows.clone()) } else { Vec::new() };
         simd.run(
             #[inline(always)]
             || {

@@ -3,7 +3,10 @@
 //! With few tokens the time goes to reading the weights, so nothing else may cost a pass or a launch: the norm before
 //! a layer, and the gate or the residual after it, are part of the product.
 
+mod columns;
 pub(crate) mod cpu;
+#[cfg(target_arch = "x86_64")]
+mod k_quants;
 pub(crate) mod reference;
 mod spot_check;
 

@@ -80,7 +80,7 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
             let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
             let shape = ProjectionShape { tokens, n, k, format, precision, output, norm, gated, residual };
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
-            if n > 0 && backend.projects(&shape) && (tokens < 27 || rows < 1000) {
+            if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000) {
                 compare(&mut trial, shape, &|_| Ok(()))?;
             }
         }
