@@ -1,18 +1,22 @@
 #!/usr/bin/env python3
-"""Time Sconce's training beside PyTorch's on this machine, and print the table of docs/benchmarks.md.
+"""Time Sconce beside its peers on this machine, and print the tables of docs/benchmarks.md.
 
-python benchmarks/compare.py --sconce target/release/sconce [--cpu]
+compare.py --sconce target/release/sconce [--cpu]            # training, beside PyTorch
+compare.py --sconce target/release/sconce --qwen3            # Qwen3-4B on a GPU, beside transformers
+compare.py --sconce target/release/sconce --gguf FILE...     # Qwen3 on the CPU, beside llama.cpp
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-PEER = [sys.executable, str(Path(__file__).with_name("torch_peer.py"))]
+Figures = dict[str, Any]
+TORCH, LLAMA = ([sys.executable, str(Path(__file__).with_name(f"{name}_peer.py"))] for name in ("torch", "llama_cpp"))
 # A job's arguments, and the peer's modes to compare it with.
 GPU_JOBS = {
     "decoder --size XL --batch 64": ["eager", "compile"],
@@ -21,31 +25,92 @@ GPU_JOBS = {
     "recipe --size XL --batch 64": ["sdpa"],
 }
 CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"], "recipe --size S --batch 2": ["sdpa"]}
+# Sconce's flags, and transformers' where it has a figure to beat.
+QWEN3_JOBS = {
+    "": "--mode compile",
+    "--quant nf4": None,
+    "--quant int8": None,
+    "--batch 32 --new-tokens 64": None,
+    "--prompt-tokens 4096": "--mode sdpa --prompt-tokens 4096",
+    "--prompt-tokens 8192 --new-tokens 64": None,
+}
 
 
-def measure(command: list[str], cpu: bool) -> dict[str, Any]:
+def measure(command: list[str], cpu: bool) -> Figures:
     environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
 
 
-def cell(figures: dict[str, Any]) -> str:
-    memory = f", {figures['peak_gib']:.1f} GiB" if "peak_gib" in figures else ""
-    return f"{figures['images_per_s']:,.{0 if memory else 2}f} images/s{memory}"
+def bench(sconce: str, arguments: list[str], cpu: bool) -> Figures:
+    return measure([sconce, "bench", *arguments, "--device", "cpu" if cpu else "cuda:0", "--strict", "--json"], cpu)
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def training(sconce: str, cpu: bool) -> None:
+    def cell(figures: Figures) -> str:
+        memory = f", {figures['peak_gib']:.1f} GiB" if "peak_gib" in figures else ""
+        return f"{figures['images_per_s']:,.{0 if memory else 3}f} images/s{memory}"
+
+    header("Job", "Device", "Sconce", "PyTorch mode", "PyTorch", "Ratio")
+    for job, modes in (CPU_JOBS if cpu else GPU_JOBS).items():
+        ours = bench(sconce, job.split(), cpu)
+        for mode in modes:
+            peer = measure([*TORCH, *job.split(), "--mode", mode], cpu)
+            ratio = ours["images_per_s"] / peer["images_per_s"]
+            row(f"`{job}`", ours["device"], cell(ours), mode, cell(peer), f"{ratio:.2f}")
+
+
+def qwen3(sconce: str) -> None:
+    def cell(figures: Figures) -> str:
+        return f"{figures['first_token_ms']:.1f} ms, then {figures['decode_tokens_per_s']:,.0f} tokens/s"
+
+    bandwidth = measure([*TORCH, "ceilings"], cpu=False)["read_gb_per_s"]
+    header("Flags", "Device", "Weights", "Sconce", f"Share of {bandwidth:,.0f} GB/s", "transformers")
+    for flags, theirs in QWEN3_JOBS.items():
+        ours = bench(sconce, ["qwen3", "--size", "4B", *flags.split()], cpu=False)
+        peer = cell(measure([*TORCH, "qwen3", "--size", "4B", *theirs.split()], cpu=False)) if theirs else ""
+        weights, share = f"{ours['weights_gib']:.2f} GiB", f"{ours['decode_gb_per_s'] / bandwidth:.0%}"
+        row(f"`{flags}`" if flags else "None", ours["device"], weights, cell(ours), share, peer)
+
+
+def gguf(sconce: str, files: list[Path], rounds: int) -> None:
+    header("Weights", "Decode", "llama.cpp", "Ratio", "Prefill", "llama.cpp", "Ratio")
+    for file in files:
+        # In turn, so that a busy neighbour slows both alike.
+        pairs = [
+            (bench(sconce, ["qwen3", "--gguf", str(file)], cpu=True), measure([*LLAMA, "time", str(file)], cpu=True))
+            for _ in range(rounds)
+        ]
+        cells = []
+        for name in ("decode_tokens_per_s", "prefill_tokens_per_s"):
+            ours, theirs = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
+            cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]
+        row(file.stem, *cells)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sconce", default="sconce", help="the command to time")
-    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--rounds", type=int, default=3, help="with --gguf, the turns whose median is taken")
+    table = parser.add_mutually_exclusive_group()
+    table.add_argument("--cpu", action="store_true")
+    table.add_argument("--qwen3", action="store_true")
+    table.add_argument("--gguf", nargs="+", type=Path, metavar="FILE")
     args = parser.parse_args()
-    print("| Job | Device | Sconce | PyTorch mode | PyTorch | Ratio |\n|---|---|---|---|---|---|")
-    for job, modes in (CPU_JOBS if args.cpu else GPU_JOBS).items():
-        device = "cpu" if args.cpu else "cuda:0"
-        ours = measure([args.sconce, "bench", *job.split(), "--device", device, "--strict", "--json"], args.cpu)
-        for mode in modes:
-            peer = measure([*PEER, *job.split(), "--mode", mode], args.cpu)
-            ratio = ours["images_per_s"] / peer["images_per_s"]
-            print(f"| `{job}` | {ours['device']} | {cell(ours)} | {mode} | {cell(peer)} | {ratio:.2f} |", flush=True)
+    if args.gguf:
+        gguf(args.sconce, args.gguf, args.rounds)
+    elif args.qwen3:
+        qwen3(args.sconce)
+    else:
+        training(args.sconce, args.cpu)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """llama.cpp as a peer on the CPU. It must be built for the machine, since packaged builds are several times slower:
 
-    CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
-    llama_cpp_peer.py write FOLDER    # Qwen3-0.6B's shapes with random weights, in bf16, Q8_0 and Q4_K_M
-    llama_cpp_peer.py time FILE       # A 128-token prompt and 64 single tokens on every core: the best of three
+CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
+llama_cpp_peer.py write FOLDER    # Qwen3-0.6B's shapes with random weights, in bf16, Q8_0 and Q4_K_M
+llama_cpp_peer.py time FILE       # A 128-token prompt and 64 single tokens on every core: the best of three
 """
 
 import argparse

@@ -167,7 +167,9 @@ class Recipe:
             if phases[1]:
                 figures["gan_loss"] = -self.discriminator(diffaug(2 * pictures - 1)).mean()
         if phases[1]:
-            pulls = [torch.autograd.grad(term, self.last_layer, retain_graph=True) for term in (loss, figures["gan_loss"])]
+            pulls = [
+                torch.autograd.grad(term, self.last_layer, retain_graph=True) for term in (loss, figures["gan_loss"])
+            ]
             weight = (pulls[0][0].norm() / (pulls[1][0].norm() + 1e-6)).clamp(max=self.max_adaptive_weight)
             figures["adaptive_weight"], loss = weight, loss + self.gan_weight * weight * figures["gan_loss"]
         loss.backward()
