@@ -76,12 +76,6 @@ impl Site {
         &self.state.path
     }
 
-    /// The module `name` inside this one.
-    #[must_use]
-    pub fn child(&self, name: impl std::fmt::Display) -> Self {
-        self.runtime.site(&format!("{}.{name}", self.path()))
-    }
-
     /// Marks a module that always computes in f32.
     #[must_use]
     pub fn pinned(self) -> Self {
