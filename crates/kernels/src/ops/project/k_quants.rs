@@ -71,9 +71,12 @@ impl Token {
     /// `None` for any other format, and for an input that is not finite or whose values are too far apart.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub(super) fn new(format: Format, input: &[f32]) -> Option<Self> {
+        if !matches!(format, Format::Q4K | Format::Q6K) {
+            return None;
+        }
         let exponents = || input.iter().map(|x| x.to_bits() >> 23 & 0xff);
         let (largest, typical) = (exponents().max()?, exponents().sum::<u32>() / input.len() as u32);
-        if !matches!(format, Format::Q4K | Format::Q6K) || largest == 0xff || largest > typical + WIDEST_RANGE {
+        if largest == 0xff || largest > typical + WIDEST_RANGE {
             return None;
         }
         let mut blocks = Vec::with_capacity(input.len() / 256);
