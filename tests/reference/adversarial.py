@@ -19,7 +19,7 @@ import transformers as tf
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from vision import BATCH, RENAMES, ROOT, RaeDecoder, SplitMix, features, latent_noise, renamed, stack_qkv, to_tensor
+from vision import BATCH, RENAMES, ROOT, SplitMix, features, latent_noise, load_decoder, renamed, stack_qkv, to_tensor
 from vision import OUT as VISION
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -140,20 +140,10 @@ def diffaug(settings: dict[str, Any], step: int, turn: int) -> Callable[[Tensor]
     return lambda x: augment(x, used, draws, settings.get("cutout", 0))
 
 
-def load_decoder() -> nn.Module:
-    config = tf.ViTMAEConfig(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, intermediate_size=40)
-    config._attn_implementation = "sdpa"
-    renames = [(r"attention\.(q|k|v)(uery|ey|alue)", r"\1_proj"), (r"attention\.output\.dense", "attention.o_proj")]
-    renames += [("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2")]
-    decoder = RaeDecoder(config, 16)
-    decoder.load_state_dict(renamed(torch.load(VISION / "rae/model.pt"), renames))
-    decoder.decoder_pos_embed.requires_grad_(False)
-    return decoder
-
-
 def train(config: dict[str, Any], lpips: Lpips, dino: Vit, images: Tensor) -> tuple[list[Any], dict[str, Tensor]]:
     """Return each step's figures, and the final weights under Sconce's names."""
-    settings, gan, decoder = config["discriminator"], config["gan"], load_decoder()
+    settings, gan, decoder = config["discriminator"], config["gan"], load_decoder("sdpa")
+    decoder.decoder_pos_embed.requires_grad_(False)
     shape = settings["depths"], settings["kernel"], settings.get("groups"), settings.get("spectral_norm", True)
     discriminator, width = Discriminator(dino, *shape), dino.cls_token.shape[-1]
     draw_heads(discriminator.heads, width)

@@ -16,7 +16,7 @@ import transformers as tf
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from vision import MEAN, ROOT, SIDE, STD, RaeDecoder, Tensors, features, photo, randomise, renamed, to_tensor
+from vision import MEAN, ROOT, SIDE, STD, Tensors, features, load_decoder, photo, randomise, to_tensor
 from vision import OUT as VISION
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -72,16 +72,6 @@ def class_features(dinov2: tf.PreTrainedModel, images: list[Image.Image]) -> Ten
     return dinov2((resized - MEAN) / STD).pooler_output.contiguous()
 
 
-def load_decoder() -> nn.Module:
-    config = tf.ViTMAEConfig(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, intermediate_size=40)
-    config._attn_implementation = "eager"
-    renames = [(r"attention\.attention\.(.)\w+", r"attention.\1_proj"), ("attention.output.dense", "attention.o_proj")]
-    renames += [("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2")]
-    decoder = RaeDecoder(config, 16)
-    decoder.load_state_dict(renamed(torch.load(VISION / "rae/model.pt"), renames))
-    return decoder
-
-
 def load_lpips() -> nn.Module:
     folder = VISION.with_name("adversarial")
     heads = torch.load(folder / "heads.pth")
@@ -106,7 +96,7 @@ def rae() -> Tensors:
     mean, variance = latents.mean(0), latents.var(0, unbiased=False)
     torch.save({"mean": mean, "var": variance}, OUT / "stat.pt")
     torch.save({"mean": None, "var": variance.mean((1, 2), keepdim=True)[None]}, OUT / "stat-by-channel.pt")
-    deviation, drawn, decoder = (variance + EPSILON).sqrt(), torch.randn(2, 16, 4, 4), load_decoder()
+    deviation, drawn, decoder = (variance + EPSILON).sqrt(), torch.randn(2, 16, 4, 4), load_decoder("eager")
     found = {
         "standardised": ((latents - mean) / deviation)[:2],
         "standardised_by_channel": (latents / (variance.mean((1, 2), keepdim=True) + EPSILON).sqrt())[:2],

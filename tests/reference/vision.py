@@ -205,6 +205,21 @@ class RaeDecoder(nn.Module):
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, SIDE, SIDE) * STD + MEAN
 
 
+def decoder_config(attention: str) -> tf.ViTMAEConfig:
+    config = tf.ViTMAEConfig(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, intermediate_size=40)
+    config._attn_implementation = attention
+    return config
+
+
+def load_decoder(attention: str) -> RaeDecoder:
+    """The decoder that `write_rae_files` saved."""
+    renames = [(r"attention\.attention\.(.)\w+", r"attention.\1_proj"), ("attention.output.dense", "attention.o_proj")]
+    renames += [("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2")]
+    decoder = RaeDecoder(decoder_config(attention), 16)
+    decoder.load_state_dict(renamed(torch.load(OUT / "rae/model.pt"), renames))
+    return decoder
+
+
 def features(encoder: tf.PreTrainedModel, images: Tensor, side: int) -> Tensor:
     """Patch features as RAE takes them: the last norm has no gain or offset."""
     encoder.layernorm.weight = encoder.layernorm.bias = None
@@ -231,8 +246,7 @@ def rae(images: Tensor) -> None:
         encoder.save_pretrained(OUT / name)
         found[f"features.{name}"] = features(encoder, images, 12).contiguous()
 
-    config = tf.ViTMAEConfig(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, intermediate_size=40)
-    config._attn_implementation = "eager"
+    config = decoder_config("eager")
     model = nn.ModuleDict({"decoder": RaeDecoder(config, 16)})
     randomise(model)
     write_rae_files(model.state_dict(), config)
