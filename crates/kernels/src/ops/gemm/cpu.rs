@@ -9,8 +9,8 @@ use crate::memory::{Element, View};
 /// An f32 matrix whose elements are `strides[0]` apart down a column and `strides[1]` apart along a row.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
-    values: &'a [f32],
-    strides: [usize; 2],
+    pub(super) values: &'a [f32],
+    pub(super) strides: [usize; 2],
 }
 
 impl<'a> Matrix<'a> {
@@ -46,6 +46,12 @@ impl Product {
         if self.simd == Simd::None {
             return self.run_portable(a, b, c);
         }
+        // Packing does not pay for a few rows or columns.
+        #[cfg(target_arch = "x86_64")]
+        if self.simd == Simd::Avx2 && m.min(n) >= 16 {
+            // SAFETY: `Backend::cpu` never keeps a level above the detected one.
+            return unsafe { super::avx2::run(self, a, b, c) };
+        }
         let parallelism = if self.parallel { gemm::Parallelism::Rayon(0) } else { gemm::Parallelism::None };
         let ([a_rows, a_columns], [b_rows, b_columns]) =
             (a.strides.map(usize::cast_signed), b.strides.map(usize::cast_signed));
@@ -60,7 +66,7 @@ impl Product {
         };
     }
 
-    /// Shares no code with the `gemm` crate, so that it is a real second route.
+    /// Shares no code with the others, so that it is a real second route.
     fn run_portable(self, a: Matrix, b: Matrix, c: &mut [f32]) {
         const ROWS: usize = 4;
         const COLUMNS: usize = 8;

@@ -1,5 +1,7 @@
 //! Matrix products over strided views, by any of several routes, and the means to check a route.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 pub(crate) mod cpu;
 mod periodic;
 mod probe;
