@@ -2,6 +2,7 @@
 """Time Sconce beside its peers on this machine, and print the tables of docs/benchmarks.md.
 
 compare.py --sconce target/release/sconce [--cpu]            # training, beside PyTorch
+compare.py --sconce target/release/sconce --images FOLDER    # training from files, beside resident data
 compare.py --sconce target/release/sconce --qwen3            # Qwen3-4B on a GPU, beside transformers
 compare.py --sconce target/release/sconce --gguf FILE...     # Qwen3 on the CPU, beside llama.cpp
 """
@@ -12,6 +13,8 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,9 @@ GPU_JOBS = {
     "recipe --size XL --batch 64": ["sdpa"],
 }
 CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"], "recipe --size S --batch 2": ["sdpa"]}
+# The XL decoder behind a frozen ViT-B encoder, for `sconce train` and `sconce bench` alike.
+WHOLE_MODEL = "--set model.encoder.size=B --set model.decoder.size=XL --set train.batch=64"
+WARM_UP_STEPS, TIMED_STEPS = 10, 100
 # Sconce's flags, and transformers' where it has a figure to beat.
 QWEN3_JOBS = {
     "": "--mode compile",
@@ -68,6 +74,33 @@ def training(sconce: str, cpu: bool) -> None:
             row(f"`{job}`", ours["device"], cell(ours), mode, cell(peer), f"{ratio:.2f}")
 
 
+def seconds_between_steps(command: list[str], first: int, last: int) -> float:
+    """Watch a real run's log from outside, so that all it does between two steps is counted."""
+    with tempfile.TemporaryDirectory() as folder, subprocess.Popen([*command, "--out", folder]) as run:
+        log, times = Path(folder) / "metrics.jsonl", []
+        try:
+            for step in (first, last):
+                while not log.exists() or log.read_text().count("\n") < step:
+                    if run.poll() is not None:
+                        raise SystemExit(f"the run ended before step {step}")
+                    time.sleep(0.005)
+                times.append(time.perf_counter())
+        finally:
+            run.kill()
+    return times[1] - times[0]
+
+
+def from_files(sconce: str, images: Path) -> None:
+    resident = bench(sconce, ["decoder", *WHOLE_MODEL.split()], cpu=False)
+    # An empty config, in place of the quick start's.
+    flags = f"/dev/null {WHOLE_MODEL} --set train.steps=1000 --device cuda:0 --strict --quiet".split()
+    command = [sconce, "train", *flags, "--data", str(images)]
+    rate = resident["batch"] * TIMED_STEPS / seconds_between_steps(command, WARM_UP_STEPS, WARM_UP_STEPS + TIMED_STEPS)
+    header("Device", "From files", "On resident data", "Ratio")
+    cells = (f"{figure:,.0f} images/s" for figure in (rate, resident["images_per_s"]))
+    row(resident["device"], *cells, f"{rate / resident['images_per_s']:.2f}")
+
+
 def qwen3(sconce: str) -> None:
     def cell(figures: Figures) -> str:
         return f"{figures['first_token_ms']:.1f} ms, then {figures['decode_tokens_per_s']:,.0f} tokens/s"
@@ -102,11 +135,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="with --gguf, the turns whose median is taken")
     table = parser.add_mutually_exclusive_group()
     table.add_argument("--cpu", action="store_true")
+    table.add_argument("--images", type=Path, metavar="FOLDER")
     table.add_argument("--qwen3", action="store_true")
     table.add_argument("--gguf", nargs="+", type=Path, metavar="FILE")
     args = parser.parse_args()
     if args.gguf:
         gguf(args.sconce, args.gguf, args.rounds)
+    elif args.images:
+        from_files(args.sconce, args.images)
     elif args.qwen3:
         qwen3(args.sconce)
     else:
