@@ -45,8 +45,10 @@ fn sharded_evaluation_counts_each_image_once_and_writes_the_same_files() {
 #[test]
 fn the_frechet_distance_lpips_and_latent_statistics_are_sharded_too() {
     let sandbox = Sandbox::new();
-    let expected = sandbox.json(EVAL_FULLY);
-    let result = Ranks::start(&sandbox, EVAL_FULLY, &["--json"; 3]).wait().says(0, &[]).json();
+    // The same batches on both sides, since a GPU rounds differently at each size.
+    let line = format!("{EVAL_FULLY} --batch 6");
+    let expected = sandbox.json(&line);
+    let result = Ranks::start(&sandbox, &line, &["--json"; 3]).wait().says(0, &[]).json();
     for name in ["frechet_dinov2", "lpips"] {
         assert_close(number(&result[name]), number(&expected[name]), 1e-6 * number(&expected[name]));
     }
