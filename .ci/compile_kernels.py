@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compile every CUDA kernel with NVRTC, as the runtime does, for Ampere, Hopper and Blackwell.
 
-A source lists the constants to try in lines of the form `// variant: NAME=VALUE ...`. A warning is an error.
+A source lists the constants to try in lines of the form `// variant: NAME=VALUE ...`, and says `// target: sm_90a` if it
+is for Hopper alone. A warning is an error.
 """
 
 import argparse
@@ -27,6 +28,10 @@ def compile_source(nvrtc: ctypes.CDLL, source: Path, options: list[str]) -> tupl
     return status == 0, log.value.decode()
 
 
+def directives(source: Path, name: str) -> list[str]:
+    return re.findall(rf"^// {name}: (.*)$", source.read_text(), re.MULTILINE)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", help="the path of libnvrtc.so")
@@ -49,8 +54,8 @@ def main() -> int:
         (source, variant, target)
         for source in sorted(KERNELS.rglob("*.cu"))
         if args.only in source.name
-        for variant in re.findall(r"^// variant: (.*)$", source.read_text(), re.MULTILINE) or [""]
-        for target in args.targets
+        for variant in directives(source, "variant") or [""]
+        for target in directives(source, "target") or args.targets
     ]
     with ThreadPoolExecutor(2) as pool:
         passed = sum(pool.map(lambda job: check(*job), jobs))

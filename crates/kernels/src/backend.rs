@@ -36,9 +36,10 @@ impl Backend {
         }
     }
 
-    /// Opens GPU `ordinal`. With `sync`, every launch is waited for, so that a fault names its kernel.
-    pub fn cuda(ordinal: usize, sync: bool) -> Result<Self> {
-        let (device, gpu) = Gpu::open(ordinal, sync)?;
+    /// Opens GPU `ordinal`. With `sync`, every launch is waited for, so that a fault names its kernel. With
+    /// `portable`, it uses nothing that only some generations have.
+    pub fn cuda(ordinal: usize, sync: bool, portable: bool) -> Result<Self> {
+        let (device, gpu) = Gpu::open(ordinal, sync, portable)?;
         Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), team: Arc::default(), poison_outputs: false })
     }
 

@@ -5,7 +5,7 @@
 use candle_core::{Shape, Tensor};
 
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
-use crate::ops::{causal, decoder, distance, matrix, pictures, project, shortlist, token_norm, windows};
+use crate::ops::{causal, decoder, distance, gelu_product, matrix, pictures, project, shortlist, token_norm, windows};
 use crate::{Backend, Error, Precision, Result, Rng};
 
 /// A kernel and its check.
@@ -29,7 +29,7 @@ const fn on_first_use(name: &'static str, check: fn(&mut Trial) -> Result<()>) -
 pub const KERNELS: &[Kernel] = &[
     at_start_up("cast", cast::reference::check),
     at_start_up("column sums", columns::reference::check),
-    at_start_up("gelu", gelu::reference::check_erf),
+    at_start_up("gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Erf)),
     at_start_up("layer norm", layer_norm::reference::check),
     at_start_up("softmax", softmax::reference::check),
     at_start_up("gather", gather::reference::check),
@@ -47,7 +47,8 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("causal attention", causal::reference::check_attention),
     on_first_use("gemm", gemm::reference::check),
     on_first_use("fused attention", attention::reference::check),
-    on_first_use("tanh gelu", gelu::reference::check_tanh),
+    on_first_use("tanh gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Tanh)),
+    on_first_use("gelu products", gelu_product::reference::check),
     on_first_use("windows", windows::reference::check),
     on_first_use("feature distance", distance::reference::check),
     on_first_use("pictures", pictures::reference::check),

@@ -195,12 +195,10 @@ pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<
         Check::of(kernel.name, precision, verdicts)
     };
     let all: Vec<_> = chosen.into_iter().flat_map(|kernel| PRECISIONS.map(|precision| (kernel, precision))).collect();
-    // racecheck loses track of launches that several threads make at once.
-    if std::env::var_os("SCONCE_SANITIZING").is_some() {
-        all.into_iter().map(run).collect()
-    } else {
-        all.into_par_iter().map(run).collect()
-    }
+    // racecheck loses track of launches that several threads make at once. Zero means as many as there are cores.
+    let threads = usize::from(std::env::var_os("SCONCE_SANITIZING").is_some());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(crate::Error::failed)?;
+    pool.install(|| all.into_par_iter().map(run).collect())
 }
 
 fn describe(machine: &Machine, setup: Setup) -> Vec<(String, String)> {

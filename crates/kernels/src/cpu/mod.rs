@@ -26,7 +26,7 @@ pub(crate) const TASK_ELEMENTS: usize = 1 << 14;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Simd {
-    /// Portable loops only, matrix products included.
+    /// Portable loops only, matrix products included. A GPU then keeps to its portable kernels too.
     None,
     /// What the target always has, such as NEON on ARM64.
     Baseline,

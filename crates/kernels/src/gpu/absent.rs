@@ -54,7 +54,7 @@ impl SideStream {
 pub enum Gpu {}
 
 impl Gpu {
-    pub(crate) fn open(_ordinal: usize, _sync: bool) -> Result<(Device, Self)> {
+    pub(crate) fn open(_ordinal: usize, _sync: bool, _portable: bool) -> Result<(Device, Self)> {
         Err(Error::input(NO_CUDA))
     }
 
@@ -70,6 +70,14 @@ impl Gpu {
 
     /// Runs `work`, and returns the calls and the total time of each kernel and each shape of product in it.
     pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, usize, std::time::Duration)>> {
+        match *self {}
+    }
+
+    pub(crate) fn runs_hopper_kernels(&self) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn tensor_map(&self, _address: usize, _shape: [usize; 2], _box_rows: u32) -> Result<u64> {
         match *self {}
     }
 

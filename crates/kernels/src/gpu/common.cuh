@@ -11,6 +11,8 @@ typedef long long i64;
 #define UNROLL _Pragma("unroll")
 #define INFINITY __int_as_float(0x7f800000)
 
+constexpr float LOG2_E = 1.4426950408889634f;
+
 // The twins of `Element`, `Buffer` and `View` in memory.rs.
 enum Element : i64 { F32, BF16, F16, U8, U32 };
 
@@ -93,6 +95,8 @@ template <int N> INLINE void store(const Buffer& buffer, i64 element, i64 index,
     }
 }
 
+INLINE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
 INLINE float get(const Buffer& buffer, i64 index) {
     float value[1];
     load(buffer, buffer.element, index, value);
@@ -118,11 +122,12 @@ INLINE float warp_max(float value) {
     return value;
 }
 
-// Gives every thread the block's totals. `scratch` may be used again only after another barrier.
-template <typename T, int N> INLINE void block_sum(T (&values)[N], T (&scratch)[32][N]) {
+// Gives the block's totals to every thread that `wants` them. `scratch` may be used again only after another barrier.
+template <typename T, int N> INLINE void block_sum(T (&values)[N], T (&scratch)[32][N], bool wants = true) {
     UNROLL for (int i = 0; i < N; i++) values[i] = warp_sum(values[i]);
     if (threadIdx.x % 32 == 0) UNROLL for (int i = 0; i < N; i++) scratch[threadIdx.x / 32][i] = values[i];
     __syncthreads();
+    if (!wants) return;
     UNROLL for (int i = 0; i < N; i++) values[i] = 0;
     for (int warp = 0; warp < blockDim.x / 32; warp++) UNROLL for (int i = 0; i < N; i++) values[i] += scratch[warp][i];
 }
@@ -133,6 +138,19 @@ INLINE u64 draw(u64 seed, u64 index) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
     return bits ^ bits >> 31;
+}
+
+// One instruction each. They treat subnormal numbers as zero.
+INLINE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+INLINE float fast_inverse(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
 }
 
 INLINE float relu(float x) { return x < 0 ? 0 : x; }

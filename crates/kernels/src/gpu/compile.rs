@@ -9,11 +9,16 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result};
 
-const HEADERS: [(&CStr, &str); 8] = [
+const HEADERS: [(&CStr, &str); 13] = [
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
+    (c"gelu_product.cuh", concat!(include_str!("../ops/gelu_product/gelu_product.cuh"), "\0")),
+    (c"pipeline.cuh", concat!(include_str!("pipeline.cuh"), "\0")),
+    (c"wgmma.cuh", concat!(include_str!("wgmma.cuh"), "\0")),
     (c"matrix.cuh", concat!(include_str!("../ops/matrix/matrix.cuh"), "\0")),
     (c"operands.cuh", concat!(include_str!("../ops/project/operands.cuh"), "\0")),
+    (c"share.cuh", concat!(include_str!("../ops/project/share.cuh"), "\0")),
+    (c"fragment.cuh", concat!(include_str!("../ops/attention/fragment.cuh"), "\0")),
     (c"step.cuh", concat!(include_str!("../ops/causal/step.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
@@ -25,7 +30,8 @@ pub(super) fn image(source: &Source, constants: &[(&str, usize)], capability: i3
     let known = supported_capabilities()?.into_iter().filter(|known| *known <= capability).max();
     let target = known.ok_or_else(|| Error::failed(format!("this CUDA toolkit is too new for sm_{capability}")))?;
     let native = target == capability;
-    let architecture = format!("--gpu-architecture={}_{target}", if native { "sm" } else { "compute" });
+    let suffix = if source.is_for_hopper() { "a" } else { "" };
+    let architecture = format!("--gpu-architecture={}_{target}{suffix}", if native { "sm" } else { "compute" });
     let mut options = vec![architecture, "--std=c++17".into(), "-default-device".into(), "--generate-line-info".into()];
     options.extend(constants.iter().map(|(name, value)| format!("-D{name}={value}")));
 

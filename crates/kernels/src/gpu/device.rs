@@ -5,7 +5,12 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUmemPool_attribute};
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as SHARED_BYTES;
+use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute::{
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as DYNAMIC_SHARED_BYTES,
+    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT as SHARED_PERCENTAGE,
+};
+use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute;
 use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, sys};
 use candle_core::{Device, Tensor};
 
@@ -33,6 +38,7 @@ pub struct Gpu {
     functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
     recorder: Recorder,
     sync: bool,
+    portable: bool,
     profile: Mutex<Option<Profile>>,
     /// The error that ended the context. Nothing is submitted after it.
     fault: OnceLock<Error>,
@@ -48,7 +54,7 @@ impl Drop for Gpu {
 }
 
 impl Gpu {
-    pub(crate) fn open(ordinal: usize, sync: bool) -> Result<(Device, Self)> {
+    pub(crate) fn open(ordinal: usize, sync: bool, portable: bool) -> Result<(Device, Self)> {
         let device = Device::new_cuda_with_stream(ordinal)?;
         let cuda = device.as_cuda_device()?.clone();
         // SAFETY: all work on this device goes to its one stream, which orders it.
@@ -65,6 +71,7 @@ impl Gpu {
             functions: Mutex::default(),
             recorder: Recorder::default(),
             sync,
+            portable,
             profile: Mutex::default(),
             fault: OnceLock::new(),
         };
@@ -94,6 +101,15 @@ impl Gpu {
     /// What the device is.
     pub fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    /// Whether it is a Hopper that may use more than the kernels that every GPU runs.
+    pub(crate) fn runs_hopper_kernels(&self) -> bool {
+        self.info.capability == 90 && !self.portable
+    }
+
+    pub(super) fn bind_to_thread(&self) -> Result<()> {
+        self.stream.context().bind_to_thread().map_err(driver_error)
     }
 
     /// The most memory that tensors have held at once, in bytes.
@@ -130,7 +146,7 @@ impl Gpu {
             return Err(fault.clone());
         }
         let wait = || self.stream.synchronize().map_err(driver_error);
-        let outcome = match self.stream.context().bind_to_thread().map_err(driver_error).and_then(|()| work()) {
+        let outcome = match self.bind_to_thread().and_then(|()| work()) {
             Ok(()) if self.sync => wait(),
             Ok(()) => Ok(()),
             // A library reports an earlier kernel's fault as a failure of its own.
@@ -204,11 +220,15 @@ impl Gpu {
             return Ok(function.clone());
         }
         let function = self.module(launch)?.load_function(launch.name).map_err(driver_error)?;
-        // Below this, no permission is needed, and a kernel may ask for a different amount each time.
-        if launch.shared_bytes > 40 << 10 {
-            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            function.set_attribute(attribute, launch.shared_bytes as i32).map_err(driver_error)?;
-        }
+        // All that there is, since launches of one kernel differ in what they ask for.
+        let most = self.stream.context().attribute(SHARED_BYTES).map_err(driver_error)?;
+        let mut attributes = vec![(DYNAMIC_SHARED_BYTES, most - function.shared_size_bytes().map_err(driver_error)?)];
+        // Kernels overlap on a multiprocessor only if they split its cache in the same way.
+        attributes.extend(launch.overlapping.then_some((SHARED_PERCENTAGE, 100)));
+        attributes
+            .into_iter()
+            .try_for_each(|(name, value)| function.set_attribute(name, value))
+            .map_err(driver_error)?;
         self.functions.lock().unwrap_or_else(PoisonError::into_inner).insert(key, function.clone());
         Ok(function)
     }
@@ -226,7 +246,7 @@ impl Gpu {
 
     /// How many blocks of this kernel the whole device runs at once.
     pub(crate) fn resident_blocks(&self, launch: &Launch) -> Result<usize> {
-        self.stream.context().bind_to_thread().map_err(driver_error)?;
+        self.bind_to_thread()?;
         let each = self
             .function(launch)?
             .occupancy_max_active_blocks_per_multiprocessor(launch.threads as u32, launch.shared_bytes, None)
@@ -259,7 +279,7 @@ impl Gpu {
                 (config.blockDimX, config.blockDimY, config.blockDimZ) = (threads as u32, 1, 1);
                 (config.sharedMemBytes, config.hStream) = (shared_bytes as u32, self.launch_stream().cu_stream());
                 (config.attrs, config.numAttrs) =
-                    (&raw mut early, (launch.overlapping && self.info.capability >= 90).into());
+                    (&raw mut early, (launch.overlapping && self.info.capability >= 90 && !self.portable).into());
                 let (function, parameters) = (function.cu_function(), parameters.as_mut_ptr());
                 // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
                 // holds every kernel to that under compute-sanitizer.

@@ -18,6 +18,8 @@ mod graph;
 mod profile;
 #[cfg(feature = "cuda")]
 mod side_stream;
+#[cfg(feature = "cuda")]
+mod tensor_map;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
@@ -74,6 +76,14 @@ impl GpuInfo {
 pub(crate) struct Source {
     pub(crate) file: &'static str,
     pub(crate) text: &'static str,
+}
+
+#[cfg(feature = "cuda")]
+impl Source {
+    /// Whether it uses instructions that Hopper has and no other generation, earlier or later.
+    fn is_for_hopper(&self) -> bool {
+        self.text.contains("\n// target: sm_90a\n")
+    }
 }
 
 /// Embeds the CUDA source `file`, which lies beside the calling module.

@@ -9,6 +9,7 @@ pub mod decoder;
 pub mod distance;
 pub mod gather;
 pub mod gelu;
+pub mod gelu_product;
 pub mod gemm;
 pub mod layer_norm;
 pub mod matrix;

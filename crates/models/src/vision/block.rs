@@ -85,8 +85,8 @@ impl Block {
         let stream = Stream { sum: norm1.stream.clone(), branch: Some(branch), branch_scale: self.scales[0] };
 
         let (mlp_input, norm2) = self.norm2.forward(weights, &stream, self.fc1.precision())?;
-        let hidden = self.fc1.forward(weights, &mlp_input, self.fc2.precision())?;
-        let activated = self.fc2.site().gelu(&hidden, self.gelu, self.fc2.precision())?;
+        let parameters = self.fc1.parameters(weights, self.fc2.precision());
+        let (hidden, activated) = self.fc1.site().linear_gelu(&mlp_input, parameters, self.gelu, self.fc2.site())?;
         let branch = self.fc2.forward(weights, &activated, self.fc2.precision())?;
         let stream = Stream { sum: norm2.stream.clone(), branch: Some(branch), branch_scale: self.scales[1] };
         Ok((stream, BlockSaved { norm1, attention_input, attention, mixed, norm2, mlp_input, hidden }))
@@ -101,9 +101,13 @@ impl Block {
         saved: BlockSaved,
         previous: Option<&Self>,
     ) -> Result<StreamGradient> {
-        let slope = self.fc2.input_gradient(weights, &after.branch, self.fc1.precision())?;
         let bias = gradients.sink_if_trained(self.fc1.bias)?;
-        let (slope, activated) = self.fc1.site().gelu_backward(&slope, &saved.hidden, self.gelu, bias.as_ref())?;
+        let (slope, activated) = self.fc2.site().linear_gelu_backward(
+            &after.branch,
+            weights.get(self.fc2.weight, self.fc2.precision()),
+            (&saved.hidden, self.gelu),
+            (self.fc1.site(), bias.as_ref()),
+        )?;
         self.fc2.weight_gradient(gradients, &after.branch, &activated)?;
         self.fc1.weight_gradient(gradients, &slope, &saved.mlp_input)?;
         let slope = self.fc1.input_gradient(weights, &slope, self.fc1.precision())?;

@@ -40,9 +40,14 @@ impl Linear {
         self.site.precision()
     }
 
+    /// The weight and the bias, in the types that a forward pass takes them in.
+    pub(super) fn parameters<'a>(&self, weights: &'a Weights, consumer: Precision) -> [&'a Tensor; 2] {
+        [weights.get(self.weight, self.precision()), weights.get(self.bias, self.site.output_for(consumer))]
+    }
+
     pub(super) fn forward(&self, weights: &Weights, x: &Tensor, consumer: Precision) -> Result<Tensor> {
-        let bias = weights.get(self.bias, self.site.output_for(consumer));
-        self.site.linear(x, weights.get(self.weight, self.precision()), Some(bias), consumer)
+        let [weight, bias] = self.parameters(weights, consumer);
+        self.site.linear(x, weight, Some(bias), consumer)
     }
 
     pub(super) fn input_gradient(&self, weights: &Weights, gradient: &Tensor, producer: Precision) -> Result<Tensor> {

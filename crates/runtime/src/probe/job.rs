@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use sconce_kernels::Backend;
 use sconce_kernels::ops::attention::{AttentionShape, probe_attention};
 use sconce_kernels::ops::causal::{Heads, probe_causal_attention};
+use sconce_kernels::ops::gelu_product::{GeluProductShape, probe_gelu_product};
 use sconce_kernels::ops::gemm::{GemmProbe, GemmShape, Pattern};
 use sconce_kernels::ops::project::{ProjectionShape, probe_projection};
 use sconce_kernels::suite::{KERNELS, Size};
@@ -25,9 +26,8 @@ pub(crate) struct Setup {
 impl Setup {
     pub(crate) fn open(self, sync: bool) -> Result<Backend> {
         match self.device {
-            DeviceId::Cuda(ordinal) => {
-                Backend::cuda(ordinal, sync).map_err(|error| error.within(format!("cannot open {}", self.device)))
-            }
+            DeviceId::Cuda(ordinal) => Backend::cuda(ordinal, sync, self.simd == Simd::None)
+                .map_err(|error| error.within(format!("cannot open {}", self.device))),
             _ => Ok(Backend::cpu(self.simd)),
         }
     }
@@ -56,6 +56,10 @@ pub(crate) enum Job {
     },
     Projection {
         shape: ProjectionShape,
+        symptom: Option<Symptom>,
+    },
+    GeluProduct {
+        shape: GeluProductShape,
         symptom: Option<Symptom>,
     },
     /// Our own kernels: those of the start-up probe, or the one named.
@@ -140,6 +144,10 @@ impl Job {
             Self::Projection { shape, symptom } => {
                 let strike = |output: &_| Symptom::strike(symptom, backend, output);
                 Ok(Passed { share: probe_projection(backend, shape, &strike)?, tflops: None })
+            }
+            Self::GeluProduct { shape, symptom } => {
+                let strike = |output: &_| Symptom::strike(symptom, backend, output);
+                Ok(Passed { share: probe_gelu_product(backend, shape, &strike)?, tflops: None })
             }
             Self::Kernels { precision, ref name, seed } => {
                 let chosen = KERNELS

@@ -9,6 +9,7 @@
 
 pub(crate) mod attention;
 mod causal;
+mod gelu;
 mod gemm;
 mod ladder;
 mod linear;

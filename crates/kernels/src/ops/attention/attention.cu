@@ -26,12 +26,6 @@ INLINE Place own_place(i64 tokens, i64 heads) {
     return Place(tokens, heads, blockIdx.x / parts, (blockIdx.x % parts * WARPS + threadIdx.x / 32) * TILE);
 }
 
-// Each tile of a sequence leaves its column sums in a row of `partials`. No warp may still be reading the stages.
-INLINE void store_part(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, const Place& place) {
-    i64 tile = place.sequence * ((place.tokens + TILE - 1) / TILE) + place.first_row / TILE;
-    store_gradient(result, part, sums, factor, (float*)partials.data + (3 * tile + part) * place.width + place.column, stages, place);
-}
-
 // Two matrices, and optionally two numbers for each of their rows, passing through two stages of shared memory.
 struct Stream {
     const u16 *first, *second;
@@ -52,7 +46,7 @@ struct Stream {
     }
 
     // After `fetch(0)`: calls `step(stage, row, token, Constant<true>)` for each whole chunk, and with `Constant<false>` for
-    // each tile of the rest.
+    // each tile of the rest. Afterwards the stages are free for staging results.
     template <typename Step> INLINE void run(bool active, Step step) const {
         for (int start = 0; start < tokens; start += CHUNK) {
             asm volatile("cp.async.wait_all;" ::: "memory");
@@ -85,55 +79,41 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
         softmax.weigh(scores, scale * LOG2_E);
         UNROLL for (int t = 0; t < TILES; t++) accumulate(softmax.mixed, scores[t], stage.second + row + t * TILE);
     });
-    if (place.active()) softmax.store(output, log_sums, stages, place);
+    if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.mixed, softmax.finish(log_sums, place), stages, place);
 }
 
-// Also leaves `row_terms` for the next kernel.
 KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_query_gradient(
     Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
     Place place = own_place(tokens, heads);
-    i64 pitch = 3 * place.width, padded = (tokens + TILE - 1) / TILE * TILE;
+    i64 pitch = 3 * place.width;
     Stream stream = {place.matrix(qkv, 3, 1), place.matrix(qkv, 3, 2), pitch, pitch, nullptr, place.tokens};
     stream.fetch(0);
-    Rows queries, slopes, mixed;
-    load_rows(queries, place.matrix(qkv, 3, 0), pitch, place);
-    load_rows(slopes, place.matrix(gradient, 1, 0), place.width, place);
-    load_rows(mixed, place.matrix(output, 1, 0), place.width, place);
-
+    QueryRows own;
+    own.load(load_rows, qkv, output, log_sums, gradient, place);
     float2 terms[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-        float mean = 0;
-        UNROLL for (int group = 0; group < GROUPS; group++) {
-            float2 a = unpack(ELEMENT, slopes[group][half]), b = unpack(ELEMENT, mixed[group][half]);
-            mean += a.x * b.x + a.y * b.y;
-        }
-        // An infinite log sum gives the rows past the end no weight.
-        int row = place.row(half);
-        terms[half] = {row < tokens ? ((const float*)log_sums.data)[place.head * tokens + row] * LOG2_E : INFINITY, row_sum(mean)};
-        if (place.lane % 4 == 0 && row < padded) ((float2*)row_terms.data)[place.head * padded + row] = terms[half];
-    }
+    own.leave_terms(terms, row_terms, place);
 
     Sums sums = {};
     float to_log2 = scale * LOG2_E;
     stream.run(place.active(), [&](const Stage& stage, int first, int token, auto whole) {
         UNROLL for (int t = 0; t < (whole.value ? CHUNK / TILE : 1); t++) {
             Scores scores, score_slopes;
-            multiply_transposed(scores, queries, stage.first + first + t * TILE);
-            multiply_transposed(score_slopes, slopes, stage.second + first + t * TILE);
+            multiply_transposed(scores, own.queries, stage.first + first + t * TILE);
+            multiply_transposed(score_slopes, own.slopes, stage.second + first + t * TILE);
             if (!whole.value) mask_past_the_end(scores, token, place);
             differentiate_rows(scores, score_slopes, terms, to_log2);
             accumulate(sums, score_slopes, stage.first + first + t * TILE);
         }
     });
-    if (place.active()) store_part(result, partials, 0, sums, scale, place);
+    if (place.active()) store_gradient(result, partials, 0, sums, scale, stages, place);
 }
 
 // The warp owns keys and values, so its scores are transposed: a column is a query.
 KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
     attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
     Place place = own_place(tokens, heads);
-    i64 pitch = 3 * place.width, padded = (tokens + TILE - 1) / TILE * TILE;
-    const float2* own_terms = (const float2*)row_terms.data + place.head * padded;
+    i64 pitch = 3 * place.width;
+    const float2* own_terms = (const float2*)row_terms.data + place.head * place.padded();
     Stream stream = {place.matrix(qkv, 3, 0), place.matrix(gradient, 1, 0), pitch, place.width, own_terms, place.tokens};
     stream.fetch(0);
     Rows keys, values;
@@ -154,6 +134,6 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
         }
     });
     if (!place.active()) return;
-    store_part(result, partials, 1, key_sums, scale, place);
-    store_part(result, partials, 2, value_sums, 1, place);
+    store_gradient(result, partials, 1, key_sums, scale, stages, place);
+    store_gradient(result, partials, 2, value_sums, 1, stages, place);
 }

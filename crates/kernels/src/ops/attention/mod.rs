@@ -16,12 +16,13 @@ use serde::{Deserialize, Serialize};
 pub use reference::probe_attention;
 
 use crate::backend::Engine;
-use crate::gpu::{Launch, Source, cuda_source};
+use crate::gpu::{Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::ops::columns::Sink;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("attention.cu");
+const HOPPER: Source = cuda_source!("hopper.cu");
 /// Rows that a warp owns, and rows that pass through shared memory at once.
 const TILE: usize = 16;
 const CHUNK: usize = 64;
@@ -60,14 +61,35 @@ impl AttentionShape {
         self.heads * self.head_dim
     }
 
+    fn launch(&self, gpu: &Gpu, kernel: &'static str, qkv: Buffer) -> Launch {
+        let launch =
+            self.on_hopper(kernel).filter(|_| gpu.runs_hopper_kernels()).unwrap_or_else(|| self.portable(kernel));
+        launch.element("ELEMENT", qkv.element).constant("HEAD", self.head_dim)
+    }
+
+    /// A block for each head, if two of them fit a multiprocessor.
+    fn on_hopper(&self, kernel: &'static str) -> Option<Launch> {
+        let padded = self.tokens.next_multiple_of(TILE);
+        let bytes = padded * (4 * self.head_dim + 8);
+        // A warp's share of both matrices passes through its registers at once.
+        let fits = [32, 64, 72].contains(&self.head_dim) && padded <= 320 && padded * self.width() < 1 << 28;
+        let launch = Launch::new(&HOPPER, kernel).constant("PADDED", padded);
+        fits.then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
+    }
+
+    /// The size of a row in shared memory: `PITCH` in the CUDA source.
+    fn pitch_bytes(&self) -> usize {
+        ((self.head_dim / 8) | 1) * 16
+    }
+
     /// Cuts a head's tiles into the fewest blocks of at most eight warps, as evenly as possible.
-    fn launch(&self, kernel: &'static str, qkv: Buffer) -> Launch {
+    fn portable(&self, kernel: &'static str) -> Launch {
         let tiles = self.tokens.div_ceil(TILE).max(1);
         let parts = tiles.div_ceil(8);
         let warps = tiles.div_ceil(parts).max(2);
-        let stage_bytes = CHUNK * (2 * 2 * ((self.head_dim / 8) | 1) * 8 + 8);
-        let launch = Launch::new(&SOURCE, kernel).element("ELEMENT", qkv.element).constant("HEAD", self.head_dim);
-        launch.constant("WARPS", warps).grid(self.batch * self.heads * parts, 32 * warps).shared_bytes(2 * stage_bytes)
+        let stage_bytes = CHUNK * (2 * self.pitch_bytes() + 8);
+        let launch = Launch::new(&SOURCE, kernel).constant("WARPS", warps);
+        launch.grid(self.batch * self.heads * parts, 32 * warps).shared_bytes(2 * stage_bytes)
     }
 }
 
@@ -130,7 +152,7 @@ impl Backend {
             Engine::Cpu(simd) => cpu::forward(*simd, shape, qkv, output, log_sums),
             Engine::Gpu(gpu) => {
                 gpu.launch(
-                    &shape.launch("attention", qkv),
+                    &shape.launch(gpu, "attention", qkv),
                     &[&qkv, &output, &log_sums, &shape.tokens, &shape.heads, &shape.scale()],
                 )?;
             }
@@ -160,11 +182,11 @@ impl Backend {
                 let sums = self.output((batch * tiles, 3 * shape.width()), Precision::F32)?;
                 let (row_terms, partials) = (Buffer::of(&row_terms)?, Buffer::of(&sums)?);
                 gpu.launch(
-                    &shape.launch("attention_query_gradient", qkv),
+                    &shape.launch(gpu, "attention_query_gradient", qkv),
                     &[&qkv, &output, &log_sums, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
                 )?;
                 gpu.launch(
-                    &shape.launch("attention_key_value_gradient", qkv),
+                    &shape.launch(gpu, "attention_key_value_gradient", qkv),
                     &[&qkv, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
                 )?;
                 sums

@@ -96,10 +96,11 @@ pub fn probe_attention(
 }
 
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
-    let (batch, tokens) = (trial.rows.min(2), trial.rows.clamp(1, 385));
-    let head_dims: &[usize] = if trial.rows > 200 { &[72] } else { &[8, 32, 64, 72, 128] };
-    for &head_dim in head_dims {
-        let shape = AttentionShape { batch, tokens, heads: 2, head_dim, precision: trial.precision };
+    // On Hopper, the second of the long cases is too long to stay in shared memory.
+    let short = [8, 32, 64, 72, 128].map(|head_dim| (trial.rows.max(1), head_dim));
+    let cases: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72)] } else { &short };
+    for &(tokens, head_dim) in cases {
+        let shape = AttentionShape { batch: trial.rows.min(2), tokens, heads: 2, head_dim, precision: trial.precision };
         if trial.backend.fuses_attention(&shape) {
             compare(trial, shape, true, &|_| Ok(()))?;
         }

@@ -5,7 +5,6 @@
 constexpr int TILE = 16, CHUNK = 64, GROUPS = HEAD / 8;
 // An odd number of 16-byte groups in a row keeps `ldmatrix` free of bank conflicts.
 constexpr int PITCH = (GROUPS | 1) * 8;
-constexpr float LOG2_E = 1.4426950408889634f;
 
 // 16 rows as the left operand of `mma`: for each group of 8 columns, two values of row `lane / 4` and of the row 8 below.
 typedef u32 Rows[GROUPS][2];

@@ -12,10 +12,15 @@ struct Place {
         : tokens(tokens), first_row(first_row), lane(threadIdx.x % 32), head(head), width(heads * HEAD),
           sequence(head / (u32)heads), column(head % (u32)heads * HEAD) {}
     INLINE bool active() const { return first_row < tokens; }
+    INLINE int padded() const { return (tokens + TILE - 1) / TILE * TILE; }
     INLINE int row(int half) const { return first_row + lane / 4 + 8 * half; }
     // This head's first row in a buffer whose rows have `parts` groups of all heads.
     INLINE u16* matrix(const Buffer& buffer, int parts, int part) const {
         return (u16*)buffer.data + (sequence * tokens * parts + part) * width + column;
+    }
+    // Each tile of a sequence leaves the sums of its gradient's rounded columns in a row of `partials`.
+    INLINE float* partial_sums(const Buffer& partials, int part) const {
+        return (float*)partials.data + (sequence * (padded() / TILE) * 3 + part) * width + column + (u32)first_row / TILE * 3 * width;
     }
 };
 
@@ -27,35 +32,36 @@ INLINE void load_rows(Rows& rows, const u16* matrix, i64 pitch, const Place& pla
     }
 }
 
-// Goes through this warp's tile of `staging`, so that the stores are 16 bytes wide. Rows past the end are zero there.
-INLINE void store_rows(u16* matrix, i64 pitch, const Sums& sums, float2 factors, void* staging, Place place) {
-    // Otherwise the addresses are computed ahead of the caller's loops, and crowd their registers.
-    asm volatile("" : "+r"(place.lane));
+// Goes through this warp's tile of `staging`, so that the stores are 16 bytes wide.
+INLINE void store_rows(u16* matrix, u32 pitch, const Sums& sums, float2 factors, void* staging, const Place& place) {
     u16(*tile)[PITCH] = (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE;
+    u32 lane = place.lane;
+    // Otherwise the addresses are computed ahead of the caller's loops, and crowd their registers.
+    asm volatile("" : "+r"(lane));
     __syncwarp();
     UNROLL for (int half = 0; half < 2; half++) {
         float factor = half ? factors.y : factors.x;
-        UNROLL for (int group = 0; group < GROUPS; group++) {
-            u32 pair = pack(ELEMENT, sums[group][2 * half] * factor, sums[group][2 * half + 1] * factor);
-            *(u32*)&tile[place.lane / 4 + 8 * half][8 * group + place.lane % 4 * 2] = place.row(half) < place.tokens ? pair : 0;
-        }
+        UNROLL for (int group = 0; group < GROUPS; group++)
+            *(u32*)&tile[lane / 4 + 8 * half][8 * group + lane % 4 * 2] = pack(ELEMENT, sums[group][2 * half] * factor, sums[group][2 * half + 1] * factor);
     }
     __syncwarp();
-    matrix += place.first_row * pitch;
-    UNROLL for (int first = 0; first < TILE * GROUPS; first += 32) {
-        u32 index = first + place.lane, row = index / GROUPS, column = index % GROUPS * 8;
-        if (row < TILE && place.first_row + row < place.tokens)
-            *(uint4*)(matrix + (row * (u32)pitch + column)) = *(const uint4*)&tile[row][column];
+    UNROLL for (int half = 0; half < 2; half++) UNROLL for (int group = 0; group < GROUPS; group += 4) {
+        if (group + lane % 4 >= GROUPS) continue;
+        u32 column = 8 * (group + lane % 4);
+        uint4 piece = *(const uint4*)&tile[lane / 4 + 8 * half][column];
+        if (place.row(half) < place.tokens) *(uint4*)(matrix + (i64)place.row(half) * pitch + column) = piece;
     }
 }
 
-// Stores one of the three parts of the gradient, and leaves the sums of its rounded columns in `column_sums`.
-INLINE void store_gradient(const Buffer& result, int part, const Sums& sums, float factor, float* column_sums, void* staging, const Place& place) {
+// Stores one of the three parts of the gradient, and its column sums.
+INLINE void store_gradient(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, void* staging, const Place& place) {
     store_rows(place.matrix(result, 3, part), 3 * place.width, sums, {factor, factor}, staging, place);
     Sums totals = {};
-    accumulate(totals, {{1, 1, 1, 1}, {1, 1, 1, 1}}, (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE);
-    if (place.lane >= 4) return;
-    UNROLL for (int group = 0; group < GROUPS; group++) ((float2*)column_sums)[4 * group + place.lane] = {totals[group][0], totals[group][1]};
+    Scores inside;
+    UNROLL for (int i = 0; i < 8; i++) inside[i / 4][i % 4] = place.first_row + i / 4 * 8 + place.lane % 4 * 2 + i % 2 < place.tokens;
+    accumulate(totals, inside, (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE);
+    float2* column_sums = (float2*)place.partial_sums(partials, part);
+    if (place.lane < 4) UNROLL for (int group = 0; group < GROUPS; group++) column_sums[4 * group + place.lane] = {totals[group][0], totals[group][1]};
 }
 
 INLINE void mask_past_the_end(Scores& scores, int first_token, const Place& place) {
@@ -73,18 +79,48 @@ struct Softmax {
         ::weigh(scores, mixed, maxima, totals, to_log2);
     }
 
-    INLINE void store(const Buffer& output, const Buffer& log_sums, void* staging, const Place& place) {
-        UNROLL for (int half = 0; half < 2; half++) {
-            totals[half] = row_sum(totals[half]);
-            if (place.lane % 4 == 0 && place.row(half) < place.tokens)
-                ((float*)log_sums.data)[place.head * place.tokens + place.row(half)] = (maxima[half] + log2f(totals[half])) / LOG2_E;
-        }
-        store_rows(place.matrix(output, 1, 0), place.width, mixed, {1 / totals[0], 1 / totals[1]}, staging, place);
+    // Stores the log of each row's denominator, and returns the factors that normalise `mixed`.
+    INLINE float2 finish(const Buffer& log_sums, const Place& place) {
+        UNROLL for (int half = 0; half < 2; half++) totals[half] = row_sum(totals[half]);
+        int half = place.lane % 2;
+        float log_sum = (half ? maxima[1] + __log2f(totals[1]) : maxima[0] + __log2f(totals[0])) * (1 / LOG2_E);
+        if (place.lane % 4 < 2 && place.row(half) < place.tokens) ((float*)log_sums.data)[place.head * place.tokens + place.row(half)] = log_sum;
+        return {fast_inverse(totals[0]), fast_inverse(totals[1])};
     }
 };
 
-// The backward pass needs two terms of each query: its log sum in base 2, and its output dotted with its gradient.
-// This turns the gradients of the weights into those of the scores, where a row is a query.
+// What the gradient of 16 queries is made from.
+struct QueryRows {
+    Rows queries, slopes, mixed;
+    float log_sums[2];
+
+    template <typename Load>
+    INLINE void load(Load load_rows, const Buffer& qkv, const Buffer& output, const Buffer& all_log_sums, const Buffer& gradient, const Place& place) {
+        load_rows(queries, place.matrix(qkv, 3, 0), 3 * place.width, place);
+        load_rows(slopes, place.matrix(gradient, 1, 0), place.width, place);
+        load_rows(mixed, place.matrix(output, 1, 0), place.width, place);
+        UNROLL for (int half = 0; half < 2; half++)
+            log_sums[half] = __ldg((const float*)all_log_sums.data + place.head * place.tokens + min(place.row(half), place.tokens - 1));
+    }
+
+    // Two terms of each query: its log sum in base 2, and its output dotted with its gradient. They also go to
+    // `row_terms`, for the keys' and values' kernel.
+    INLINE void leave_terms(float2 (&terms)[2], const Buffer& row_terms, const Place& place) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            float mean = 0;
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                float2 a = unpack(ELEMENT, slopes[group][half]), b = unpack(ELEMENT, mixed[group][half]);
+                mean += a.x * b.x + a.y * b.y;
+            }
+            // An infinite log sum gives the rows past the end no weight.
+            int row = place.row(half);
+            terms[half] = {row < place.tokens ? log_sums[half] * LOG2_E : INFINITY, row_sum(mean)};
+            if (place.lane % 4 == 0 && row < place.padded()) ((float2*)row_terms.data)[place.head * place.padded() + row] = terms[half];
+        }
+    }
+};
+
+// Turns the gradients of the weights into those of the scores, where a row is a query.
 INLINE void differentiate_rows(const Scores& scores, Scores& slopes, const float2 (&terms)[2], float to_log2) {
     UNROLL for (int i = 0; i < 8; i++) {
         float2 term = terms[i % 4 / 2];

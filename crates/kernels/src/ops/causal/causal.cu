@@ -45,6 +45,9 @@ KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Bu
     };
     const int limits[2] = {visible(first_row + lane / 4), visible(first_row + lane / 4 + 8)};
     const int unmasked = visible(first_row), warp_end = first_row < rows ? visible(first_row + TILE - 1) : 0;
+    // The weights have pushed the cache out of L2 since the last token.
+    const i64 wanted = splits > 1 ? (i64)min(end, begin + 2 * CHUNK) * HEAD : 0;
+    for (i64 at = (i64)begin * HEAD + 32 * threadIdx.x; at < wanted; at += 32 * THREADS) prefetch(keys + at), prefetch(values + at);
     wait_for_earlier_kernels();
     fetch(begin);
     Rows own;

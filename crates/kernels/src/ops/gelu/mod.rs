@@ -3,6 +3,7 @@
 pub(crate) mod reference;
 
 use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
 
 use super::columns::Sink;
 use crate::backend::Engine;
@@ -15,7 +16,7 @@ use crate::{Backend, Precision, Result};
 const SOURCE: Source = cuda_source!("gelu.cu");
 
 /// Which GELU a model was trained with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Gelu {
     /// The exact one.
     Erf,

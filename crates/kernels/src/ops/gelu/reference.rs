@@ -7,24 +7,23 @@ use crate::Result;
 use crate::ops::columns::reference::{column_sums, fresh_sink};
 use crate::suite::Trial;
 
-pub(crate) fn check_erf(trial: &mut Trial) -> Result<()> {
-    check(trial, Gelu::Erf, |x| 0.5 * (1.0 + erf_f64(x / SQRT_2)), |x| (-0.5 * x * x).exp() / TAU.sqrt())
-}
-
-pub(crate) fn check_tanh(trial: &mut Trial) -> Result<()> {
+/// The factor on `x`, and that factor's slope.
+pub(crate) fn terms(form: Gelu, x: f64) -> (f64, f64) {
+    if form == Gelu::Erf {
+        return (0.5 * (1.0 + erf_f64(x / SQRT_2)), (-0.5 * x * x).exp() / TAU.sqrt());
+    }
     let root = (4.0 / TAU).sqrt();
-    let tanh = |x: f64| (root * (x + 0.044_715 * x.powi(3))).tanh();
-    let density = |x: f64| 0.5 * (1.0 - tanh(x).powi(2)) * root * (1.0 + 3.0 * 0.044_715 * x * x);
-    check(trial, Gelu::Tanh, |x| 0.5 * (1.0 + tanh(x)), density)
+    let tanh = (root * (x + 0.044_715 * x.powi(3))).tanh();
+    (0.5 * (1.0 + tanh), 0.5 * (1.0 - tanh * tanh) * root * (1.0 + 3.0 * 0.044_715 * x * x))
 }
 
-fn check(trial: &mut Trial, form: Gelu, distribution: impl Fn(f64) -> f64, density: impl Fn(f64) -> f64) -> Result<()> {
+pub(crate) fn check(trial: &mut Trial, form: Gelu) -> Result<()> {
     let (shape, precision) = ((trial.rows, trial.width), trial.precision);
     let (x, inputs) = trial.normal(shape, precision, 0.0, 2.0)?;
     let (gradient, gradients) = trial.normal(shape, precision, 0.5, 1.0)?;
-    let slope = |x: f64| distribution(x) + x * density(x);
+    let slope = |x: f64| terms(form, x).0 + x * terms(form, x).1;
 
-    let expected: Vec<f64> = inputs.iter().map(|x| x * distribution(*x)).collect();
+    let expected: Vec<f64> = inputs.iter().map(|x| x * terms(form, *x).0).collect();
     trial.expect("gelu", &trial.backend.gelu(&x, form, precision)?, &expected)?;
 
     let bias = fresh_sink(trial)?;

@@ -83,7 +83,7 @@ KERNEL void __launch_bounds__(1024)
         double term = (double)get(a.buffer, left + step * a.strides[3]) * get(b.buffer, right + step * b.strides[2]);
         sums[0] += term, sums[1] += fabs(term);
     }
-    block_sum(sums, scratch);
+    block_sum(sums, scratch, threadIdx.x == 0);
     if (threadIdx.x != 0) return;
     double product = alpha * sums[0], added = bias.data ? get(bias, column) : before.data ? get(before, blockIdx.x) : 0;
     double size = fabs(product) + fabs(added), tolerance = of_result * size + of_terms * sums[1] * fabsf(alpha) + floor;

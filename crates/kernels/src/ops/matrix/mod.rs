@@ -76,11 +76,16 @@ impl<'a> Raw<'a> {
         Self { first: rows.start, ..Self::new(format, [rows.len(), columns], buffer.address, 0) }
     }
 
+    /// Where its first row starts.
+    pub(crate) fn address(&self) -> usize {
+        self.codes + self.first * self.row_bytes
+    }
+
     /// The bytes of a row. For CPU kernels only, like [`Self::scale`].
     #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> &'a [u8] {
         assert!(row < self.rows, "a kernel left its matrix");
-        let start = self.codes + (self.first + row) * self.row_bytes;
+        let start = self.address() + row * self.row_bytes;
         // SAFETY: the row is inside the bytes that `'a` borrows, as every constructor checks.
         unsafe { std::slice::from_raw_parts(start as *const u8, self.row_bytes) }
     }

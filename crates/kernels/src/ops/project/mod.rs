@@ -9,6 +9,7 @@ pub(crate) mod cpu;
 mod k_quants;
 pub(crate) mod reference;
 mod spot_check;
+mod tensor_cores;
 
 use std::fmt;
 
@@ -24,14 +25,11 @@ use crate::ops::decoder::RmsNorm;
 use crate::ops::matrix::{Format, Matrix, Raw};
 use crate::{Backend, Error, Precision, Result};
 
-const TENSOR_CORES: Source = cuda_source!("tensor_cores.cu");
 const PLAIN: Source = cuda_source!("plain.cu");
 /// Tokens in one tile of the tensor-core kernel, and the most that the plain kernel takes.
 const TOKEN_TILE: usize = 8;
 /// Columns that a warp multiplies at once.
 const UNIT: usize = 64;
-/// The most values that a block normalises for itself, in shared memory.
-const MAX_STAGED: usize = 12 << 10;
 
 /// `y = x weightsᵀ`, with what comes before and after.
 #[derive(Clone, Copy)]
@@ -102,22 +100,6 @@ impl ProjectionShape {
         let exact_weights = !on_gpu || [Format::Int8, self.precision.into()].contains(&self.format);
         f64::from(u8::from(self.norm) + u8::from(!exact_weights)) * self.precision.roundoff()
     }
-
-    /// A warp takes a step of columns at a time, and a block's warps share out the steps of a tile of rows.
-    fn on_tensor_cores(&self, multiprocessors: usize) -> Launch {
-        let Self { tokens, n, k, format, .. } = *self;
-        let wanted = if matches!(format, Format::Int8 | Format::Nf4 | Format::Fp4) { 4 } else { 2 };
-        let units = if k.is_multiple_of(wanted * UNIT) { wanted } else { 1 };
-        let (steps, tiles) = (k / UNIT / units, n.div_ceil(if self.gated { 8 } else { 16 }));
-        let evenly = |items: usize, most: usize| items.div_ceil(items.div_ceil(most).max(1));
-        let warps = evenly(steps, if tiles < 2 * multiprocessors { 16 } else { 8 });
-        let token_tiles = tokens.div_ceil(TOKEN_TILE).next_power_of_two();
-        let staged = if self.norm { 2 * tokens * k } else { 0 };
-        let launch = Launch::new(&TENSOR_CORES, "project").constant("ELEMENT", Format::from(self.precision) as usize);
-        let launch = launch.constant("FORMAT", format as usize).constant("TOKEN_TILES", token_tiles);
-        let launch = launch.constant("UNITS", units).grid(evenly(tiles, 3 * multiprocessors), 32 * warps);
-        launch.shared_bytes(warps * token_tiles * TOKEN_TILE * 16 * 4 + staged).overlapping()
-    }
 }
 
 impl fmt::Display for ProjectionShape {
@@ -151,11 +133,11 @@ impl Backend {
         let tensor_cores = self.gpu().is_some_and(|gpu| shape.suits_tensor_cores(gpu));
         if shape.norm {
             // The input is rounded before it is scaled, which needs the range of bf16.
-            let fits = shape.tokens <= TOKEN_TILE && shape.tokens * shape.k <= MAX_STAGED;
-            return tensor_cores && shape.precision == Precision::Bf16 && fits;
+            return tensor_cores && shape.precision == Precision::Bf16 && shape.stages_input();
         }
-        let needs_unpacking = shape.format != shape.precision.into();
-        self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if tensor_cores && needs_unpacking { 4 } else { 1 }
+        let beats_library =
+            shape.format != shape.precision.into() || self.gpu().is_some_and(|gpu| shape.suits_clusters(gpu));
+        self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if tensor_cores && beats_library { 4 } else { 1 }
     }
 
     fn projection_operands<'a>(&self, projection: Projection<'a>) -> Result<Operands<'a>> {
@@ -196,9 +178,7 @@ impl Backend {
                 cpu::project(&self.team, *simd, &operands);
                 Ok(())
             }
-            Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => {
-                gpu.launch(&shape.on_tensor_cores(gpu.info().multiprocessors), &[&operands])
-            }
+            Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => shape.launch_on_tensor_cores(gpu, &operands),
             Engine::Gpu(gpu) => gpu.launch(&Launch::new(&PLAIN, "project_plainly").warps_for(shape.n), &[&operands]),
         }
     }

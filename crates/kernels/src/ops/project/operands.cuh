@@ -8,10 +8,10 @@ struct Operands {
     i64 tokens, pitch, gated;
     double eps;
 
-    // Stores one output from its product, and the second product if there is a gate.
-    INLINE void finish(int token, i64 row, float product, float up) const {
-        float value = gated ? silu(product) * up : product;
-        if (residual.data) value += ((const float*)residual.data)[token * weights[0].rows + row];
-        set(y, token * pitch + row, value);
+    INLINE float added(int token, i64 row) const { return residual.data ? ((const float*)residual.data)[token * weights[0].rows + row] : 0; }
+
+    // Stores one output from its product, the second product if there is a gate, and the residual.
+    INLINE void finish(int token, i64 row, float product, float up, float added) const {
+        set(y, token * pitch + row, (gated ? silu(product) * up : product) + added);
     }
 };

@@ -24,7 +24,7 @@ KERNEL void project_plainly(const Operands p) {
     dots(p, p.weights[0], row, products);
     if (p.gated) dots(p, p.weights[1], row, ups);
     UNROLL for (int token = 0; token < TOKENS; token++)
-        if (token < p.tokens && threadIdx.x % 32 == token) p.finish(token, row, products[token], ups[token]);
+        if (token < p.tokens && threadIdx.x % 32 == token) p.finish(token, row, products[token], ups[token], p.added(token, row));
 }
 
 // A block takes one sampled output. The twin of `spot_check_projection`, which explains the tolerance.
@@ -51,7 +51,7 @@ KERNEL void __launch_bounds__(512) spot_check_projection(const Operands p, Buffe
             }
         }
     }
-    block_sum(sums, scratch);
+    block_sum(sums, scratch, threadIdx.x == 0);
     if (threadIdx.x != 0) return;
     if (p.gain.data) UNROLL for (int i = 0; i < 4; i++) sums[i] *= rsqrt(sums[4] / columns + p.eps);
     double value = sums[0], tolerance = sums[1], added = p.residual.data ? get(p.residual, index) : 0;

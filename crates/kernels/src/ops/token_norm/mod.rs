@@ -49,7 +49,7 @@ struct Operands<'a> {
 impl Operands<'_> {
     /// A block takes as many whole groups of one sequence as fit a warp.
     fn launch(&self, kernel: &'static str) -> Launch {
-        Launch::new(&SOURCE, kernel).grid(self.sequences * self.width.div_ceil(32 / self.group * self.group), 256)
+        Launch::new(&SOURCE, kernel).grid(self.sequences * self.width.div_ceil(32 / self.group * self.group), 512)
     }
 
     /// The sum of each column.

@@ -1,7 +1,7 @@
 // A block takes as many whole groups of one sequence as fit a warp. A lane has a channel, and the warps share the tokens.
 #include "common.cuh"
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 16;
 constexpr float LEAK = 0.2f;
 
 struct Channel {
@@ -24,6 +24,7 @@ struct Channel {
     INLINE float normalised(i64 at) const { return (get(x, at) - mean) * inverse; }
 
     template <typename Visit> INLINE void for_each(Visit visit) const {
+        #pragma unroll 4
         for (int token = threadIdx.x / 32; active && token < tokens; token += WARPS) visit(first + token * width);
     }
 
@@ -47,7 +48,8 @@ struct Channel {
     }
 };
 
-KERNEL void token_norm(Buffer x, Buffer weight, Buffer bias, Buffer skip, Buffer y, i64 tokens, i64 group, float epsilon) {
+KERNEL void __launch_bounds__(32 * WARPS)
+    token_norm(Buffer x, Buffer weight, Buffer bias, Buffer skip, Buffer y, i64 tokens, i64 group, float epsilon) {
     Channel own(x, weight, bias, tokens, group, epsilon);
     own.for_each([&](i64 at) {
         float value = own.normalised(at) * own.gain + own.offset;
@@ -56,8 +58,8 @@ KERNEL void token_norm(Buffer x, Buffer weight, Buffer bias, Buffer skip, Buffer
 }
 
 // Leaves a sequence's sums for the gain, the offset and `dx` in its row of `partials`.
-KERNEL void token_norm_backward(Buffer x, Buffer weight, Buffer bias, Buffer gradient, Buffer dx, Buffer partials, i64 tokens, i64 group,
-                                float epsilon) {
+KERNEL void __launch_bounds__(32 * WARPS)
+    token_norm_backward(Buffer x, Buffer weight, Buffer bias, Buffer gradient, Buffer dx, Buffer partials, i64 tokens, i64 group, float epsilon) {
     Channel own(x, weight, bias, tokens, group, epsilon);
     auto dy = [&](i64 at) { return get(gradient, at) * (own.normalised(at) * own.gain + own.offset > 0 ? 1 : LEAK); };
     float sums[3] = {own.sum([&](i64 at) { return dy(at) * own.normalised(at); }), own.sum(dy)};

@@ -1,0 +1,84 @@
+//! How the two tensor-core kernels share a projection out.
+
+use super::{Operands, ProjectionShape, TOKEN_TILE, UNIT};
+use crate::Result;
+use crate::gpu::{Gpu, Launch, Source, cuda_source};
+use crate::ops::matrix::Format;
+
+const FEW: Source = cuda_source!("tensor_cores.cu");
+const BATCHED: Source = cuda_source!("batched.cu");
+/// The most values of the input that a block keeps in shared memory.
+const MAX_STAGED: usize = 12 << 10;
+/// The shared memory that every GPU since Ampere gives a block.
+const PORTABLE_BYTES: usize = 99 << 10;
+/// Over half of a Hopper multiprocessor's shared memory. Blocks that start early go wherever there is room, and with
+/// less some multiprocessors get two and others none.
+const ALONE_BYTES: usize = 116 << 10;
+/// `MAX_TILES` in `tensor_cores.cu`, and the size of `Shared` in `batched.cu`.
+const MAX_TILES: usize = 16;
+const BATCHED_BYTES: usize = 3 * ((20 << 10) + 16);
+
+impl ProjectionShape {
+    /// What the choice of code goes by, so that one probe stands for all counts up to it.
+    fn token_room(&self) -> usize {
+        self.tokens.next_power_of_two()
+    }
+
+    pub(super) fn stages_input(&self) -> bool {
+        self.tokens <= TOKEN_TILE && self.token_room() * self.k <= MAX_STAGED
+    }
+
+    pub(super) fn suits_clusters(&self, gpu: &Gpu) -> bool {
+        gpu.runs_hopper_kernels() && self.format == self.precision.into() && !self.norm && self.token_room() > 4
+    }
+
+    /// The units in a step, and the size of its `Stage`. Formats without one are unpacked straight from memory.
+    fn step(&self) -> (usize, Option<usize>) {
+        let units = |wanted: usize| if self.k.is_multiple_of(wanted * UNIT) { wanted } else { 1 };
+        match self.format {
+            Format::Nf4 | Format::Fp4 => (units(4), Some(16 * units(4) * (UNIT / 2 + 4))),
+            Format::Int8 => (units(2), Some(16 * units(2) * UNIT + 16)),
+            format if format == self.precision.into() => (1, Some(16 * 2 * UNIT + 16)),
+            _ => (units(2), None),
+        }
+    }
+
+    pub(super) fn launch_on_tensor_cores(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {
+        if self.suits_clusters(gpu) {
+            return self.launch_in_clusters(gpu, operands);
+        }
+        let (Self { tokens, n, k, format, .. }, (units, stage_bytes)) = (*self, self.step());
+        // Without stages, only more warps can hide the time that a load takes.
+        let (most_warps, at_once) = if stage_bytes.is_some() { (8, 1) } else { (16, 2) };
+        let (warps, wave) = ((k / UNIT / units).min(most_warps), at_once * gpu.info().multiprocessors);
+        // Whole waves, with no more tiles in a block than there is room for the sums of.
+        let halves = if self.gated { 1 } else { 2 };
+        let blocks = n.div_ceil(8 * halves * (MAX_TILES / tokens).max(1)).next_multiple_of(wave).min(n);
+        let tiles = n.div_ceil(blocks).div_ceil(8 * halves);
+        let lines = n.div_ceil(blocks).div_ceil(tiles * halves);
+
+        let table = if matches!(format, Format::Nf4 | Format::Fp4) { 32 << 10 } else { 128 };
+        let input = if self.stages_input() { 2 * self.token_room() * k } else { 0 };
+        let rest = table + 1536 + input + 64 * self.token_room().max(MAX_TILES) * (1 + warps);
+        let depth = stage_bytes.map_or(0, |bytes| ((PORTABLE_BYTES - rest) / (warps * bytes)).min(8));
+        let bytes = rest + stage_bytes.map_or(16 * 2 * UNIT * units + 16, |bytes| depth * warps * bytes);
+        let alone = gpu.runs_hopper_kernels() && blocks <= gpu.info().multiprocessors;
+
+        let launch = Launch::new(&FEW, "project").constant("ELEMENT", Format::from(self.precision) as usize);
+        let launch = launch.constant("FORMAT", format as usize).constant("UNITS", units).constant("DEPTH", depth);
+        let launch = launch.constant("TOKEN_TILES", self.token_room().div_ceil(TOKEN_TILE)).constant("WARPS", warps);
+        let launch = launch.constant("STAGED", self.stages_input().into()).grid(blocks, 32 * warps);
+        gpu.launch(&launch.shared_bytes(if alone { ALONE_BYTES } else { bytes }).overlapping(), &[operands, &lines])
+    }
+
+    fn launch_in_clusters(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {
+        let Self { tokens, n, k, .. } = *self;
+        let tiles = n.div_ceil(if self.gated { 64 } else { 128 });
+        let splits = (2 * gpu.info().multiprocessors / tiles).clamp(1, 8).min(k / UNIT);
+        let [weights, up] = operands.weights.map(|matrix| gpu.tensor_map(matrix.address(), [n, k], 64));
+        let input = gpu.tensor_map(operands.x.address, [tokens, k], 32)?;
+        let launch = Launch::new(&BATCHED, "project_batch").element("ELEMENT", operands.x.element);
+        let launch = launch.constant("SPLITS", splits).grid(tiles * splits, 160).shared_bytes(BATCHED_BYTES);
+        gpu.launch(&launch.overlapping(), &[&weights?, &up?, &input, operands])
+    }
+}
