@@ -234,3 +234,39 @@ fn transposed(mut square: [__m256; 8]) -> [__m256; 8] {
     }
     square
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Rng, Simd};
+
+    #[test]
+    fn products_that_span_several_pieces_match_f64_in_every_layout() {
+        if Simd::detect() < Simd::Avx2 {
+            return;
+        }
+        let mut rng = Rng::new(0);
+        for dims @ [m, n, k] in [[16, 16, 1], [211, 35, 261], [17, 1043, 19], [19, 21, 2061]] {
+            let [a, b, before] = [m * k, k * n, m * n].map(|len| (0..len).map(|_| rng.normal()).collect::<Vec<_>>());
+            let layouts = |values, rows, columns| {
+                [Matrix::row_major(values, columns), Matrix::row_major(values, rows).transposed()]
+            };
+            let pairs = layouts(&a, m, k).into_iter().flat_map(|a| layouts(&b, k, n).map(|b| (a, b)));
+            for ((a, b), accumulate) in pairs.flat_map(|pair| [(pair, false), (pair, true)]) {
+                let run = |parallel| {
+                    let mut c = if accumulate { before.clone() } else { vec![f32::NAN; m * n] };
+                    Product { simd: Simd::Avx2, dims, alpha: 0.5, accumulate, parallel }.run(a, b, &mut c);
+                    c
+                };
+                let at = |x: Matrix, row, column| f64::from(x.values[row * x.strides[0] + column * x.strides[1]]);
+                let c = run(true);
+                assert_eq!(c, run(false));
+                for (index, (got, before)) in c.into_iter().zip(&before).enumerate() {
+                    let sum: f64 = (0..k).map(|term| at(a, index / n, term) * at(b, term, index % n)).sum();
+                    let expected = 0.5 * sum + if accumulate { f64::from(*before) } else { 0.0 };
+                    assert!((f64::from(got) - expected).abs() <= 1e-4, "{dims:?}[{index}] is {got}, not {expected}");
+                }
+            }
+        }
+    }
+}
