@@ -32,6 +32,17 @@ intrinsics! {
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512);
 
+impl Avx512 {
+    /// Takes each lane of the factors as two bf16 values, and adds both products to `term`.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    pub(crate) fn mul_add_pairs(self, factor: Self, term: Self) -> Self {
+        // SAFETY: both types are any 512 bits.
+        let [a, b] = unsafe { transmute::<[__m512; 2], [__m512bh; 2]>([self.0, factor.0]) };
+        Self(_mm512_dpbf16_ps(term.0, a, b))
+    }
+}
+
 impl Lanes for Avx512 {
     type Integers = __m512i;
     const ROOMY: bool = true;

@@ -120,7 +120,7 @@ impl Site {
             return Ok(false);
         }
         // The same code runs for any more tokens or rows than these.
-        let (mut probed, [tokens, rows]) = (shape, if backend.gpu().is_some() { [32, 8192] } else { [16, 64] });
+        let (mut probed, [tokens, rows]) = (shape, if backend.gpu().is_some() { [32, 8192] } else { [64, 64] });
         probed.tokens = shape.tokens.next_power_of_two().min(tokens);
         probed.n = shape.n.min(rows + shape.n % 16);
         let kernel = OwnKernel {

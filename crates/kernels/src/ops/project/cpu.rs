@@ -27,19 +27,19 @@ enum Input {
 }
 
 impl Input {
-    fn new(team: &Arc<Team>, simd: Simd, &Operands { x, tokens, weights: [weights, _], .. }: &Operands) -> Self {
-        if tokens > 8 && simd != Simd::Avx512 {
-            return Self::Columns(Columns::new(team, x, tokens));
+    fn new(team: &Arc<Team>, simd: Simd, operands: &Operands) -> Self {
+        if let Some(columns) = Columns::new(team, simd, operands) {
+            return Self::Columns(columns);
         }
+        let Operands { x, tokens, weights: [weights, _], .. } = *operands;
         let k = weights.columns;
         let mut rows = vec![Run::default(); tokens * k.div_ceil(RUN)];
         for (token, runs) in rows.chunks_mut(k.div_ceil(RUN)).enumerate() {
             x.read(token * k, &mut flat_mut(runs)[..k]);
         }
         #[cfg(target_arch = "x86_64")]
-        if (tokens, simd) == (1, Simd::Avx2)
-            // SAFETY: `Backend::cpu` never keeps a level above the detected one.
-            && let Some(token) = unsafe { super::k_quants::Token::new(weights.format, crate::ops::matrix::cpu::flat(&rows)) }
+        if tokens == 1
+            && let Some(token) = super::k_quants::Token::new(simd, weights.format, crate::ops::matrix::cpu::flat(&rows))
         {
             return Self::ForKQuants(token);
         }
@@ -51,8 +51,7 @@ impl Input {
             Self::Rows(inputs) => products(simd, matrix, rows, inputs),
             Self::Columns(columns) => columns.products(simd, matrix, rows),
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: this form is made only at the level `Avx2`, which the processor then has.
-            Self::ForKQuants(token) => unsafe { token.products(matrix, rows) },
+            Self::ForKQuants(token) => token.products(matrix, rows),
         }
     }
 }

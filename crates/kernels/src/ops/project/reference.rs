@@ -74,9 +74,12 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     // The largest size has more tiles than a GPU has blocks, and several steps for each warp.
     let (n, k) = if rows > 1000 { (if backend.gpu().is_some() { 3 * rows } else { 70 }, 2304) } else { (rows, width) };
     let cases = [(1, true, true), (1, false, false), (3, true, false), (7, false, true), (27, false, false)];
+    // A CPU has tiles for each number of sixteens.
+    let many = [40, 70, 90].map(|tokens| (tokens, false, false));
+    let cases = [&cases[..], if backend.gpu().is_none() && rows == Size::RAGGED.rows { &many } else { &[] }].concat();
     let check = |format: Format| {
         let (mut trial, k) = (Trial::new(backend, precision, Size::RAGGED, seed), k.next_multiple_of(format.unit()[0]));
-        for (tokens, norm, gated) in cases {
+        for (tokens, norm, gated) in cases.iter().copied() {
             let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
             let shape = ProjectionShape { tokens, n, k, format, precision, output, norm, gated, residual };
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };

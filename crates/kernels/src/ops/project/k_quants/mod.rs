@@ -1,27 +1,26 @@
-//! One token by Q4_K and Q6_K weights, with AVX2.
+//! One token by Q4_K and Q6_K weights, on x86-64.
 //!
 //! Widening codes to f32 takes longer than reading them from memory, so they stay bytes. Each 256 values of the input
 //! become 24-bit integers on one scale, which is as fine as an f32 sum that holds the largest of them. The three bytes
 //! of those integers are multiplied by the codes one after another, without rounding.
 
-use std::arch::x86_64::*;
-use std::array::from_fn;
+mod avx2;
+mod vnni;
+
 use std::ops::Range;
 
-use crate::cpu::lanes::prefetch_past;
+use crate::Simd;
 use crate::cpu::math::{max_of, sum_of};
-use crate::cpu::x86::sum_8;
-use crate::ops::matrix::cpu::q4_k_numbers;
 use crate::ops::matrix::{Format, Raw};
 
 /// The largest number whose three signed bytes are all in range, less room for rounding.
 const LARGEST: f32 = 8_355_000.0;
-/// An input is refused if its largest value has so many more bits than a typical one. Were that value's weight zero,
-/// the others would be left with too few.
+/// An input is refused if its largest value has so many more bits than a typical one, or outweighs all the others. Were
+/// that value's weight zero, the others would be left with too few.
 const WIDEST_RANGE: u32 = 13;
 
 /// 256 values of the input.
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 struct Block {
     /// The low, middle and high bytes, in the order that the kernel meets their codes.
     digits: [[i8; 256]; 3],
@@ -31,28 +30,25 @@ struct Block {
     unit: f32,
 }
 
-/// A token, prepared for one of the two formats.
-pub(super) struct Token(Vec<Block>);
-
-/// The column that the kernel for `format` meets as number `group` of eight.
-#[inline(always)]
-fn column(format: Format, group: usize) -> usize {
-    let (register, lane) = (group / 4, group % 4);
-    match format {
-        Format::Q4K => 64 * lane + 32 * (register / 4) + 8 * (register % 4),
-        _ => 64 * (register / 2) + 32 * (lane % 2) + 16 * (lane / 2) + 8 * (register % 2),
-    }
+/// A token, prepared for one of the two formats and one of the two kernels.
+pub(super) struct Token {
+    blocks: Vec<Block>,
+    /// Whether that is the kernel for AVX-512.
+    wide: bool,
 }
 
 impl Block {
     #[inline(always)]
-    fn new(format: Format, x: &[f32; 256]) -> Self {
+    fn new(format: Format, wide: bool, x: &[f32; 256]) -> Self {
         let unit = (max_of(x, f32::abs) / LARGEST).max(f32::MIN_POSITIVE);
         let (mut whole, mut digits, mut sums) = ([0; 256], [[0; 256]; 3], [[0.0; 8]; 2]);
-        for (group, whole) in whole.chunks_mut(8).enumerate() {
-            for (whole, x) in whole.iter_mut().zip(&x[column(format, group)..][..8]) {
+        let mut x = *x;
+        x.iter_mut().for_each(|x| *x = (*x / unit).round_ties_even());
+        for (group, whole) in whole.chunks_mut(4).enumerate() {
+            let first = if wide { vnni::column(group) } else { avx2::column(format, group) };
+            for (whole, x) in whole.iter_mut().zip(&x[first..][..4]) {
                 // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
-                *whole = unsafe { (x / unit).round_ties_even().to_int_unchecked::<i32>() };
+                *whole = unsafe { x.to_int_unchecked::<i32>() };
             }
         }
         for digits in &mut digits {
@@ -60,152 +56,52 @@ impl Block {
                 (*digit, *whole) = (*whole as i8, (*whole + 128) >> 8);
             }
         }
-        for (sum, x) in sums.as_flattened_mut().iter_mut().zip(x.chunks(if format == Format::Q4K { 32 } else { 16 })) {
-            *sum = sum_of(x, |x| x);
+        let summed = if format == Format::Q4K && !wide { 32 } else { 16 };
+        for (sum, x) in sums.as_flattened_mut().iter_mut().zip(x.chunks(summed)) {
+            // Of the rounded values, so that the share of their error that the offsets carry cancels.
+            *sum = unit * sum_of(x, |x| x);
         }
         Self { digits, sums, unit }
     }
 }
 
 impl Token {
-    /// `None` for any other format, and for an input that is not finite or whose values are too far apart.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub(super) fn new(format: Format, input: &[f32]) -> Option<Self> {
-        if !matches!(format, Format::Q4K | Format::Q6K) {
+    /// `None` for any other format or processor, and for an input that is not finite or whose values are too far apart.
+    pub(super) fn new(simd: Simd, format: Format, input: &[f32]) -> Option<Self> {
+        let wide = simd == Simd::Avx512 && is_x86_feature_detected!("avx512vnni");
+        if !matches!(format, Format::Q4K | Format::Q6K) || !(wide || simd == Simd::Avx2) {
             return None;
         }
+        simd.run(
+            #[inline(always)]
+            || Self::prepare(format, wide, input),
+        )
+    }
+
+    #[inline(always)]
+    fn prepare(format: Format, wide: bool, input: &[f32]) -> Option<Self> {
         let exponents = || input.iter().map(|x| x.to_bits() >> 23 & 0xff);
         let (largest, typical) = (exponents().max()?, exponents().sum::<u32>() / input.len() as u32);
-        if largest == 0xff || largest > typical + WIDEST_RANGE {
+        let outweighs_the_rest = 2.0 * max_of(input, f32::abs) > sum_of(input, f32::abs);
+        if largest == 0xff || largest > typical + WIDEST_RANGE || outweighs_the_rest {
             return None;
         }
         let mut blocks = Vec::with_capacity(input.len() / 256);
         for x in input.as_chunks().0 {
-            blocks.push(Block::new(format, x));
+            blocks.push(Block::new(format, wide, x));
         }
-        Some(Self(blocks))
+        Some(Self { blocks, wide })
     }
 
     /// The dot product with each of `rows`, which have the format that the token was prepared for.
-    #[target_feature(enable = "avx2,fma,f16c")]
     pub(super) fn products(&self, matrix: &Raw, rows: Range<usize>) -> Vec<f32> {
         let mut results = vec![0.0; rows.len()];
         for (result, row) in results.iter_mut().zip(rows) {
-            let (bytes, mut sum) = (matrix.row(row), _mm256_setzero_ps());
-            if matrix.format == Format::Q4K {
-                for (weights, input) in bytes.as_chunks().0.iter().zip(&self.0) {
-                    sum = _mm256_add_ps(sum, q4_k(weights, input));
-                }
-            } else {
-                for (weights, input) in bytes.as_chunks().0.iter().zip(&self.0) {
-                    sum = _mm256_add_ps(sum, q6_k(weights, input));
-                }
-            }
-            *result = sum_8(sum);
+            let dot = if self.wide { vnni::dot } else { avx2::dot };
+            // SAFETY: `new` has found the kernel's instructions.
+            *result = unsafe { dot(matrix.format, matrix.row(row), &self.blocks) };
         }
         results
-    }
-}
-
-/// Defines functions that may use AVX2, and are inlined into others that do.
-macro_rules! avx2 {
-    ($($function:item)*) => {
-        $(#[inline] #[target_feature(enable = "avx2,fma,f16c")] $function)*
-    };
-}
-
-avx2! {
-    /// The 32 bytes of `values` from element `start` on.
-    fn load<T>(values: &[T], start: usize) -> __m256i {
-        // SAFETY: the load is unaligned and as long as the slice.
-        unsafe { _mm256_loadu_si256(values[start..start + 32 / size_of::<T>()].as_ptr().cast()) }
-    }
-
-    fn load_halves(bytes: &[u8], low: usize, high: usize) -> __m256i {
-        // SAFETY: each load is unaligned and as long as its slice.
-        unsafe { _mm256_loadu2_m128i(bytes[high..high + 16].as_ptr().cast(), bytes[low..low + 16].as_ptr().cast()) }
-    }
-
-    fn masked(bytes: __m256i, mask: i8) -> __m256i {
-        _mm256_and_si256(bytes, _mm256_set1_epi8(mask))
-    }
-
-    /// For each 64-bit lane, the byte of its half of `bytes` that `chosen` names, in the high byte of four words.
-    fn spread(bytes: __m256i, chosen: [i64; 4]) -> __m256i {
-        let [a, b, c, d] = from_fn(|lane| (chosen[lane] << 8 | 0x80) * 0x0001_0001_0001_0001);
-        _mm256_shuffle_epi8(bytes, _mm256_setr_epi64x(a, b, c, d))
-    }
-
-    fn splat_f16(bytes: &[u8]) -> __m256 {
-        _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([bytes[0], bytes[1]])))
-    }
-
-    /// Eight signed bytes times eight of an input's sums.
-    fn offsets(bytes: i64, sums: &[f32; 8]) -> __m256 {
-        let numbers = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
-        _mm256_mul_ps(numbers, _mm256_castsi256_ps(load(sums, 0)))
-    }
-
-    /// Adds the products of `codes` with the input from `start` on to the total of each digit. The codes in one lane of
-    /// all `N` registers share a scale, and `N` is small enough for their sum to fit 16 bits.
-    fn add_products<const N: usize>(totals: &mut [__m256i; 3], codes: [__m256i; N], scales: __m256i, input: &Block, start: usize) {
-        for (total, digits) in totals.iter_mut().zip(&input.digits) {
-            let mut sum = _mm256_setzero_si256();
-            for (index, codes) in codes.iter().enumerate() {
-                sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(*codes, load(digits, start + 32 * index)));
-            }
-            *total = _mm256_add_epi32(*total, _mm256_madd_epi16(sum, scales));
-        }
-    }
-
-    /// The number that has these three digits.
-    fn join([low, middle, high]: [__m256i; 3]) -> __m256 {
-        let upper = _mm256_fmadd_ps(_mm256_cvtepi32_ps(high), _mm256_set1_ps(256.0), _mm256_cvtepi32_ps(middle));
-        _mm256_fmadd_ps(upper, _mm256_set1_ps(256.0), _mm256_cvtepi32_ps(low))
-    }
-
-    fn q4_k(block: &[u8; 144], input: &Block) -> __m256 {
-        prefetch_past(block);
-        let [first, second, third, fourth] = q4_k_numbers(block).map(i64::from);
-        let (scales, mut totals) = (_mm256_set1_epi64x(first | second << 32), [_mm256_setzero_si256(); 3]);
-        // Transposed, so that a 64-bit lane has the same 32 bytes of the block in all four registers.
-        let (a, b) = (load_halves(block, 16, 80), load_halves(block, 48, 112));
-        let (c, d) = (load_halves(block, 32, 96), load_halves(block, 64, 128));
-        let bytes = [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)];
-        for half in 0..2 {
-            let mut codes = bytes;
-            for codes in &mut codes {
-                *codes = masked(if half == 0 { *codes } else { _mm256_srli_epi16::<4>(*codes) }, 15);
-            }
-            let scales = _mm256_srai_epi16::<8>(spread(scales, [half, half + 2, half + 4, half + 6]));
-            add_products(&mut totals, codes, scales, input, 128 * half as usize);
-        }
-        let minima = _mm256_mul_ps(offsets(third | fourth << 32, &input.sums[0]), splat_f16(&block[2..]));
-        _mm256_fmsub_ps(join(totals), _mm256_mul_ps(splat_f16(block), _mm256_set1_ps(input.unit)), minima)
-    }
-
-    fn q6_k(block: &[u8; 210], input: &Block) -> __m256 {
-        prefetch_past(block);
-        let (mut totals, mut middles) = ([_mm256_setzero_si256(); 3], _mm256_setzero_ps());
-        for half in 0..2 {
-            let scales = i64::from_le_bytes(from_fn(|byte| block[192 + 8 * half + byte]));
-            middles = _mm256_add_ps(middles, offsets(scales, &input.sums[half]));
-            let (first, second, high) = (load(block, 64 * half), load(block, 64 * half + 32), load(block, 128 + 32 * half));
-            let pairs = [
-                [(first, _mm256_slli_epi16::<4>(high)), (second, _mm256_slli_epi16::<2>(high))],
-                [(_mm256_srli_epi16::<4>(first), high), (_mm256_srli_epi16::<4>(second), _mm256_srli_epi16::<2>(high))],
-            ];
-            for (pair, [(a_low, a_high), (b_low, b_high)]) in pairs.into_iter().enumerate() {
-                let a = _mm256_or_si256(masked(a_low, 15), masked(a_high, 0x30));
-                let b = _mm256_or_si256(masked(b_low, 15), masked(b_high, 0x30));
-                // Transposed, so that a 64-bit lane has the same 16 codes' halves in both registers.
-                let (codes, at) = ([_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)], 4 * pair as i64);
-                let scales = _mm256_srai_epi16::<8>(spread(_mm256_set1_epi64x(scales), [at, at + 2, at + 1, at + 3]));
-                add_products(&mut totals, codes, scales, input, 128 * half + 64 * pair);
-            }
-        }
-        let sums = _mm256_fmsub_ps(join(totals), _mm256_set1_ps(input.unit), _mm256_mul_ps(middles, _mm256_set1_ps(32.0)));
-        _mm256_mul_ps(sums, splat_f16(&block[208..]))
     }
 }
 
@@ -213,30 +109,28 @@ avx2! {
 mod tests {
     use super::*;
     use crate::ops::matrix::reference::random;
-    use crate::{Backend, Rng, Simd};
+    use crate::{Backend, Rng};
 
     #[test]
     fn an_input_with_an_outlier_is_as_exact_as_in_f32_or_is_refused() {
-        if Simd::detect() < Simd::Avx2 {
-            return;
-        }
-        let (backend, mut rng) = (Backend::cpu(Simd::Avx2), Rng::new(0));
-        for format in [Format::Q4K, Format::Q6K] {
+        let has_kernel =
+            |simd: &Simd| *simd == Simd::Avx2 || *simd > Simd::Avx2 && is_x86_feature_detected!("avx512vnni");
+        let (levels, mut rng) = (Simd::detect().and_below().filter(has_kernel), Rng::new(0));
+        for (simd, format) in levels.flat_map(|simd| [(simd, Format::Q4K), (simd, Format::Q6K)].repeat(20)) {
+            let backend = Backend::cpu(simd);
             let (matrix, weights) = random(format, [8, 512], 1.0, &mut rng).unwrap();
             let mut input: Vec<f32> = (0..512).map(|_| rng.normal()).collect();
-            // SAFETY: the processor has AVX2.
-            let products = |input: &[f32]| unsafe {
-                Some(Token::new(format, input)?.products(&backend.raw(&matrix).unwrap(), 0..8))
-            };
-            for outlier in [0.0, -2000.0] {
+            let products =
+                |input: &[f32]| Some(Token::new(simd, format, input)?.products(&backend.raw(&matrix).unwrap(), 0..8));
+            for outlier in [0.0, -350.0] {
                 input[300] = outlier;
                 for (got, row) in products(&input).unwrap().into_iter().zip(weights.chunks(512)) {
                     let terms = || row.iter().zip(&input).map(|(weight, x)| weight * f64::from(*x));
                     let error = (f64::from(got) - terms().sum::<f64>()).abs() / terms().map(f64::abs).sum::<f64>();
-                    assert!(error <= 4e-6, "{format} with {outlier} is off by {error} of its terms");
+                    assert!(error <= 4e-6, "{format} on {simd} with {outlier} is off by {error} of its terms");
                 }
             }
-            for outlier in [1e5, f32::INFINITY, f32::NAN] {
+            for outlier in [-2000.0, 1e5, f32::INFINITY, f32::NAN] {
                 input[300] = outlier;
                 assert_eq!(products(&input), None);
             }
