@@ -93,7 +93,7 @@ def seconds_between_steps(command: list[str], first: int, last: int) -> float:
 def from_files(sconce: str, images: Path) -> None:
     resident = bench(sconce, ["decoder", *WHOLE_MODEL.split()], cpu=False)
     # An empty config, in place of the quick start's.
-    flags = f"/dev/null {WHOLE_MODEL} --set train.steps=1000 --device cuda:0 --strict --quiet".split()
+    flags = f"/dev/null {WHOLE_MODEL} --set train.steps=1000 --device cuda:0 --strict".split()
     command = [sconce, "train", *flags, "--data", str(images)]
     rate = resident["batch"] * TIMED_STEPS / seconds_between_steps(command, WARM_UP_STEPS, WARM_UP_STEPS + TIMED_STEPS)
     header("Device", "From files", "On resident data", "Ratio")

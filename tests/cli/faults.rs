@@ -249,3 +249,33 @@ fn a_bad_access_is_named_by_sync_and_the_run_resumes() {
     sandbox.json(&format!("{line} --resume"));
     assert_eq!(sandbox.losses("run"), train("--device cuda:0").1);
 }
+
+/// The small fixtures are too narrow for the kernels that only Hopper has.
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn at_a_real_shape_runs_repeat_and_faults_in_fused_kernels_are_undone() {
+    let run = |flags: &str| {
+        let (sandbox, model) = (Sandbox::new(), "--set model.encoder.size=S --set model.decoder.size=S");
+        let line = format!("train /dev/null {model} --data @vision/images --set train.batch=4 --set train.steps=6");
+        (sandbox.json(&format!("{line} --device cuda:0 --out run {flags}")), sandbox.losses("run"))
+    };
+    let healthy = run("--strict").1;
+    assert_eq!(run("--strict").1, healthy);
+    let faults = [("attn.core", "kind=wrong"), ("attn.core", "kind=nan,after=300"), ("mlp.fc1", "kind=nan")];
+    for_all(faults.into_iter().chain([("mlp.fc2", "kind=wrong,after=300")]), |(module, fault)| {
+        let site = format!("decoder.blocks.3.{module}");
+        let (result, losses) = run(&format!("--inject-fault dtype=bf16,site={site},{fault}"));
+        assert_follows(&losses, &healthy, 2e-2);
+        assert_eq!(strings(&result["runtime"]["pinned"], None), [site]);
+    });
+}
+
+#[test]
+fn the_kernel_suite_narrows_to_one_kernel_and_one_type() {
+    let types = |flags| {
+        strings(&Sandbox::new().json(&format!("doctor --kernels --only cast {flags}"))["checks"], Some("dtype"))
+    };
+    assert_eq!(types(""), ["f32", "bf16", "f16"]);
+    assert_eq!(types("--dtype f16"), ["f16"]);
+}

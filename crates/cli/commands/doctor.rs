@@ -19,7 +19,7 @@ pub struct Args {
     /// Repeat the start-up probes with this many different operands
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     repeat: u64,
-    /// Only run every kernel against its f64 reference, at sizes from empty to large
+    /// Only run every kernel against its f64 reference, at sizes from empty to large. --dtype narrows it to one type
     #[arg(long, conflicts_with_all = ["model", "repeat"])]
     kernels: bool,
     /// With --kernels, run just this one

@@ -176,8 +176,8 @@ fn check_kernels(prober: &Prober, label: &str, name: Option<&str>, precision: Pr
     )
 }
 
-/// Runs every kernel against its f64 reference in every type and at every size, in this process. With `only`,
-/// just the kernel of that name.
+/// Runs every kernel against its f64 reference at every size, in this process, and in every type unless `options` names
+/// one. With `only`, just the kernel of that name.
 pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<Check>> {
     let chosen: Vec<&Kernel> = KERNELS.iter().filter(|kernel| only.is_none_or(|name| kernel.name == name)).collect();
     if chosen.is_empty() {
@@ -194,7 +194,9 @@ pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<
         });
         Check::of(kernel.name, precision, verdicts)
     };
-    let all: Vec<_> = chosen.into_iter().flat_map(|kernel| PRECISIONS.map(|precision| (kernel, precision))).collect();
+    let precisions = options.precision.as_ref().map_or(&PRECISIONS[..], std::slice::from_ref);
+    let all: Vec<_> =
+        chosen.into_iter().flat_map(|kernel| precisions.iter().map(move |precision| (kernel, *precision))).collect();
     // racecheck loses track of launches that several threads make at once. Zero means as many as there are cores.
     let threads = usize::from(std::env::var_os("SCONCE_SANITIZING").is_some());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(crate::Error::failed)?;
