@@ -115,18 +115,22 @@ def qwen3(sconce: str) -> None:
 
 
 def gguf(sconce: str, files: list[Path], rounds: int) -> None:
-    header("Weights", "Decode", "llama.cpp", "Ratio", "Prefill", "llama.cpp", "Ratio")
+    def cells(ours: list[Figures], theirs: list[Figures], name: str) -> list[str]:
+        mine, peer = (statistics.median(figures[name] for figures in side) for side in (ours, theirs))
+        return [f"{mine:.1f}", f"{peer:.1f}", f"{mine / peer:.2f}"]
+
+    header("Weights", "`--dtype`", "Decode", "llama.cpp", "Ratio", "Prefill", "llama.cpp", "Ratio")
     for file in files:
+        by_dtype: dict[str, list[Figures]] = {"f32": [], "bf16": []}
+        theirs = []
         # In turn, so that a busy neighbour slows both alike.
-        pairs = [
-            (bench(sconce, ["qwen3", "--gguf", str(file)], cpu=True), measure([*LLAMA, "time", str(file)], cpu=True))
-            for _ in range(rounds)
-        ]
-        cells = []
-        for name in ("decode_tokens_per_s", "prefill_tokens_per_s"):
-            ours, theirs = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
-            cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]
-        row(file.stem, *cells)
+        for _ in range(rounds):
+            for dtype, ours in by_dtype.items():
+                ours.append(bench(sconce, ["qwen3", "--gguf", str(file), "--dtype", dtype], cpu=True))
+            theirs.append(measure([*LLAMA, "time", str(file)], cpu=True))
+        for dtype, ours in by_dtype.items():
+            decode, prefill = (cells(ours, theirs, f"{phase}_tokens_per_s") for phase in ("decode", "prefill"))
+            row(file.stem, dtype, *decode, *prefill)
 
 
 def main() -> None:
