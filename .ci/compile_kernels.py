@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compile every CUDA kernel with NVRTC, as the runtime does, for Ampere, Hopper and Blackwell.
 
-A source lists the constants to try in lines of the form `// variant: NAME=VALUE ...`, and says `// target: sm_90a` if it
-is for Hopper alone. A warning is an error.
+A source lists the constants to try in lines of the form `// variant: NAME=VALUE ...`, and says `// target: sm_90a` if
+it is for Hopper alone. A warning is an error.
 """
 
 import argparse
