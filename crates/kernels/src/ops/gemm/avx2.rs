@@ -157,7 +157,10 @@ fn multiply<const DOWN: usize, const ALONG: usize>(tile: &Tile, lines: &[Line]) 
     };
     let (fours, rest) = lines.as_chunks::<4>();
     for [first, second, third, fourth] in fours {
-        (add(first), add(second), add(third), add(fourth));
+        add(first);
+        add(second);
+        add(third);
+        add(fourth);
     }
     for line in rest {
         add(line);
