@@ -145,11 +145,16 @@ fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
 
 #[test]
 fn the_seam_counts_every_product() -> Result<()> {
-    let model = load("tied", in_f32())?;
-    model.generate(vec![vec![5; 10]], &greedy(&model, 4))?.finish()?;
-    let (tokens, keys_seen) = (13, 13 * 14 / 2);
-    let layer = tokens * 2 * 64 * (256 + 128 + 3 * 128) + keys_seen * 4 * 128;
-    assert_eq!(model.network().runtime().flops(), 2 * layer + 4 * 2 * 64 * 320);
+    for (options, asks_for_eager) in [(in_f32(), false), (in_f32().attention(AttentionMode::Eager), true)] {
+        let model = load("tied", options)?;
+        let runtime = model.network().runtime();
+        model.generate(vec![vec![5; 10]], &greedy(&model, 4))?.finish()?;
+        // Eager attention, the only kind that a GPU has in f32, also multiplies the prompt's masked half.
+        let masked = if asks_for_eager || !runtime.device().is_cpu() { 9 * 10 / 2 } else { 0 };
+        let (tokens, keys_seen) = (13, 13 * 14 / 2 + masked);
+        let layer = tokens * 2 * 64 * (256 + 128 + 3 * 128) + keys_seen * 4 * 128;
+        assert_eq!(runtime.flops(), 2 * layer + 4 * 2 * 64 * 320);
+    }
     Ok(())
 }
 
