@@ -111,3 +111,10 @@ fn a_benchmark_prints_the_peers_figures() {
     assert_close(number(&result["images_per_s"]) * number(&result["ms_per_step"]), 1e3, 1e-6);
     assert_close(number(&result["tflops"]) * 1e12 / number(&result["images_per_s"]) / flops, 1.0, 0.01);
 }
+
+#[test]
+fn a_benchmark_of_a_configured_model_claims_no_size() {
+    let (sandbox, line) = (Sandbox::new(), "bench mae --steps 1 --set model.from=@vision/mae");
+    assert_eq!(sandbox.json(line)["size"], "custom");
+    sandbox.says(&format!("{line} --size XL"), 2, &["--size", "only one"]);
+}

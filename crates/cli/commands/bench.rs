@@ -1,6 +1,6 @@
-use sconce::Result;
 use sconce::train::bench;
 use sconce::train::config::{Config, ModelConfig};
+use sconce::{Error, Result};
 use serde_json::json;
 
 use crate::common::Common;
@@ -58,8 +58,11 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
     };
     args.set.iter().try_for_each(|assignment| config.set(assignment))?;
     config.validate()?;
-    let model =
-        if config.model == ModelConfig::default() { own_model } else { config.model.open(&common.hub(console)) }?;
+    let (model, size) = match (config.model == ModelConfig::default(), &args.size) {
+        (true, _) => (own_model?, size),
+        (false, None) => (config.model.open(&common.hub(console))?, "custom"),
+        (false, Some(_)) => return Err(Error::input("--size and --set model.* both choose the model. Give only one")),
+    };
     let runtime = common.runtime_options(console)?.open()?;
     let timing = bench::time(
         &runtime,
