@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+/// Each channel's mean and deviation. LPIPS writes the same figures as a shift and a scale of values from -1 to 1.
+pub(super) const IMAGENET: [[f32; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
+
 /// No real model comes near these, and they keep every size computation far from overflow.
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_LAYERS: usize = 1 << 10;
@@ -99,15 +102,8 @@ pub struct EncoderConfig {
 impl EncoderConfig {
     /// A ViT-MAE encoder with patches of 16, images of 224 and ImageNet's statistics.
     pub fn mae(stack: Stack) -> Self {
-        Self {
-            family: Family::Mae,
-            stack,
-            patch: 16,
-            size: 224,
-            registers: 0,
-            mean: [0.485, 0.456, 0.406],
-            std: [0.229, 0.224, 0.225],
-        }
+        let [mean, std] = IMAGENET;
+        Self { family: Family::Mae, stack, patch: 16, size: 224, registers: 0, mean, std }
     }
 
     /// The class token and the registers, which come before an image's patches.

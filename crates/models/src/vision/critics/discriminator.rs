@@ -6,9 +6,10 @@ use sconce_runtime::{Error, Precision, Result, Runtime};
 
 use super::backbone::Backbone;
 use super::head::{Head, HeadSettings};
-use super::pictures::{IMAGENET, MINUS_ONE_TO_ONE, Pictures};
+use super::pictures::{MINUS_ONE_TO_ONE, Pictures};
 use super::spectral::{Scaled, unit};
 use crate::source::Hub;
+use crate::vision::architecture::IMAGENET;
 use crate::vision::files::critics::DinoFile;
 use crate::vision::parameters::{Gradients, Layout, Weights};
 use crate::vision::{EncoderConfig, Stack};

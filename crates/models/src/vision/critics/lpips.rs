@@ -6,8 +6,9 @@ use candle_core::{Device, Tensor};
 use sconce_runtime::ops::{FeatureDistance, Fold, Sink, Site, Tiling, Window};
 use sconce_runtime::{Error, Precision, Result, Rng, Runtime};
 
-use super::pictures::{IMAGENET, Pictures};
+use super::pictures::Pictures;
 use crate::source::Hub;
+use crate::vision::architecture::IMAGENET;
 use crate::vision::files::critics::{LpipsStage, read_lpips};
 use crate::vision::layers::{Linear, Scheme};
 use crate::vision::parameters::{Init, Layout, Parameter, Weights};

@@ -9,8 +9,6 @@ use crate::vision::{Autoencoder, Input, Prediction, Tape};
 /// What takes a scale of 0 to 1 to another: a mean and a deviation for each channel.
 pub(super) type Scale = [[f32; 3]; 2];
 
-/// LPIPS writes these as a shift and a scale of values from -1 to 1.
-pub(super) const IMAGENET: Scale = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
 pub(super) const MINUS_ONE_TO_ONE: Scale = [[0.5; 3], [0.5; 3]];
 
 /// A batch of square RGB pictures.

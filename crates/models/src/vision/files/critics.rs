@@ -6,7 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use sconce_runtime::weights::{TensorInfo, WeightFile};
 use sconce_runtime::{Error, Result};
 
-use super::source::{Part, Source, original_encoder};
+use super::Blueprint;
+use super::source::original_encoder;
 use crate::source::{Hub, ModelSource, expand_home};
 use crate::vision::parameters::{Layout, Weights};
 use crate::vision::{Architecture, EncoderConfig};
@@ -92,8 +93,8 @@ impl DinoFile {
     }
 
     pub(in crate::vision) fn load(&self, runtime: &sconce_runtime::Runtime, layout: Layout) -> Result<Weights> {
-        let architecture = self.architecture();
-        let source = Source::find(&self.file, Part::Encoder, &architecture, layout.specs(), false)?;
-        Weights::new(runtime.unlisted_site("weights"), layout, |spec| source.load(spec))
+        let blueprint =
+            Blueprint { encoder: Some(self.file.clone()), average: false, ..Blueprint::fresh(self.architecture()) };
+        blueprint.encoder_weights(runtime, layout)
     }
 }
