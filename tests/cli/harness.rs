@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use sconce::candle::{Device, Tensor};
 use sconce::runtime::weights::{WeightFile, write_safetensors};
 use sconce::runtime::{Precision, RuntimeOptions};
-use sconce::train::data::Dataset;
+use sconce::train::data::{Dataset, Filter, Image};
 use serde_json::Value;
 
 /// A committed file under `tests/fixtures`.
@@ -51,6 +51,12 @@ pub fn expected(file: &str, name: &str) -> Vec<f32> {
 pub fn pixels(path: impl AsRef<Path>) -> Vec<u8> {
     let images = Dataset::open(path).unwrap();
     (0..images.len()).flat_map(|index| images.load(index).unwrap().pixels().to_vec()).collect()
+}
+
+/// One of the pictures that the released encoders are compared on.
+pub fn hub_square(index: usize) -> Image {
+    let image = Image::open(fixture(&format!("vision-hub/images/{index}.png"))).unwrap();
+    image.resize(256, 256, Filter::Bicubic).unwrap()
 }
 
 pub fn test_device() -> String {

@@ -6,7 +6,7 @@ use sconce::models::vision::{Autoencoder, Dinov2, Noise};
 use sconce::runtime::weights::{WeightFile, write_torch};
 use sconce::runtime::{Precision, Rng};
 use sconce::train::checkpoint::open_model;
-use sconce::train::data::{Filter, Image};
+use sconce::train::data::Filter;
 
 use crate::harness::*;
 use crate::models::features;
@@ -164,17 +164,15 @@ fn the_frechet_distance_and_lpips_match_scipy_and_pytorch() {
 #[ignore = "needs the Hub"]
 fn the_released_siglip2_and_dinov2s_class_token_match_transformers() {
     const HUB: &str = "latents/hub.safetensors";
-    let square = |index| {
-        Image::open(fixture(&format!("vision-hub/images/{index}.png"))).unwrap().resize(256, 256, Filter::Bicubic)
-    };
-    let pixels = [square(0).pixels(), square(1).pixels()].concat();
+    let pixels = [hub_square(0).pixels(), hub_square(1).pixels()].concat();
     let patches = floats(&features("google/siglip2-base-patch16-256", &pixels, 256, 256));
     let sampled = patches.chunks(256 * 768).flat_map(|image| image.chunks(768).step_by(85)).flatten().copied();
     let siglip = largest_difference(sampled, &expected(HUB, "siglip2"));
 
     let runtime = options(Precision::F32).open().unwrap();
     let dinov2 = Dinov2::open(&runtime, "facebook/dinov2-small", &Hub::from_env()).unwrap();
-    let pixels = [0, 1].map(|index| square(index).resize(224, 224, Filter::Bicubic).pixels().to_vec()).concat();
+    let pixels =
+        [0, 1].map(|index| hub_square(index).resize(224, 224, Filter::Bicubic).unwrap().pixels().to_vec()).concat();
     let class = largest_difference(dinov2.features(&pixels).unwrap(), &expected(HUB, "dinov2"));
     eprintln!("SigLIP2 differs by {siglip:e}, and DINOv2 by {class:e}");
     assert_close(siglip, 0.0, 5e-4);

@@ -2,7 +2,6 @@
 
 use sconce::models::qwen3::{Cache, Checkpoint, Feed, Qwen3, Qwen3Config};
 use sconce::runtime::Precision;
-use sconce::train::data::{Filter, Image};
 
 use crate::harness::*;
 
@@ -30,10 +29,7 @@ fn vit_mae_base_has_the_reference_loss_on_real_photos() {
 #[test]
 #[ignore = "needs the Hub"]
 fn dinov2_features_match_transformers() {
-    let square = |index| {
-        Image::open(fixture(&format!("vision-hub/images/{index}.png"))).unwrap().resize(256, 256, Filter::Bicubic)
-    };
-    let pixels = [square(0).pixels(), square(1).pixels()].concat();
+    let pixels = [hub_square(0).pixels(), hub_square(1).pixels()].concat();
     for name in ["facebook/dinov2-small", "facebook/dinov2-with-registers-small"] {
         let features = floats(&crate::models::features(name, &pixels, 256, 224));
         let sampled = features.chunks(256 * 384).flat_map(|image| image.chunks(384).step_by(51)).flatten().copied();

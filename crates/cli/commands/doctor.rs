@@ -105,6 +105,6 @@ fn image_drift(runtime: &Runtime, blueprint: &sconce::models::vision::Blueprint)
     let model = blueprint.load(runtime)?;
     runtime.check_pins()?;
     let photo =
-        Transform::AdmCentreCrop { size: model.image_size() }.apply(&embedded::photos().load(0)?, &mut Rng::new(0));
+        Transform::AdmCentreCrop { size: model.image_size() }.apply(&embedded::photos().load(0)?, &mut Rng::new(0))?;
     runtime.drift(|| model.reconstruct(photo.pixels(), &[Noise::Seeded(Rng::new(0))]).map(drop))
 }

@@ -130,7 +130,7 @@ impl Loader {
         pixels.resize(draws.len() * self.image_bytes(), 0);
         let fill = |(slot, &(position, index)): (&mut [u8], _)| {
             let (index, image, skipped) = self.first_readable(position, index, stop)?;
-            slot.copy_from_slice(self.transform.apply(&image, &mut self.rng.named("augment").fork(position)).pixels());
+            slot.copy_from_slice(self.transform.apply(&image, &mut self.rng.named("augment").fork(position))?.pixels());
             Ok((index, skipped))
         };
         // Collected whole, so that the error reported is the first in order and not the first in time.

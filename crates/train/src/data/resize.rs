@@ -149,14 +149,13 @@ fn vertical(image: &Image, rows: &[Taps]) -> Image {
 }
 
 impl Image {
-    /// The picture at another size, exactly as Pillow 12 computes it. A side is at least one pixel.
-    #[must_use]
-    pub fn resize(&self, width: usize, height: usize, filter: Filter) -> Self {
-        let (width, height) = (width.max(1), height.max(1));
+    /// The picture at another size, exactly as Pillow 12 computes it. A size that no [`Image`] may have is an error.
+    pub fn resize(&self, width: usize, height: usize, filter: Filter) -> Result<Self> {
+        Self::check_size(width, height)?;
         if (width, height) == (self.width(), self.height()) {
-            return self.clone();
+            return Ok(self.clone());
         }
-        self.resize_and_crop(width, height, filter, Area { left: 0, top: 0, width, height })
+        Ok(self.resize_and_crop(width, height, filter, Area { left: 0, top: 0, width, height }))
     }
 
     /// The part `keep` of the resized picture, the rest of which is never made.
@@ -186,9 +185,15 @@ mod tests {
         assert!(cases.len() > 100);
         for ([from_width, from_height, width, height], code, expected) in cases {
             let filter = Filter::from_pillow(code).unwrap();
-            let resized = noise(from_width, from_height, 0).resize(width, height, filter);
+            let resized = noise(from_width, from_height, 0).resize(width, height, filter).unwrap();
             assert_eq!(digest(&resized), expected, "{from_width}x{from_height} to {width}x{height}, {filter:?}");
         }
+    }
+
+    #[test]
+    fn an_empty_or_huge_size_is_refused() {
+        assert!(input_error(noise(4, 4, 0).resize(0, 4, Filter::Box)).contains("no pixels"));
+        assert!(input_error(noise(4, 4, 0).resize(usize::MAX, 4, Filter::Box)).contains("past the limit"));
     }
 
     #[test]

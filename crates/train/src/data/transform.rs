@@ -55,20 +55,21 @@ impl Transform {
         size
     }
 
-    /// Transforms `image`. Only the random crops draw from `rng`.
-    pub fn apply(&self, image: &Image, rng: &mut Rng) -> Image {
-        let size = self.size().max(1);
+    /// Transforms `image`, or refuses a setting that is out of range. Only the random crops draw from `rng`.
+    pub fn apply(&self, image: &Image, rng: &mut Rng) -> Result<Image> {
+        self.check()?;
+        let size = self.size();
         match *self {
             Self::Resize { filter, .. } => image.resize(size, size, filter),
             Self::AdmCentreCrop { .. } => adm_centre_crop(image, size),
-            Self::RaeRandomCrop { .. } => rae_crop(image, size, |spare| rng.below(spare + 1)),
+            Self::RaeRandomCrop { .. } => Ok(rae_crop(image, size, |spare| rng.below(spare + 1))),
             Self::RandomResizedCrop { min_scale, flip, .. } => {
                 let area = random_area(image.width(), image.height(), min_scale, rng);
-                let mut square = image.crop(area).resize(size, size, Filter::Bicubic);
+                let mut square = image.crop(area).resize(size, size, Filter::Bicubic)?;
                 if flip && rng.uniform() < 0.5 {
                     square.mirror();
                 }
-                square
+                Ok(square)
             }
         }
     }
@@ -100,14 +101,14 @@ fn bicubic_square(
     image.resize_and_crop(width, height, Filter::Bicubic, square)
 }
 
-fn adm_centre_crop(image: &Image, size: usize) -> Image {
+fn adm_centre_crop(image: &Image, size: usize) -> Result<Image> {
     let mut image = Cow::Borrowed(image);
     while image.width().min(image.height()) / 2 >= size {
-        image = Cow::Owned(image.resize(image.width() / 2, image.height() / 2, Filter::Box));
+        image = Cow::Owned(image.resize(image.width() / 2, image.height() / 2, Filter::Box)?);
     }
     let scale = size as f64 / image.width().min(image.height()) as f64;
     let resized = [image.width(), image.height()].map(|side| round(side as f64 * scale));
-    bicubic_square(&image, resized, size, |spare| spare / 2)
+    Ok(bicubic_square(&image, resized, size, |spare| spare / 2))
 }
 
 fn rae_crop(image: &Image, size: usize, place: impl FnMut(usize) -> usize) -> Image {
@@ -141,7 +142,7 @@ mod tests {
         let cases: Vec<([usize; 2], Transform, u32)> = reference("transforms");
         assert!(!cases.is_empty());
         for ([width, height], transform, expected) in cases {
-            let square = transform.apply(&noise(width, height, 0), &mut Rng::new(0));
+            let square = transform.apply(&noise(width, height, 0), &mut Rng::new(0)).unwrap();
             assert_eq!(digest(&square), expected, "{width}x{height}, {transform:?}");
         }
     }
@@ -180,7 +181,7 @@ mod tests {
         let image = Image::new(2, 2, [[1, 2, 3, 4, 5, 6]; 2].concat()).unwrap();
         let mirrored = |flip| {
             let transform = Transform::RandomResizedCrop { size: 2, min_scale: 1.0, flip };
-            let squares = (0..400).map(|seed| transform.apply(&image, &mut Rng::new(seed)));
+            let squares = (0..400).map(|seed| transform.apply(&image, &mut Rng::new(seed)).unwrap());
             squares.filter(|square| square.pixels()[..6] == [4, 5, 6, 1, 2, 3]).count()
         };
         assert_eq!(mirrored(false), 0);
@@ -198,7 +199,7 @@ mod tests {
                 Transform::RaeRandomCrop { size },
                 Transform::RandomResizedCrop { size, min_scale: 0.2, flip: true },
             ] {
-                let square = transform.apply(&image, &mut Rng::new(3));
+                let square = transform.apply(&image, &mut Rng::new(3)).unwrap();
                 assert!(square.pixels() == [10, 120, 250].repeat(size * size), "{width}x{height}, {transform:?}");
             }
         }
@@ -206,8 +207,11 @@ mod tests {
 
     #[test]
     fn senseless_settings_are_refused() {
-        assert!(input_error(Transform::AdmCentreCrop { size: 0 }.check()).contains("no pixels"));
-        let transform = Transform::RandomResizedCrop { size: 8, min_scale: f64::NAN, flip: false };
-        assert!(input_error(transform.check()).contains("min_scale"));
+        let refusal = |transform: Transform| input_error(transform.apply(&noise(4, 4, 0), &mut Rng::new(0)));
+        assert!(refusal(Transform::AdmCentreCrop { size: 0 }).contains("no pixels"));
+        assert!(refusal(Transform::RaeRandomCrop { size: usize::MAX }).contains("past the limit"));
+        assert!(
+            refusal(Transform::RandomResizedCrop { size: 8, min_scale: f64::NAN, flip: false }).contains("min_scale")
+        );
     }
 }

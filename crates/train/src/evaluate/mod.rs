@@ -214,8 +214,10 @@ impl<'a> Evaluator<'a> {
             let Some((dinov2, side)) = self.dinov2.map(|dinov2| (dinov2, dinov2.image_size())) else {
                 return Ok(Vec::new());
             };
-            let resized: Vec<Image> =
-                results.par_iter().map(|result| picture(result).resize(side, side, Filter::Bicubic)).collect();
+            let resized: Vec<Image> = results
+                .par_iter()
+                .map(|result| picture(result).resize(side, side, Filter::Bicubic))
+                .collect::<Result<_>>()?;
             dinov2.features(&resized.iter().map(Image::pixels).collect::<Vec<_>>().concat())
         };
         let features = [describe(|result| &result.original)?, describe(|result| &result.reconstruction)?];

@@ -66,7 +66,8 @@ fn real_files_decode_as_in_pillow() {
         let image = Image::open(folder.join(&name)).unwrap();
         assert_eq!([image.width(), image.height()], size, "{name}");
         assert!(exact.is_none_or(|expected| digest(&image) == expected), "{name}");
-        let difference = largest_difference(&image.resize(4, 4, Filter::Box), &Image::new(4, 4, blocks).unwrap());
+        let difference =
+            largest_difference(&image.resize(4, 4, Filter::Box).unwrap(), &Image::new(4, 4, blocks).unwrap());
         assert!(difference <= 1, "{name} is off by {difference}");
     }
 }
