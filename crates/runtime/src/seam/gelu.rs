@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gelu::Gelu;
-use sconce_kernels::ops::gelu_product::{Activated, GeluPass, GeluProduct, GeluProductShape};
+use sconce_kernels::ops::gelu_product::{Activated, GeluPass, GeluProduct};
 
 use super::own_kernel::OwnKernel;
 use crate::guard::Direction::{Backward, Forward};
@@ -50,8 +50,6 @@ impl Site {
         }
         self.labelled(|backend| {
             let shape = product.shape()?;
-            // The same code runs for any number of rows, and for any more columns.
-            let probed = GeluProductShape { m: 257, n: shape.n.min(256 + shape.n % 256), ..shape };
             let result = |made: &Activated| if shape.backward { made.hidden.clone() } else { made.activated.clone() };
             let made = self.own_kernel(OwnKernel {
                 names: ["a product fused with GELU", "separate kernels"],
@@ -60,7 +58,7 @@ impl Site {
                 direction: if shape.backward { Backward } else { Forward },
                 k: shape.k,
                 flops: shape.flops(),
-                probe: &|symptom| Job::GeluProduct { shape: probed, symptom },
+                probe: &|symptom| Job::GeluProduct { shape: shape.to_probe(), symptom },
                 launch: &|| backend.gelu_product(product).map(|made| (result(&made), made)),
                 spot_check: &|(_, made), seed, flag, label| {
                     backend.spot_check_gelu_product((product, made), seed, flag, label)

@@ -119,10 +119,6 @@ impl Site {
         if !backend.projects(&shape) {
             return Ok(false);
         }
-        // The same code runs for any more tokens or rows than these.
-        let (mut probed, [tokens, rows]) = (shape, if backend.gpu().is_some() { [32, 8192] } else { [64, 64] });
-        probed.tokens = shape.tokens.next_power_of_two().min(tokens);
-        probed.n = shape.n.min(rows + shape.n % 16);
         let kernel = OwnKernel {
             names: ["direct products", "unpacked weights"],
             shape: &shape,
@@ -130,7 +126,7 @@ impl Site {
             direction: Forward,
             k: shape.k,
             flops: shape.flops(),
-            probe: &|symptom| Job::Projection { shape: probed, symptom },
+            probe: &|symptom| Job::Projection { shape: backend.projection_to_probe(shape), symptom },
             launch: &|| backend.project(projection).map(|()| (y.clone(), ())),
             spot_check: &|_, seed, flag, label| backend.spot_check_projection(projection, seed, flag, label),
             out_of_range: &|| self.what_overflows(projection),

@@ -100,6 +100,11 @@ impl GeluProductShape {
         2 * (self.m * self.n) as u64 * self.k as u64
     }
 
+    /// A small shape that runs the same code, and gives each block of a probe several tiles.
+    pub fn to_probe(self) -> Self {
+        Self { m: 8 * TILE[0] + 1, n: self.n.min(TILE[1] + self.n % TILE[1]), ..self }
+    }
+
     fn launch(&self, source: &'static Source, kernel: &'static str) -> Launch {
         let launch = Launch::new(source, kernel).constant("BACKWARD", self.backward.into());
         launch.constant("TANH", usize::from(self.form == Gelu::Tanh))
@@ -162,6 +167,11 @@ impl Backend {
 
     /// Computes `product`, unchecked.
     pub fn gelu_product(&self, product: GeluProduct) -> Result<Activated> {
+        self.gelu_product_within(product, usize::MAX)
+    }
+
+    /// With at most `most_pairs` pairs of blocks.
+    fn gelu_product_within(&self, product: GeluProduct, most_pairs: usize) -> Result<Activated> {
         let shape @ GeluProductShape { m, n, k, backward, .. } = product.shape()?;
         let made = Activated {
             hidden: self.output((m, n), Precision::Bf16)?,
@@ -171,7 +181,8 @@ impl Backend {
         let (gpu, operands) = self.gelu_operands(&product, &made)?;
         let rows = gpu.tensor_map(operands.x.address, [m, k], 64)?;
         let weights = gpu.tensor_map(operands.weight.address, if backward { [k, n] } else { [n, k] }, 64)?;
-        let pairs = (m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).min(gpu.info().multiprocessors.div_ceil(2));
+        let pairs =
+            (m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).min(gpu.info().multiprocessors.div_ceil(2)).min(most_pairs);
         let launch = shape.launch(&SOURCE, if backward { "gelu_product_backward" } else { "gelu_product" });
         let launch = launch.element("ELEMENT", operands.x.element).grid(2 * pairs, 384).shared_bytes(SHARED_BYTES);
         gpu.launch(&launch, &[&rows, &weights, &operands])?;

@@ -140,6 +140,20 @@ impl Backend {
         self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if tensor_cores && beats_library { 4 } else { 1 }
     }
 
+    /// A shape that runs the same code as `shape`, and stands for all that have more tokens or rows.
+    pub fn projection_to_probe(&self, shape: ProjectionShape) -> ProjectionShape {
+        let [tokens, rows] = match self.gpu() {
+            Some(gpu) if shape.suits_clusters(gpu) => [32, tensor_cores::rows_for_lone_blocks(gpu)],
+            Some(_) => [32, 8192],
+            None => [64, 64],
+        };
+        ProjectionShape {
+            tokens: shape.tokens.next_power_of_two().min(tokens),
+            n: shape.n.min(rows + shape.n % 16),
+            ..shape
+        }
+    }
+
     fn projection_operands<'a>(&self, projection: Projection<'a>) -> Result<Operands<'a>> {
         let Projection { x, norm, weights, up, residual, y, .. } = projection;
         let (ProjectionShape { tokens, n, k, .. }, y) = (projection.shape()?, self.view(y)?);

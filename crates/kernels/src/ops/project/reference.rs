@@ -2,6 +2,7 @@ use candle_core::Tensor;
 use rayon::prelude::*;
 
 use super::spot_check::gated;
+use super::tensor_cores::rows_for_lone_blocks;
 use super::{Projection, ProjectionShape};
 use crate::ops::decoder::RmsNorm;
 use crate::ops::decoder::reference::{EPS, rms_norm};
@@ -85,6 +86,13 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
             if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000) {
                 compare(&mut trial, shape, &|_| Ok(()))?;
+            }
+            // A model's tallest matrices get clusters of one block, which are compiled apart.
+            if let Some(gpu) =
+                backend.gpu().filter(|gpu| rows > 1000 && shape.suits_clusters(gpu) && backend.projects(&shape))
+            {
+                let tall = ProjectionShape { n: rows_for_lone_blocks(gpu) + 5, k: 320, ..shape };
+                compare(&mut trial, tall, &|_| Ok(()))?;
             }
         }
         Ok(trial.worst)

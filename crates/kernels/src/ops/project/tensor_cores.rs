@@ -17,6 +17,13 @@ const ALONE_BYTES: usize = 116 << 10;
 /// `MAX_TILES` in `tensor_cores.cu`, and the size of `Shared` in `batched.cu`.
 const MAX_TILES: usize = 16;
 const BATCHED_BYTES: usize = 3 * ((20 << 10) + 16);
+/// The rows of weights that a cluster takes. With a gate, half are from each matrix.
+const CLUSTER_ROWS: usize = 128;
+
+/// From this many rows on a cluster is one block. Below, its size is a compiled constant that depends on the rows.
+pub(super) fn rows_for_lone_blocks(gpu: &Gpu) -> usize {
+    CLUSTER_ROWS * (gpu.info().multiprocessors + 1)
+}
 
 impl ProjectionShape {
     /// What the choice of code goes by, so that one probe stands for all counts up to it.
@@ -73,7 +80,7 @@ impl ProjectionShape {
 
     fn launch_in_clusters(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {
         let Self { tokens, n, k, .. } = *self;
-        let tiles = n.div_ceil(if self.gated { 64 } else { 128 });
+        let tiles = n.div_ceil(if self.gated { CLUSTER_ROWS / 2 } else { CLUSTER_ROWS });
         let splits = (2 * gpu.info().multiprocessors / tiles).clamp(1, 8).min(k / UNIT);
         let [weights, up] = operands.weights.map(|matrix| gpu.tensor_map(matrix.address(), [n, k], 64));
         let input = gpu.tensor_map(operands.x.address, [tokens, k], 32)?;
