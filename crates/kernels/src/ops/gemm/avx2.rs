@@ -14,7 +14,7 @@ const ROWS: usize = 6;
 const COLUMNS: usize = 16;
 /// The terms in a panel, and the most tiles of rows in a task.
 const DEPTH: usize = 256;
-const TASK_TILES: usize = 16;
+const TASK_TILES: usize = 24;
 /// The terms and columns of `b` that are packed at once.
 const PACKED: [usize; 2] = [8 * DEPTH, 1024];
 /// The distance between the rows of a row-major tile of `a`. A power of two would put them all in one cache set.
@@ -76,6 +76,7 @@ fn pack_panel(b: Matrix, first: usize, columns: Range<usize>, lines: &mut [Line]
     let mut done = 0;
     if b.strides[1] == 1 && width == COLUMNS {
         for (term, line) in lines.iter_mut().enumerate() {
+            prefetch(b.values, start + (term + 16) * b.strides[0], COLUMNS);
             line.0.copy_from_slice(&b.values[start + term * b.strides[0]..][..COLUMNS]);
         }
         return;
@@ -106,10 +107,14 @@ fn multiply_rows(product: Product, a: Matrix, top: usize, panels: &Panels, c: &m
         let finish = Finish { alpha: product.alpha, accumulate: product.accumulate || terms.start > 0, pitch: n };
         for (lines, left) in panels.lines.chunks(panels.terms.len()).zip(panels.columns.clone().step_by(COLUMNS)) {
             let lines = &lines[terms.start - panels.terms.start..][..terms.len()];
-            for (tile, c) in tiles.iter().zip(c.chunks_mut(ROWS * n)) {
-                // The lines of `c` are far apart, and no prefetcher would guess them.
-                (0..ROWS)
-                    .for_each(|row| _mm_prefetch::<_MM_HINT_T0>(c.as_ptr().wrapping_add(row * n + left + 15).cast()));
+            let (next_panel, share) =
+                (lines.as_ptr().wrapping_add(panels.terms.len()), lines.len().div_ceil(tiles.len()));
+            for (index, (tile, c)) in tiles.iter().zip(c.chunks_mut(ROWS * n)).enumerate() {
+                // Each tile brings a share of the next panel into the second-level cache.
+                for line in index * share..(index + 1) * share {
+                    _mm_prefetch::<_MM_HINT_T1>(next_panel.wrapping_add(line).cast());
+                }
+                (0..ROWS).for_each(|row| prefetch(c, row * n + left + COLUMNS - 1, 1));
                 let sums = if by_rows { multiply::<PITCH, 1>(tile, lines) } else { multiply::<1, ROWS>(tile, lines) };
                 finish.store(sums, c, left);
             }
@@ -122,12 +127,14 @@ fn multiply_rows(product: Product, a: Matrix, top: usize, panels: &Panels, c: &m
 fn pack_tiles(a: Matrix, rows: Range<usize>, terms: Range<usize>, tiles: &mut [Tile]) {
     if a.strides[1] == 1 {
         for (row, target) in rows.zip(tiles.as_flattened_mut().chunks_mut(PITCH)) {
+            prefetch(a.values, (row + 2) * a.strides[0] + terms.start, terms.len());
             target[..terms.len()].copy_from_slice(&a.values[row * a.strides[0]..][terms.clone()]);
         }
         return;
     }
     for (place, term) in terms.enumerate() {
         let values = &a.values[term * a.strides[1]..];
+        prefetch(values, 6 * a.strides[1] + rows.start, rows.len());
         for (tile, top) in tiles.iter_mut().zip(rows.clone().step_by(ROWS)) {
             let target = &mut tile[ROWS * place..][..ROWS];
             match a.strides[0] == 1 && top + ROWS <= rows.end {
@@ -166,6 +173,15 @@ fn multiply<const DOWN: usize, const ALONG: usize>(tile: &Tile, lines: &[Line]) 
         add(line);
     }
     sums
+}
+
+/// Asks for `len` values from `start` on, which may be past the end. Rows are too far apart for the processor to guess.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn prefetch(values: &[f32], start: usize, len: usize) {
+    for offset in (0..len + COLUMNS - 1).step_by(COLUMNS) {
+        _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().wrapping_add(start + offset).cast());
+    }
 }
 
 /// How sums reach the result.
