@@ -4,6 +4,7 @@
 
 use candle_core::{Shape, Tensor};
 
+use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
 use crate::ops::{causal, decoder, distance, gelu_product, matrix, pictures, project, shortlist, token_norm, windows};
 use crate::{Backend, Error, Precision, Result, Rng};
@@ -149,6 +150,22 @@ impl Trial {
             self.worst = self.worst.max(share);
         }
         Ok(())
+    }
+
+    /// Requires `check` to pass the right `result`, and to raise its flag once that is scaled by `factor`.
+    pub(crate) fn expect_spot_check(
+        &self,
+        what: &str,
+        result: &Tensor,
+        factor: f32,
+        check: impl Fn(&FaultFlag) -> Result<()>,
+    ) -> Result<()> {
+        let flag = FaultFlag::new(&self.backend)?;
+        check(&flag)?;
+        self.require(flag.read(&self.backend)?.is_none(), &format!("the spot check rejects a right {what}"))?;
+        self.backend.scale(result, factor)?;
+        check(&flag)?;
+        self.require(flag.read(&self.backend)?.is_some(), &format!("the spot check accepts a wrong {what}"))
     }
 
     /// Requires a yes-or-no property.

@@ -2,7 +2,6 @@ use candle_core::Tensor;
 
 use super::{Heads, Rotation, Span, Step};
 use crate::ops::decoder::reference::{EPS, rms_norm};
-use crate::ops::gemm::FaultFlag;
 use crate::ops::softmax::reference::softmax;
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
@@ -55,14 +54,12 @@ fn compare(
         attention(query, rows(head), rows(heads.keys + head)).into_iter().map(|(sum, _)| sum)
     });
     let (backend, seed, slack) = (trial.backend.clone(), trial.rng.bits(), 4.0 * trial.precision.roundoff() + 2e-5);
-    let (mixed, flag) = (backend.causal_attention(&queries, &step, 1, trial.precision)?, FaultFlag::new(&backend)?);
+    let mixed = backend.causal_attention(&queries, &step, 1, trial.precision)?;
     tamper(&mixed)?;
     trial.expect_within("causal attention", &mixed, &expected.collect::<Vec<_>>(), slack)?;
-    backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects right attention")?;
-    backend.scale(&mixed, 0.5)?;
-    backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_some(), "the spot check accepts wrong attention")
+    trial.expect_spot_check("attention output", &mixed, 0.5, |flag| {
+        backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, flag, 0)
+    })
 }
 
 /// Checks fused causal attention against f64 on prompts and on single tokens, after `tamper` has had each result.

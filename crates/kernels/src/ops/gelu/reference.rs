@@ -8,7 +8,7 @@ use crate::ops::columns::reference::{column_sums, fresh_sink};
 use crate::suite::Trial;
 
 /// The factor on `x`, and that factor's slope.
-pub(crate) fn terms(form: Gelu, x: f64) -> (f64, f64) {
+fn terms(form: Gelu, x: f64) -> (f64, f64) {
     if form == Gelu::Erf {
         return (0.5 * (1.0 + erf_f64(x / SQRT_2)), (-0.5 * x * x).exp() / TAU.sqrt());
     }
@@ -17,19 +17,27 @@ pub(crate) fn terms(form: Gelu, x: f64) -> (f64, f64) {
     (0.5 * (1.0 + tanh), 0.5 * (1.0 - tanh * tanh) * root * (1.0 + 3.0 * 0.044_715 * x * x))
 }
 
+pub(crate) fn value(form: Gelu, x: f64) -> f64 {
+    x * terms(form, x).0
+}
+
+pub(crate) fn slope(form: Gelu, x: f64) -> f64 {
+    let (factor, factor_slope) = terms(form, x);
+    factor + x * factor_slope
+}
+
 pub(crate) fn check(trial: &mut Trial, form: Gelu) -> Result<()> {
     let (shape, precision) = ((trial.rows, trial.width), trial.precision);
     let (x, inputs) = trial.normal(shape, precision, 0.0, 2.0)?;
     let (gradient, gradients) = trial.normal(shape, precision, 0.5, 1.0)?;
-    let slope = |x: f64| terms(form, x).0 + x * terms(form, x).1;
 
-    let expected: Vec<f64> = inputs.iter().map(|x| x * terms(form, *x).0).collect();
+    let expected: Vec<f64> = inputs.iter().map(|x| value(form, *x)).collect();
     trial.expect("gelu", &trial.backend.gelu(&x, form, precision)?, &expected)?;
 
     let bias = fresh_sink(trial)?;
     let (x_gradient, again) = trial.backend.gelu_backward(&gradient, &x, form, Some(&bias))?;
     trial.expect("recomputed gelu", &again, &expected)?;
-    let expected: Vec<f64> = inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * slope(*x)).collect();
+    let expected: Vec<f64> = inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * slope(form, *x)).collect();
     trial.expect("gradient", &x_gradient, &expected)?;
     trial.expect("bias gradient", &bias.tensor, &column_sums(&expected, trial.width))
 }

@@ -3,8 +3,7 @@ use candle_core::Tensor;
 use super::{GeluPass, GeluProduct, GeluProductShape};
 use crate::ops::columns::Sink;
 use crate::ops::gelu::Gelu;
-use crate::ops::gelu::reference::terms;
-use crate::ops::gemm::FaultFlag;
+use crate::ops::gelu::reference::{slope, value};
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
@@ -43,9 +42,9 @@ fn compare(
 
     // The sum is made in f32, and rounded once more before a slope multiplies it.
     let (sum_slack, rounding) = (k as f64 * 0.5f64.powi(23), Precision::Bf16.roundoff());
-    let gelu = |x: &f64| x * terms(form, *x).0;
+    let gelu = |x: &f64| value(form, *x);
     if backward {
-        let slopes = hiddens.iter().map(|x| (x, terms(form, *x))).map(|(x, (share, density))| share + x * density);
+        let slopes = hiddens.iter().map(|x| slope(form, *x));
         let expected: Vec<f64> = whole(slopes.collect()).iter().zip(whole(products)).map(|(a, b)| a * b).collect();
         trial.expect_within("gradient", &made.hidden, &expected, sum_slack + rounding)?;
         trial.expect("recomputed gelu", &made.activated, &whole(hiddens.iter().map(gelu).collect()))?;
@@ -60,12 +59,10 @@ fn compare(
         trial.expect("gelu", &made.activated, &expected)?;
     }
 
-    let (flag, seed) = (FaultFlag::new(&backend)?, trial.rng.bits());
-    backend.spot_check_gelu_product((product, &made), seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects a right product")?;
-    backend.scale(&made.hidden, 0.9)?;
-    backend.spot_check_gelu_product((product, &made), seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_some(), "the spot check accepts a wrong product")
+    let seed = trial.rng.bits();
+    trial.expect_spot_check("product", &made.hidden, 0.9, |flag| {
+        backend.spot_check_gelu_product((product, &made), seed, flag, 0)
+    })
 }
 
 /// Checks the kernel at `shape` against f64, after `tamper` has had its result. Returns the worst error as a share of

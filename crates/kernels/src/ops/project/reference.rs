@@ -6,7 +6,6 @@ use super::tensor_cores::rows_for_lone_blocks;
 use super::{Projection, ProjectionShape};
 use crate::ops::decoder::RmsNorm;
 use crate::ops::decoder::reference::{EPS, rms_norm};
-use crate::ops::gemm::FaultFlag;
 use crate::ops::matrix::Format;
 use crate::ops::matrix::reference::random;
 use crate::suite::{Size, Trial};
@@ -51,12 +50,10 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
     let slack = (4.0 * shape.rounding(backend.gpu().is_some()) + k as f64 * 2e-8) * if shape.gated { 4.0 } else { 1.0 };
     trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, 2, n)?, &expected, slack)?;
 
-    let (flag, seed) = (FaultFlag::new(&backend)?, trial.rng.bits());
-    backend.spot_check_projection(projection, seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_none(), "the spot check rejects a right projection")?;
-    backend.scale(projection.y, f32::NAN)?;
-    backend.spot_check_projection(projection, seed, &flag, 0)?;
-    trial.require(flag.read(&backend)?.is_some(), "the spot check accepts a wrong projection")
+    let seed = trial.rng.bits();
+    trial.expect_spot_check("projection", projection.y, f32::NAN, |flag| {
+        backend.spot_check_projection(projection, seed, flag, 0)
+    })
 }
 
 /// Checks the direct kernels at `shape` against f64, after `tamper` has had the result. Returns the worst error as a
@@ -88,9 +85,7 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
                 compare(&mut trial, shape, &|_| Ok(()))?;
             }
             // A model's tallest matrices get clusters of one block, which are compiled apart.
-            if let Some(gpu) =
-                backend.gpu().filter(|gpu| rows > 1000 && shape.suits_clusters(gpu) && backend.projects(&shape))
-            {
+            if let Some(gpu) = backend.gpu().filter(|gpu| rows > 1000 && shape.suits_clusters(gpu)) {
                 let tall = ProjectionShape { n: rows_for_lone_blocks(gpu) + 5, k: 320, ..shape };
                 compare(&mut trial, tall, &|_| Ok(()))?;
             }

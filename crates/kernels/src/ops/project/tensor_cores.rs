@@ -36,7 +36,8 @@ impl ProjectionShape {
     }
 
     pub(super) fn suits_clusters(&self, gpu: &Gpu) -> bool {
-        gpu.runs_hopper_kernels() && self.format == self.precision.into() && !self.norm && self.token_room() > 4
+        let as_stored = self.suits_tensor_cores(gpu) && self.format == self.precision.into();
+        gpu.runs_hopper_kernels() && as_stored && !self.norm && self.token_room() > 4
     }
 
     /// The units in a step, and the size of its `Stage`. Formats without one are unpacked straight from memory.
