@@ -279,3 +279,12 @@ fn the_kernel_suite_narrows_to_one_kernel_and_one_type() {
     assert_eq!(types(""), ["f32", "bf16", "f16"]);
     assert_eq!(types("--dtype f16"), ["f16"]);
 }
+
+#[test]
+fn the_kernel_suite_skips_by_name_and_refuses_to_check_nothing() {
+    let (sandbox, line) = (Sandbox::new(), "doctor --kernels --dtype f32 --only cast");
+    let checks = &sandbox.json(&format!("{line} --only noise --only gather --skip noise"))["checks"];
+    assert_eq!(strings(checks, Some("name")), ["cast", "gather"]);
+    sandbox.says(&format!("{line} --skip cast"), 2, &["nothing would be checked"]);
+    sandbox.says(&format!("{line} --skip gem"), 2, &["no kernel `gem`", "gemm"]);
+}

@@ -22,9 +22,12 @@ pub struct Args {
     /// Only run every kernel against its f64 reference, at sizes from empty to large. --dtype narrows it to one type
     #[arg(long, conflicts_with_all = ["model", "repeat"])]
     kernels: bool,
-    /// With --kernels, run just this one
+    /// With --kernels, run just this one. Repeatable
     #[arg(long, requires = "kernels", value_name = "NAME")]
-    only: Option<String>,
+    only: Vec<String>,
+    /// With --kernels, leave this one out. Repeatable
+    #[arg(long, requires = "kernels", value_name = "NAME")]
+    skip: Vec<String>,
     /// With --kernels, print failures only
     #[arg(long, requires = "kernels")]
     quiet: bool,
@@ -37,7 +40,7 @@ fn check_table<'a>(checks: impl Iterator<Item = &'a Check>) -> String {
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let options = common.runtime_options(console)?;
     if args.kernels {
-        let checks = kernel_suite(&options, args.only.as_deref())?;
+        let checks = kernel_suite(&options, &args.only, &args.skip)?;
         let failed = checks.iter().filter(|check| check.status == Status::Fail).count();
         let rows = check_table(checks.iter().filter(|check| !args.quiet || check.status == Status::Fail));
         console.result(

@@ -94,7 +94,15 @@ fn suite(sanitizer: &Sanitizer, tool: Option<Tool>, command: &[OsString], out: &
         return Err(Error::failed("the kernels fail without the sanitizer"));
     }
     let tools = tool.map_or(Tool::ALL.to_vec(), |tool| vec![tool]);
-    let reports = tools.into_iter().map(|tool| sanitizer.run(tool, command, out)).collect::<Result<Vec<_>>>()?;
+    let run = |tool| {
+        if tool != Tool::Racecheck {
+            return sanitizer.run(tool, command, out);
+        }
+        // Our kernels in that entry are in others too. Filtering NVIDIA's by name makes them crash instead.
+        console.notice("racecheck leaves out `gemm`, since it reports races inside cuBLASLt's own kernels on Hopper");
+        sanitizer.run(tool, &[command, &["--skip".into(), "gemm".into()]].concat(), out)
+    };
+    let reports = tools.into_iter().map(run).collect::<Result<Vec<_>>>()?;
     console
         .result(json!({ "reports": reports }), reports.iter().map(|report| format!("{report}\n")).collect::<String>());
     Ok(reports.iter().map(exit_code).max().unwrap_or_default())

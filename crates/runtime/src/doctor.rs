@@ -177,13 +177,9 @@ fn check_kernels(prober: &Prober, label: &str, name: Option<&str>, precision: Pr
 }
 
 /// Runs every kernel against its f64 reference at every size, in this process, and in every type unless `options` names
-/// one. With `only`, just the kernel of that name.
-pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<Check>> {
-    let chosen: Vec<&Kernel> = KERNELS.iter().filter(|kernel| only.is_none_or(|name| kernel.name == name)).collect();
-    if chosen.is_empty() {
-        let names: Vec<&str> = KERNELS.iter().map(|kernel| kernel.name).collect();
-        return Err(crate::Error::input(format!("there is no such kernel. They are: {}", names.join(", "))));
-    }
+/// one. It keeps to the kernels named in `only`, unless that is empty, and leaves out those in `skip`.
+pub fn kernel_suite(options: &RuntimeOptions, only: &[String], skip: &[String]) -> Result<Vec<Check>> {
+    let chosen = choose_kernels(only, skip)?;
     let setup = Setup { device: choose_device(options, &Machine::survey())?, simd: options.best_simd()? };
     let backend = setup.open(true)?;
     let run = |(kernel, precision): (&Kernel, Precision)| {
@@ -201,6 +197,20 @@ pub fn kernel_suite(options: &RuntimeOptions, only: Option<&str>) -> Result<Vec<
     let threads = usize::from(std::env::var_os("SCONCE_SANITIZING").is_some());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(crate::Error::failed)?;
     pool.install(|| all.into_par_iter().map(run).collect())
+}
+
+fn choose_kernels(only: &[String], skip: &[String]) -> Result<Vec<&'static Kernel>> {
+    let names: Vec<&str> = KERNELS.iter().map(|kernel| kernel.name).collect();
+    if let Some(unknown) = only.iter().chain(skip).find(|name| !names.contains(&name.as_str())) {
+        return Err(crate::Error::input(format!("there is no kernel `{unknown}`. They are: {}", names.join(", "))));
+    }
+    let is_in = |list: &[String], kernel: &Kernel| list.iter().any(|name| name == kernel.name);
+    let chosen: Vec<_> =
+        KERNELS.iter().filter(|kernel| (only.is_empty() || is_in(only, kernel)) && !is_in(skip, kernel)).collect();
+    if chosen.is_empty() {
+        return Err(crate::Error::input("every chosen kernel is also skipped, so nothing would be checked"));
+    }
+    Ok(chosen)
 }
 
 fn describe(machine: &Machine, setup: Setup) -> Vec<(String, String)> {
