@@ -109,7 +109,7 @@ pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, 
 struct Factors([[[f32; 16]; 2]; 4]);
 
 #[inline(always)]
-fn at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
+pub(crate) fn at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
     &bytes[start..start + N].as_chunks().0[0]
 }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::Operands;
 use super::columns::{self, Columns};
 use crate::Simd;
-use crate::cpu::lanes::{Lanes, with_lanes};
+use crate::cpu::lanes::{Lanes, prefetch_past, with_lanes};
 use crate::cpu::team::Team;
 use crate::ops::decoder::gate;
-use crate::ops::matrix::Raw;
-use crate::ops::matrix::cpu::{RUN, Run, flat_mut, unpack, unpack_rows};
+use crate::ops::matrix::cpu::{RUN, Run, at, flat_mut, unpack, unpack_rows};
+use crate::ops::matrix::{Format, Raw};
 
 /// The weights in one task for a single token.
 const TASK_BYTES: usize = 96 << 10;
@@ -104,6 +104,9 @@ pub(crate) fn products(simd: Simd, matrix: &Raw, rows: Range<usize>, inputs: &[R
 #[inline(always)]
 fn dot<V: Lanes>(matrix: &Raw, row: usize, input: &[Run]) -> f32 {
     assert!(input.len() * RUN >= matrix.columns, "a kernel left its input");
+    if matrix.format == Format::Q8 {
+        return dot_q8::<V>(matrix.row(row), input);
+    }
     let (mut sums, mut next) = ([V::splat(0.0); 4], input.as_ptr());
     unpack::<V>(
         matrix,
@@ -120,6 +123,18 @@ fn dot<V: Lanes>(matrix: &Raw, row: usize, input: &[Run]) -> f32 {
     );
     let one = V::splat(1.0);
     sums[0].mul_add(one, sums[1]).mul_add(one, sums[2].mul_add(one, sums[3])).sum()
+}
+
+/// A block's scale multiplies its sum, which takes fewer instructions than scaling each weight.
+#[inline(always)]
+fn dot_q8<V: Lanes>(row: &[u8], input: &[Run]) -> f32 {
+    let mut sum = V::splat(0.0);
+    for (block, Run([first, second])) in row.as_chunks::<34>().0.iter().zip(input) {
+        prefetch_past(block);
+        let [low, high] = [V::from_i8(at(block, 2)), V::from_i8(at(block, 18))];
+        sum = high.mul_add(V::load(second), low.mul(V::load(first))).mul_add(V::splat_f16(*at(block, 0)), sum);
+    }
+    sum.sum()
 }
 
 #[inline(always)]
