@@ -44,7 +44,11 @@ QWEN3_JOBS = {
 
 def measure(command: list[str], cpu: bool) -> Figures:
     environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
+    # llama.cpp logs a thousand lines a run, which would bury the table.
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode != 0:
+        raise SystemExit(f"{done.stderr}`{' '.join(command)}` exited with {done.returncode}")
+    return json.loads(done.stdout)
 
 
 def bench(sconce: str, arguments: list[str], cpu: bool) -> Figures:
