@@ -3,6 +3,7 @@
 mod commands;
 mod common;
 mod console;
+mod data_args;
 mod embedded;
 mod interrupt;
 mod supervisor;

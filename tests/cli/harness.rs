@@ -120,7 +120,7 @@ impl Sandbox {
 
     /// `line` is split at spaces, and `@name` stands for a fixture. It runs on `SCONCE_TEST_DEVICE`, or else the CPU.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_sconce"));
+        let mut command = Command::new(program());
         if !line.contains("--device ") {
             command.args(["--device", &test_device()]);
         }
@@ -148,4 +148,9 @@ impl Sandbox {
         let stderr = String::from_utf8(self.expect(line, code).stderr).unwrap();
         assert!(words.iter().all(|word| stderr.contains(word)), "sconce {line} did not say {words:?}:\n{stderr}");
     }
+}
+
+/// This build of the command, or the one that `SCONCE_UNDER_TEST` names, such as an earlier release's.
+pub fn program() -> std::ffi::OsString {
+    std::env::var_os("SCONCE_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_sconce").into())
 }

@@ -1,6 +1,8 @@
 //! The `sconce` command, run as a user would run it.
 
 mod checkpoints;
+mod datasets;
+mod downloads;
 mod evaluation;
 mod everyday_use;
 mod faults;
@@ -10,7 +12,12 @@ mod library;
 mod models;
 mod protection;
 mod qwen3;
+mod qwen3_folders;
 mod ranks;
 mod recipe;
 mod released;
+mod text;
 mod training;
+mod troubled_runs;
+mod vision_settings;
+mod weight_files;

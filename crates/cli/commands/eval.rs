@@ -3,13 +3,14 @@ use std::path::PathBuf;
 use sconce::models::source::expand_home;
 use sconce::models::vision::{Autoencoder, Blueprint, Dinov2, Lpips};
 use sconce::train::checkpoint::open_model;
-use sconce::train::data::{Dataset, read_npy_f32};
+use sconce::train::data::read_npy_f32;
 use sconce::train::output::EvaluationFiles;
 use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 
 use crate::common::Common;
 use crate::console::{Console, moving, table, with_runtime};
+use crate::data_args::DataArgs;
 
 /// An image model on the command line.
 #[derive(clap::Args)]
@@ -43,6 +44,8 @@ pub struct Args {
     model: Model,
     /// An image folder, tar shards, Parquet files, or an .npy or .npz array
     data: PathBuf,
+    #[command(flatten)]
+    data_args: DataArgs,
     /// Images in one pass. A batch that the device cannot take is split [default: automatic]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
@@ -86,8 +89,10 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
             return Err(Error::input(format!("{} is named for two outputs", output.display())));
         }
     }
-    let (dataset, noise) =
-        (Dataset::open(&data)?, args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?);
+    let (dataset, noise) = (
+        args.data_args.open(&data, console)?,
+        args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?,
+    );
     let (blueprint, hub) = (args.model.open(common, console)?, common.hub(console));
     let runtime = common.runtime_for(&blueprint, console, ranks)?;
     let model = blueprint.load(&runtime)?;

@@ -4,11 +4,11 @@ use sconce::Result;
 use sconce::models::source::expand_home;
 use sconce::models::vision::Trainable;
 use sconce::train::checkpoint::open_model;
-use sconce::train::data::Dataset;
 use sconce::train::{Evaluator, Ranks};
 
 use crate::common::Common;
 use crate::console::{Console, moving, with_runtime};
+use crate::data_args::DataArgs;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sconce latent-stats runs/rae/final photos/ --out stat.pt")]
@@ -17,6 +17,8 @@ pub struct Args {
     model: String,
     /// An image folder, tar shards, Parquet files, or an .npy or .npz array
     data: PathBuf,
+    #[command(flatten)]
+    data_args: DataArgs,
     /// The file to write, in the form of RAE's stat.pt
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
@@ -28,7 +30,7 @@ pub struct Args {
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let (data, out) = (expand_home(&args.data), expand_home(&args.out));
     super::reconstruct::refuse_to_replace(&out, &[data.clone(), expand_home(args.model.as_ref())])?;
-    let dataset = Dataset::open(&data)?;
+    let dataset = args.data_args.open(&data, console)?;
     // Only the encoder runs, and the statistics that the model names may be the ones about to be written.
     let mut blueprint =
         open_model(&args.model, &common.hub(console))?.with_fresh_decoder().with_latent_statistics(None)?;

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::eval::Model;
 use crate::common::Common;
 use crate::console::{Console, with_runtime};
+use crate::data_args::DataArgs;
 
 const SHEET_IMAGES: usize = 64;
 
@@ -22,6 +23,8 @@ pub struct Args {
     /// Image files, or one folder of them
     #[arg(required = true, value_name = "IMAGE")]
     images: Vec<PathBuf>,
+    #[command(flatten)]
+    data_args: DataArgs,
     /// Gets a PNG for each image, and sheet.png with the first 64 beside their originals
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -58,7 +61,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         (args.images.iter().map(|path| expand_home(path)).collect(), expand_home(&args.out));
     inputs.iter().try_for_each(|path| path.metadata().map(drop).map_err(|cause| Error::reading(path, cause)))?;
     let dataset = match &inputs[..] {
-        [folder] if folder.is_dir() => Dataset::open(folder)?,
+        [folder] if folder.is_dir() => args.data_args.open(folder, console)?,
         files => Dataset::from_files(files.to_vec()),
     };
     let (paths, sheet_path) = (output_paths(&dataset, &out), out.join("sheet.png"));

@@ -29,6 +29,9 @@ pub struct Args {
     /// The training images. A folder with train/ and val/ inside gives both sets [default: the built-in photos]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
+    /// The split of the data to train on [default: train]
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
     /// The run's folder [default: a new one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -80,6 +83,9 @@ impl Args {
             })?;
             config.data.train =
                 Some(std::path::absolute(expand_home(data)).map_err(|cause| Error::reading(data, cause))?);
+        }
+        if self.split.is_some() {
+            config.data.split.clone_from(&self.split);
         }
         self.set.iter().try_for_each(|assignment| {
             config.set(assignment).map_err(|error| error.within(format!("--set {assignment}")))

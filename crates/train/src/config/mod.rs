@@ -48,6 +48,8 @@ pub struct Config {
 pub struct DataConfig {
     /// The training images. A folder with `train` and `val` inside gives both sets.
     pub train: Option<PathBuf>,
+    /// The split of `train` to train on.
+    pub split: Option<String>,
     /// The validation images.
     pub val: Option<PathBuf>,
     /// Without `val`, this many training images are set aside for validation.
@@ -60,7 +62,7 @@ pub struct DataConfig {
 
 impl Default for DataConfig {
     fn default() -> Self {
-        Self { train: None, val: None, holdout: 0, augment: true, workers: 0 }
+        Self { train: None, split: None, val: None, holdout: 0, augment: true, workers: 0 }
     }
 }
 

@@ -1,0 +1,1 @@
+//! Downloads, from a mock of the Hub.

@@ -1,0 +1,1 @@
+//! Qwen3 folders as other tools write them.

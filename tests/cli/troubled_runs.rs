@@ -1,0 +1,1 @@
+//! Runs whose data, folder or launcher misbehaves.

@@ -1,0 +1,1 @@
+//! Weight files as other tools write them.
