@@ -47,7 +47,7 @@ pub use self::safetensors::write_safetensors;
 #[doc(hidden)]
 pub use self::shards::{FOLDER_FILES, shard_names};
 pub use self::torch::write_torch;
-use self::view::View;
+use self::view::{Region, View};
 use crate::{Error, Result};
 
 /// What a file says about one tensor.
@@ -69,6 +69,8 @@ struct Contents {
     format: Format,
     tensors: Vec<(TensorInfo, View)>,
     metadata: BTreeMap<String, String>,
+    /// The pickle of a PyTorch file.
+    pickle: Option<Region>,
 }
 
 /// An open weight file. Clones share its memory map, so the file must not be rewritten in place while any is alive.
@@ -82,6 +84,7 @@ struct Catalog {
     views: Vec<View>,
     positions: HashMap<String, usize>,
     metadata: BTreeMap<String, String>,
+    pickle: Option<Region>,
 }
 
 impl WeightFile {
@@ -93,7 +96,7 @@ impl WeightFile {
         Self::new(path, contents)
     }
 
-    fn new(path: PathBuf, Contents { format, tensors, metadata }: Contents) -> Result<Self> {
+    fn new(path: PathBuf, Contents { format, tensors, metadata, pickle }: Contents) -> Result<Self> {
         let (infos, views): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let mut positions = HashMap::with_capacity(infos.len());
         for (position, TensorInfo { name, .. }) in infos.iter().enumerate() {
@@ -101,7 +104,7 @@ impl WeightFile {
                 return Err(Error::reading(&path, format!("two tensors are named {name:?}")));
             }
         }
-        Ok(Self(Arc::new(Catalog { path, format, infos, views, positions, metadata })))
+        Ok(Self(Arc::new(Catalog { path, format, infos, views, positions, metadata, pickle })))
     }
 
     /// The file or shard index that was opened.
@@ -135,6 +138,16 @@ impl WeightFile {
         &self.0.metadata
     }
 
+    /// The plain data under a top-level key of a PyTorch checkpoint, such as the training arguments in `args`.
+    ///
+    /// Dicts and `argparse.Namespace` become objects, and lists and tuples arrays. What JSON cannot hold, such as a
+    /// tensor or a path, becomes a string in angle brackets that names its type. [`Self::under`] does not change what
+    /// is at the top level. The result is `None` without such a key, and an error if the value passes about 1 MiB.
+    pub fn metadata_value(&self, key: &str) -> Result<Option<serde_json::Value>> {
+        let Some(pickle) = &self.0.pickle else { return Ok(None) };
+        torch::plain_data::read(pickle, key).map_err(|cause| Error::reading(self.path(), cause))
+    }
+
     /// The tensors whose names begin with `prefix` and a dot, without that beginning. An empty prefix selects all.
     pub fn under(&self, prefix: &str) -> Result<Self> {
         if prefix.is_empty() {
@@ -149,7 +162,9 @@ impl WeightFile {
         if tensors.is_empty() {
             return Err(Error::reading(self.path(), format!("no tensor's name begins with {prefix:?}")));
         }
-        Self::new(self.0.path.clone(), Contents { format: self.format(), tensors, metadata: self.0.metadata.clone() })
+        let metadata = self.0.metadata.clone();
+        let pickle = self.0.pickle.clone();
+        Self::new(self.0.path.clone(), Contents { format: self.format(), tensors, metadata, pickle })
     }
 
     fn find(&self, name: &str) -> Result<(&TensorInfo, &View)> {

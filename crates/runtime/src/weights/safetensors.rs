@@ -42,7 +42,7 @@ pub(super) fn read(buffer: &Arc<Buffer>) -> Result<Contents> {
         let view = view.map_err(|error| error.within(&name))?;
         tensors.push((TensorInfo { name, dtype, shape: entry.shape.clone(), saved_on: saved_on.clone() }, view));
     }
-    Ok(Contents { format: Format::Safetensors, tensors, metadata })
+    Ok(Contents { format: Format::Safetensors, tensors, metadata, pickle: None })
 }
 
 /// Writes tensors from any device to a safetensors file, holding one of them in host memory at a time.

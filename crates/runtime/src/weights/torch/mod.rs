@@ -1,6 +1,7 @@
 //! PyTorch's two containers. Each holds a pickle that describes the tensors, and the storages that they are views of.
 
 pub(super) mod pickle;
+pub(super) mod plain_data;
 mod state_dict;
 pub(super) mod write;
 
@@ -30,6 +31,7 @@ pub(super) fn read_legacy(buffer: &Arc<Buffer>) -> Result<Contents> {
     }
     Pickle::parse(&mut rest)?;
     Pickle::parse(&mut rest)?;
+    let start = buffer.len() - rest.len();
     let contents = Pickle::parse(&mut rest)?;
     let keys = Pickle::parse(&mut rest)?;
 
@@ -52,7 +54,9 @@ pub(super) fn read_legacy(buffer: &Arc<Buffer>) -> Result<Contents> {
         position += 8 + storage.len();
         storages.insert(key, storage);
     }
-    state_dict::read(&contents, Format::TorchLegacy, file.len(), |key| storages.get(key).cloned().ok_or_else(unlisted))
+    let storage = |key: &str| storages.get(key).cloned().ok_or_else(unlisted);
+    let found = state_dict::read(&contents, Format::TorchLegacy, file.len(), storage)?;
+    Ok(Contents { pickle: Some(file.part(start, file.len() - start)?), ..found })
 }
 
 /// The zip format is one folder that holds `data.pkl`, and each storage as `data/KEY`.
@@ -74,9 +78,9 @@ pub(super) fn read_zip(buffer: &Arc<Buffer>) -> Result<Contents> {
     }
     let mut required = |name: &str| entry(name)?.ok_or_else(|| truncated(format!("its entry {name} is missing")));
     let pickle = required("data.pkl")?;
-    state_dict::read(&Pickle::parse(&mut &*pickle)?, Format::TorchZip, buffer.len(), |key| {
-        required(&format!("data/{key}"))
-    })
+    let storage = |key: &str| required(&format!("data/{key}"));
+    let found = state_dict::read(&Pickle::parse(&mut &*pickle)?, Format::TorchZip, buffer.len(), storage)?;
+    Ok(Contents { pickle: Some(pickle), ..found })
 }
 
 struct Archive<'a> {

@@ -38,8 +38,9 @@ pub(in crate::weights) mod op {
 
 #[derive(Clone, Copy)]
 pub(super) enum Value<'a> {
-    /// `None`, a set, or anything else that cannot lead to a tensor or name one.
+    /// Anything that cannot lead to a tensor or name one.
     Other,
+    None,
     Bool(bool),
     Int(i64),
     /// An integer of more than eight bytes, little-endian.
@@ -72,6 +73,8 @@ pub(super) enum Node<'a> {
         callable: Value<'a>,
         arguments: Value<'a>,
         items: Vec<(Value<'a>, Value<'a>)>,
+        /// What `__setstate__` would be given: for most objects, a dict of their attributes.
+        state: Value<'a>,
     },
     /// A reference to something outside the pickle.
     Persistent(Value<'a>),
@@ -159,8 +162,13 @@ impl<'a> Machine<'a> {
             op::FRAME => _ = self.take(8)?,
             op::MARK => self.marks.push(self.stack.len()),
             op::POP if self.marks.last() == Some(&self.stack.len()) => _ = self.marks.pop(),
-            // An object's state is dropped: that of a state dict holds only version numbers.
-            op::POP | op::BUILD => _ = self.pop()?,
+            op::POP => _ = self.pop()?,
+            op::BUILD => {
+                let new = self.pop()?;
+                if let Some(Node::Call { state, .. }) = self.top_node()? {
+                    *state = new;
+                }
+            }
             op::POP_MARK | op::ADDITEMS => _ = self.pop_to_mark()?,
             op::BINPUT | op::LONG_BINPUT | op::MEMOIZE => {
                 let key = match opcode {
@@ -193,7 +201,8 @@ impl<'a> Machine<'a> {
     /// The result of an opcode that pushes one.
     fn value(&mut self, opcode: u8) -> Result<Value<'a>> {
         Ok(match opcode {
-            op::NONE | op::EMPTY_SET => Value::Other,
+            op::NONE => Value::None,
+            op::EMPTY_SET => Value::Other,
             op::NEWTRUE | op::NEWFALSE => Value::Bool(opcode == op::NEWTRUE),
             op::BINFLOAT => Value::Float(f64::from_be_bytes(self.array()?)),
             op::BININT1 => Value::Int(u8::from_le_bytes(self.array()?).into()),
@@ -251,7 +260,7 @@ impl<'a> Machine<'a> {
             }
             op::REDUCE | op::NEWOBJ | op::NEWOBJ_EX => {
                 let parts = self.pop_last(if opcode == op::NEWOBJ_EX { 3 } else { 2 })?;
-                Node::Call { callable: parts[0], arguments: parts[1], items: Vec::new() }
+                Node::Call { callable: parts[0], arguments: parts[1], items: Vec::new(), state: Value::None }
             }
             op::BINPERSID => Node::Persistent(self.pop()?),
             _ => {

@@ -43,7 +43,7 @@ pub(super) fn read(
             None => "it holds no tensors".into(),
         }));
     }
-    Ok(Contents { format, tensors: walk.tensors, metadata: BTreeMap::new() })
+    Ok(Contents { format, tensors: walk.tensors, metadata: BTreeMap::new(), pickle: None })
 }
 
 /// A reference to a storage: `("storage", class, key, device, count)`, and in old files a window on it.
@@ -115,7 +115,7 @@ impl<'a> Walk<'_, 'a> {
         match pickle.node(value) {
             Some(Node::Sequence(items)) => self.visit_items(items.iter().map(|&item| (Value::Other, item))),
             Some(Node::Dict(items)) => self.visit_items(items.iter().copied()),
-            Some(&Node::Call { callable, arguments, ref items }) => match pickle.global(callable) {
+            Some(&Node::Call { callable, arguments, ref items, .. }) => match pickle.global(callable) {
                 Some(function) if makes_tensor(function) => self.add_tensor(callable, arguments),
                 Some(("collections", "OrderedDict")) => {
                     // Python 2 passes the items to the constructor, as a list of pairs.
