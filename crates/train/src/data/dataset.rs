@@ -86,6 +86,20 @@ impl Dataset {
         format!("{}-{digest}", self.len())
     }
 
+    /// A digest of the images' names and stored sizes. Copying or moving the data keeps it; adding, removing, renaming
+    /// or replacing an image changes it. It asks for each file's size, so compute it once.
+    pub(crate) fn content_fingerprint(&self) -> String {
+        let mut hasher = Sha256::new();
+        for index in 0..self.len() {
+            let size = self.locate(index).map_or(0, |index| self.source.stored_size(index));
+            hasher.update(self.name(index));
+            hasher.update([0]);
+            hasher.update(size.to_le_bytes());
+        }
+        let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{}-{digest}", self.len())
+    }
+
     /// The images at `indices`, renumbered from zero. An index out of range is an error when it is loaded.
     #[must_use]
     pub fn subset(&self, indices: Vec<usize>) -> Self {

@@ -15,6 +15,8 @@ pub(super) struct Images {
     pub(super) val: Dataset,
     /// Whether `val` is only some of `train`.
     pub(super) val_is_seen: bool,
+    /// Sentences that say what was taken for what, and what was passed over.
+    pub(super) notes: Vec<String>,
 }
 
 /// `count` indices spread evenly over `len`, so that a sorted folder shows more than its first class.
@@ -34,10 +36,13 @@ impl Images {
                 config.val.clone(),
             ),
         };
+        let notes = Vec::new();
         match (val, config.holdout) {
             (Some(_), 1..) => Err(Error::input("`data.holdout` cannot be used with a validation set")),
-            (Some(path), 0) => Ok(Self { train, val: Dataset::open(path)?, val_is_seen: false }),
-            (None, 0) => Ok(Self { val: train.subset(spread(train.len(), STAND_INS)), train, val_is_seen: true }),
+            (Some(path), 0) => Ok(Self { train, val: Dataset::open(path)?, val_is_seen: false, notes }),
+            (None, 0) => {
+                Ok(Self { val: train.subset(spread(train.len(), STAND_INS)), train, val_is_seen: true, notes })
+            }
             (None, holdout) if holdout >= train.len() => {
                 Err(Error::input(format!("`data.holdout` is {holdout}, and there are only {} images", train.len())))
             }
@@ -50,7 +55,7 @@ impl Images {
                     indices.sort_unstable();
                     train.subset(indices.to_vec())
                 });
-                Ok(Self { train, val, val_is_seen: false })
+                Ok(Self { train, val, val_is_seen: false, notes })
             }
         }
     }

@@ -181,4 +181,8 @@ impl Source for Array {
         };
         Image::new(width, height, self.layout.to_rgb(values))
     }
+
+    fn stored_size(&self, _index: usize) -> u64 {
+        (self.layout.height * self.layout.width * self.layout.channels * self.element.bytes()) as u64
+    }
 }

@@ -32,6 +32,9 @@ pub(super) trait Source: Send + Sync {
 
     /// An `Input` error means that this image is damaged, and gives the cause without the place.
     fn load(&self, index: usize) -> Result<Image>;
+
+    /// The bytes that the image takes, or that the smallest part which holds it does.
+    fn stored_size(&self, index: usize) -> u64;
 }
 
 /// Image files on disk.
@@ -52,6 +55,10 @@ impl Source for Files {
     fn load(&self, index: usize) -> Result<Image> {
         decode::file(&self.root.join(&self.paths[index]))
     }
+
+    fn stored_size(&self, index: usize) -> u64 {
+        self.root.join(&self.paths[index]).metadata().map_or(0, |metadata| metadata.len())
+    }
 }
 
 /// Image files in memory, with their names.
@@ -68,6 +75,10 @@ impl Source for Encoded {
 
     fn load(&self, index: usize) -> Result<Image> {
         decode::bytes(&self.0[index].1)
+    }
+
+    fn stored_size(&self, index: usize) -> u64 {
+        self.0[index].1.len() as u64
     }
 }
 
@@ -129,6 +140,11 @@ impl Source for Shards {
     fn load(&self, index: usize) -> Result<Image> {
         let (shard, index) = self.locate(index);
         shard.images.load(index)
+    }
+
+    fn stored_size(&self, index: usize) -> u64 {
+        let (shard, index) = self.locate(index);
+        shard.images.stored_size(index)
     }
 }
 

@@ -117,4 +117,8 @@ impl Source for Table {
         let extent = extents[index - group.first_row].ok_or_else(|| Error::input("the row has no image bytes"))?;
         decode::bytes(&self.scratch.read(extent)?)
     }
+
+    fn stored_size(&self, index: usize) -> u64 {
+        self.groups[self.groups.partition_point(|group| group.first_row <= index) - 1].chunk.compressed_size() as u64
+    }
 }

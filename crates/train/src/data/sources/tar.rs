@@ -81,4 +81,8 @@ impl Source for Shard {
         let extent = self.members[index].extent.ok_or_else(|| Error::input("it is a link or a sparse file"))?;
         decode::bytes(&storage::read(&self.path, extent)?)
     }
+
+    fn stored_size(&self, index: usize) -> u64 {
+        self.members[index].extent.map_or(0, |extent| extent.length)
+    }
 }
