@@ -91,6 +91,87 @@ fn a_wrapped_module_converts_the_weights_of_a_var_map_and_leaves_them_in_f32() {
     assert_eq!(variables.data().lock().unwrap()["outer.weight"].dtype(), DType::F32);
 }
 
+/// Multiplies by 100, and with `remembers` adds the sum of its earlier inputs.
+struct Accumulator {
+    total: Option<Tensor>,
+}
+
+impl Accumulator {
+    fn protected(runtime: &sconce::Runtime) -> Protected<Self> {
+        let weights = VarBuilder::zeros(DType::F32, runtime.device());
+        Protected::new(runtime, "sum", weights, |_| Ok(Self { total: None })).unwrap()
+    }
+
+    fn feed(&mut self, x: &Tensor, remembers: bool) -> sconce::candle::Result<Tensor> {
+        let total = match &self.total {
+            Some(total) if remembers => (total + x)?,
+            _ => x.clone(),
+        };
+        self.total = Some(total.clone());
+        total * 100.0
+    }
+}
+
+/// A runtime, and an input whose product with 100 is finite in f32 but not in the runtime's type.
+fn runtime_and_overflowing_input() -> (sconce::Runtime, f32) {
+    let runtime = options(Precision::F16).open().unwrap();
+    if runtime.safe_target().unwrap().dtype == DType::F16 {
+        return (runtime, 1024.0);
+    }
+    // This rounds up in bf16, and the product then passes the largest bf16.
+    (options(Precision::Bf16).open().unwrap(), 3.402e36)
+}
+
+#[test]
+fn an_overflow_never_empties_a_wrapped_modules_state_in_silence() {
+    let (runtime, large) = runtime_and_overflowing_input();
+    let module = Accumulator::protected(&runtime);
+    let feed = |value: f32| {
+        let x = Tensor::new(&[value], runtime.device()).unwrap();
+        module.call(&x, |module, x| module.feed(x, true)).map(|y| floats(&y)[0])
+    };
+    assert_eq!(feed(2.0).unwrap(), 200.0);
+    for value in [large, 1.0] {
+        let error = feed(value).unwrap_err();
+        assert!(error.kind() == ErrorKind::NonFinite && error.to_string().contains("`reset`"), "{error}");
+    }
+    assert_eq!(runtime.report().pinned, ["sum"]);
+
+    module.reset().unwrap();
+    assert_eq!([feed(2.0).unwrap(), feed(large).unwrap()], [200.0, (2.0 + large) * 100.0]);
+}
+
+#[test]
+fn a_wrapped_module_without_state_moves_to_f32_at_any_call() {
+    let (runtime, large) = runtime_and_overflowing_input();
+    let module = Accumulator::protected(&runtime);
+    for value in [2.0, large, 1.0] {
+        let x = Tensor::new(&[value], runtime.device()).unwrap();
+        assert_eq!(floats(&module.call(&x, |module, x| module.feed(x, false)).unwrap()), [value * 100.0]);
+    }
+    assert_eq!(runtime.report().pinned, ["sum"]);
+}
+
+#[test]
+fn a_result_that_does_not_fit_the_callers_type_is_an_error() {
+    let runtime = options(Precision::F32).open().unwrap();
+    let full = |value: f32, dtype| Tensor::full(value, (1, 1), runtime.device()).unwrap().to_dtype(dtype).unwrap();
+    let layer = |weight, bias: Option<f32>| {
+        let bias = bias.map(|bias| full(bias, DType::F32).flatten_all().unwrap());
+        Linear::new(&runtime, "head", full(weight, DType::F32), bias)
+    };
+    let small = Var::from_tensor(&full(1e-3, DType::F16)).unwrap();
+    let wrapped = Accumulator::protected(&runtime).call(&full(1e3, DType::F16), |module, x| module.feed(x, false));
+    let errors = [
+        wrapped.unwrap_err(),
+        layer(1e3, None).forward(&full(1e3, DType::F16)).unwrap_err().into(),
+        layer(1.0, Some(1e5)).forward(&full(1.0, DType::F16)).unwrap_err().into(),
+        layer(1.0, Some(f32::NAN)).forward(&full(1.0, DType::F32)).unwrap_err().into(),
+        layer(1e5, None).forward(&small).unwrap().backward().unwrap_err().into(),
+    ];
+    assert!(errors.iter().all(|error| error.kind() == ErrorKind::NonFinite), "{errors:?}");
+}
+
 #[test]
 fn two_runtimes_in_a_process_share_nothing() {
     let healthy = options(Precision::Bf16).open().unwrap();

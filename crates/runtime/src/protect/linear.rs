@@ -90,10 +90,13 @@ impl Module for Linear {
             site.runtime.require_finite(&format!("the output of {}", site.path()), &y).map(|()| y)
         })?;
         let tracked = rows.track_op() || self.weight.track_op();
-        let y = if tracked { rows.apply_op3(&self.weight, &y, Gradients(site.clone()))? } else { y };
-        let y = self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_dtype(y.dtype())?))?;
+        let mut y = if tracked { rows.apply_op3(&self.weight, &y, Gradients(site.clone()))? } else { y };
+        if let Some(bias) = &self.bias {
+            y = y.broadcast_add(&bias.to_dtype(y.dtype())?)?;
+            site.runtime.require_finite(&format!("the output of {} with its bias", site.path()), &y)?;
+        }
         dims.push(outputs);
-        y.to_dtype(x.dtype())?.reshape(dims)
+        site.narrow("the output", &y, x.dtype())?.reshape(dims)
     }
 }
 
@@ -154,7 +157,7 @@ impl CustomOp3 for Gradients {
             Ok(x_gradient)
         })?;
         let like = |gradient: Option<Tensor>, value: &Tensor| {
-            gradient.map(|gradient| gradient.to_dtype(value.dtype())).transpose()
+            gradient.map(|gradient| site.narrow("a gradient", &gradient, value.dtype())).transpose()
         };
         Ok((like(x_gradient, x)?, like(sink.map(|sink| sink.tensor), weight)?, None))
     }

@@ -7,6 +7,24 @@
 
 mod linear;
 mod module;
+mod target;
+
+use candle_core::{DType, Tensor};
 
 pub use linear::Linear;
-pub use module::{Protected, Target};
+pub use module::Protected;
+pub use target::Target;
+
+use crate::{Error, ErrorKind, Result, Site};
+
+impl Site {
+    /// Converts the finite f32 result `what` to the caller's type, and fails if it does not fit.
+    fn narrow(&self, what: &str, result: &Tensor, dtype: DType) -> Result<Tensor> {
+        let narrowed = result.to_dtype(dtype)?;
+        if matches!(dtype, DType::F16 | DType::BF16) && !self.summary(&narrowed)?.largest.is_finite() {
+            let message = format!("{what} of {} is too large for {}", self.path(), dtype.as_str());
+            return Err(Error::new(ErrorKind::NonFinite, message).advise("Keep its inputs and weights in f32"));
+        }
+        Ok(narrowed)
+    }
+}

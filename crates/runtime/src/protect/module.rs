@@ -5,65 +5,10 @@ use candle_core::{DType, Device, Module, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
-use crate::diagnosis::explain;
-use crate::fault;
-use crate::probe::{Job, Prober, Setup};
+use super::Target;
 use crate::runtime::lock;
 use crate::site::Pin;
-use crate::start_up::cases;
-use crate::{Error, ErrorKind, Fallback, Precision, Result, Route, Runtime, Site};
-
-/// Where candle's own matrix products are right.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Target {
-    /// The type to load weights in.
-    pub dtype: DType,
-    /// The device to load them on.
-    pub device: Device,
-}
-
-impl Runtime {
-    /// Probes `Tensor::matmul`, and returns the first that works of: the type asked for, f32, and f32 on the CPU.
-    pub fn safe_target(&self) -> Result<Target> {
-        self.target_for("*", self.0.asked)
-    }
-
-    fn target_for(&self, path: &str, precision: Precision) -> Result<Target> {
-        let (state, on_gpu) = (&self.0, self.device().is_cuda());
-        let problem = |prober: &Prober, on_gpu: bool| -> Result<Option<String>> {
-            for (_, shape) in cases(precision, on_gpu, true) {
-                let target = fault::Target {
-                    site: Some(path),
-                    route: Some(Route::Candle),
-                    precision,
-                    k: shape.k,
-                    earlier: None,
-                };
-                let symptom = fault::symptom(&state.options.faults, target);
-                if let Err(cause) =
-                    prober.run(&Job::Gemm { route: Route::Candle, shape, symptom, seed: 0, timed: false })?
-                {
-                    return Ok(Some(explain(&[(Route::Candle, format!("the probe of {shape} found {cause}"))])));
-                }
-            }
-            Ok(None)
-        };
-        let Some(reason) = problem(&state.prober, on_gpu)? else {
-            return Ok(Target { dtype: precision.dtype(), device: self.device().clone() });
-        };
-        if precision != Precision::F32 {
-            self.record(Fallback::new(path, precision, Precision::F32, reason))?;
-            return self.target_for(path, Precision::F32);
-        }
-        let cpu = Setup { device: crate::placement::DeviceId::Cpu, simd: state.options.best_simd()? };
-        if on_gpu && problem(&Prober::start(&state.options, cpu, true, || cpu.open(false))?.0, false)?.is_none() {
-            self.record(Fallback::new(path, state.device, cpu.device, reason))?;
-            return Ok(Target { dtype: DType::F32, device: Device::Cpu });
-        }
-        Err(Error::new(ErrorKind::NoSafeRoute, format!("candle cannot multiply f32 correctly here: {reason}")))
-    }
-}
+use crate::{Error, ErrorKind, Precision, Result, Runtime, Site};
 
 /// Reads weights in f32 and converts them. Some builders, such as a `VarMap`'s, ignore the type and device asked for.
 struct Converted(VarBuilder<'static>);
@@ -94,6 +39,23 @@ impl SimpleBackend for Converted {
 }
 
 type Build<M> = Box<dyn Fn(&Target) -> candle_core::Result<M> + Send + Sync>;
+type Forward<'a, M> = &'a dyn Fn(&mut M, &Tensor) -> candle_core::Result<Tensor>;
+
+/// A built module, and what it may remember.
+struct Instance<M> {
+    module: M,
+    target: Target,
+    /// The input of the latest call that gave a result.
+    last_input: Option<Tensor>,
+    /// Whether an overflow has cost it what it kept from earlier calls.
+    lost_state: bool,
+}
+
+impl<M> Instance<M> {
+    fn new(build: &Build<M>, target: Target) -> Result<Self> {
+        Ok(Self { module: build(&target)?, target, last_input: None, lost_state: false })
+    }
+}
 
 /// Any candle module, built in a type and on a device that passed the probe, with casts at its edges.
 ///
@@ -112,7 +74,7 @@ type Build<M> = Box<dyn Fn(&Target) -> candle_core::Result<M> + Send + Sync>;
 pub struct Protected<M> {
     site: Site,
     build: Build<M>,
-    built: Mutex<(M, Target)>,
+    instance: Mutex<Instance<M>>,
 }
 
 impl<M> Protected<M> {
@@ -131,38 +93,95 @@ impl<M> Protected<M> {
         if target.dtype != site.precision().dtype() {
             site.state.set_pin(Pin::Reported);
         }
-        Ok(Self { built: Mutex::new((build(&target)?, target)), site, build })
+        Ok(Self { instance: Mutex::new(Instance::new(&build, target)?), site, build })
     }
 
     /// Calls `forward` with the module and `x` in its type, for modules that take more than one tensor.
     ///
     /// A floating-point `x` gets a result of its own type, and any other gets f32. If the result is not finite, the
     /// module is built again in f32 and `forward` is called again.
+    ///
+    /// A new module lacks what the old one kept from earlier calls, such as a KV cache. So `forward` is first called on
+    /// both with the previous input. If their answers differ, this call and all later ones fail with
+    /// [`ErrorKind::NonFinite`], until [`Self::reset`].
     pub fn call(&self, x: &Tensor, forward: impl Fn(&mut M, &Tensor) -> candle_core::Result<Tensor>) -> Result<Tensor> {
-        let mut built = lock(&self.built);
-        let run = |(module, target): &mut (M, Target)| -> Result<Option<Tensor>> {
-            let input = x.to_device(&target.device)?;
-            let input = if x.dtype().is_float() { input.to_dtype(target.dtype)? } else { input };
-            let y = forward(module, &input)?.to_dtype(DType::F32)?.to_device(self.site.runtime.device())?;
-            Ok(self.site.summary(&y)?.largest.is_finite().then_some(y))
-        };
-        let mut y = run(&mut built)?;
-        if y.is_none() && built.1.dtype != DType::F32 {
-            let target = self.site.runtime.target_for(self.site.path(), Precision::F32)?;
-            let mut wide = ((self.build)(&target)?, target);
-            y = run(&mut wide)?;
-            if y.is_some() {
-                self.site.fall_back_to_f32(
-                    self.site.precision(),
-                    "its output is not finite in that type, and is in f32".into(),
-                )?;
-                *built = wide;
-            }
+        let mut instance = lock(&self.instance);
+        if instance.lost_state {
+            return Err(self.lost_state());
         }
-        let y = y.ok_or_else(|| {
-            Error::new(ErrorKind::NonFinite, format!("the output of {} is not finite in f32", self.site.path()))
-        })?;
-        Ok(y.to_dtype(if x.dtype().is_float() { x.dtype() } else { DType::F32 })?.to_device(x.device())?)
+        let y = match self.finite_output(&mut instance, x, &forward)? {
+            Some(y) => y,
+            None => self.retry_in_f32(&mut instance, x, &forward)?,
+        };
+        instance.last_input = Some(x.detach());
+        let dtype = if x.dtype().is_float() { x.dtype() } else { DType::F32 };
+        Ok(self.site.narrow("the output", &y, dtype)?.to_device(x.device())?)
+    }
+
+    /// Builds the module anew, without anything that it kept from earlier calls. After an overflow it is built in f32.
+    pub fn reset(&self) -> Result<()> {
+        let target = self.site.runtime.target_for(self.site.path(), self.site.precision())?;
+        *lock(&self.instance) = Instance::new(&self.build, target)?;
+        Ok(())
+    }
+
+    /// The output in f32, or `None` if it or the input leaves the range of the module's type.
+    fn finite_output(&self, instance: &mut Instance<M>, x: &Tensor, forward: Forward<M>) -> Result<Option<Tensor>> {
+        let is_finite = |tensor: &Tensor| -> Result<bool> {
+            let tensor = tensor.to_dtype(DType::F32)?.to_device(self.site.runtime.device())?;
+            Ok(self.site.summary(&tensor)?.largest.is_finite())
+        };
+        let mut input = x.to_device(&instance.target.device)?;
+        if x.dtype().is_float() {
+            input = input.to_dtype(instance.target.dtype)?;
+        }
+        // A layer that saturates, such as tanh, would hide this.
+        if input.dtype() == DType::F16 && x.dtype() != DType::F16 && !is_finite(&input)? && is_finite(x)? {
+            return Ok(None);
+        }
+        let y = forward(&mut instance.module, &input)?.to_dtype(DType::F32)?.to_device(self.site.runtime.device())?;
+        Ok(is_finite(&y)?.then_some(y))
+    }
+
+    fn retry_in_f32(&self, instance: &mut Instance<M>, x: &Tensor, forward: Forward<M>) -> Result<Tensor> {
+        let (runtime, path) = (&self.site.runtime, self.site.path());
+        let not_finite = || Error::new(ErrorKind::NonFinite, format!("the output of {path} is not finite in f32"));
+        if instance.target.dtype == DType::F32 {
+            return Err(not_finite());
+        }
+        let narrow = self.site.precision();
+        if self.has_state(instance, forward)? {
+            instance.lost_state = true;
+            self.site.fall_back_to_f32(narrow, "its output is not finite in that type".into())?;
+            return Err(self.lost_state());
+        }
+        let mut wide = Instance::new(&self.build, runtime.target_for(path, Precision::F32)?)?;
+        let y = self.finite_output(&mut wide, x, forward)?.ok_or_else(not_finite)?;
+        self.site.fall_back_to_f32(narrow, "its output is not finite in that type, and is in f32".into())?;
+        *instance = wide;
+        Ok(y)
+    }
+
+    /// Whether earlier calls change the module's answer. Finding out spoils what it kept.
+    fn has_state(&self, used: &mut Instance<M>, forward: Forward<M>) -> Result<bool> {
+        let Some(x) = used.last_input.clone() else { return Ok(false) };
+        let mut fresh = Instance::new(&self.build, used.target.clone())?;
+        let answer = |instance: &mut Instance<M>| {
+            let y = self.finite_output(instance, &x, forward).ok()??;
+            self.site.download(&y).ok()
+        };
+        let from_used = answer(used);
+        Ok(from_used.is_none() || from_used != answer(&mut fresh))
+    }
+
+    fn lost_state(&self) -> Error {
+        let message = format!(
+            "the output of {} is not finite in a 16-bit type, and what it kept from earlier calls cannot move to f32",
+            self.site.path()
+        );
+        Error::new(ErrorKind::NonFinite, message).advise(
+            "Call `reset`, which builds it in f32, and feed the sequence again, or pin it to f32 from the start",
+        )
     }
 }
 
