@@ -18,6 +18,7 @@
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 
+mod adapter;
 mod cache;
 mod checkpoint;
 mod config;

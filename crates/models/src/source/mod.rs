@@ -63,6 +63,12 @@ impl ModelSource {
         Ok(Self(Location::Hub(Repository::open(id, hub)?)))
     }
 
+    /// Whether the files are in a local folder, so that looking for one downloads nothing.
+    #[doc(hidden)]
+    pub fn is_folder(&self) -> bool {
+        matches!(self.0, Location::Folder(_))
+    }
+
     /// The local path of a file that the model must have, downloading it if need be.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
         let found = match &self.0 {

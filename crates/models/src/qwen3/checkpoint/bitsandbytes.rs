@@ -1,14 +1,24 @@
 //! Layers that bitsandbytes has quantised. Each layer's own keys say if and how it is.
 
+use sconce_runtime::Result;
 use sconce_runtime::ops::{Format, Matrix};
-use sconce_runtime::weights::{StoredType, WeightFile};
-use sconce_runtime::{Error, Result};
+use sconce_runtime::weights::StoredType;
 use serde::Deserialize;
 
-use super::{floats, mapped, shaped};
+use super::tensors::Tensors;
 
 /// The values that share a scale in our kernels. Larger blocks repeat theirs.
 const BLOCK: usize = 64;
+const STATE: [&str; 8] = [
+    "SCB",
+    "weight_format",
+    "weight.absmax",
+    "weight.quant_map",
+    "weight.nested_absmax",
+    "weight.nested_quant_map",
+    "weight.quant_state.bitsandbytes__nf4",
+    "weight.quant_state.bitsandbytes__fp4",
+];
 
 #[derive(Deserialize)]
 struct State {
@@ -19,29 +29,34 @@ struct State {
 }
 
 /// The layer `module`, or `None` if it is not quantised.
-pub(super) fn matrix(file: &WeightFile, module: &str, shape: [usize; 2]) -> Result<Option<Matrix>> {
+pub(super) fn matrix(file: &Tensors, module: &str, shape: [usize; 2]) -> Result<Option<Matrix>> {
     let state = |format| format!("{module}.weight.quant_state.bitsandbytes__{format}");
-    let matrix = match [Format::Nf4, Format::Fp4].into_iter().find(|format| file.info(&state(*format)).is_some()) {
+    let matrix = match [Format::Nf4, Format::Fp4].into_iter().find(|format| file.has(&state(*format))) {
         Some(format) => four_bits(file, module, shape, format, &file.bytes(&state(format))?),
-        None if file.info(&format!("{module}.SCB")).is_some() => int8(file, module, shape),
+        None if file.has(&format!("{module}.SCB")) => int8(file, module, shape),
         None => return Ok(None),
     };
     matrix.map(Some).map_err(|error| error.within(module))
 }
 
-fn int8(file: &WeightFile, module: &str, shape: [usize; 2]) -> Result<Matrix> {
-    let (name, layout) = (format!("{module}.weight"), file.bytes(&format!("{module}.weight_format")));
-    if shaped(file, &name, &shape)?.dtype != StoredType::I8 || layout.is_ok_and(|layout| *layout != [0]) {
-        return Err(Error::reading(file.path(), "only int8 weights whose weight_format is `row` are supported"));
-    }
-    let scales = floats(file, &format!("{module}.SCB"))?.into_iter().map(|largest| largest / 127.0).collect();
-    Matrix::new(Format::Int8, shape, mapped(file, &name)?, scales)
+/// The tensors besides its weight that the layer `module` has if it is quantised.
+pub(super) fn state_tensors(module: &str) -> Vec<String> {
+    STATE.iter().map(|key| format!("{module}.{key}")).collect()
 }
 
-fn four_bits(file: &WeightFile, module: &str, shape: [usize; 2], format: Format, state: &[u8]) -> Result<Matrix> {
-    let refuse = |cause: String| Error::reading(file.path(), cause);
+fn int8(file: &Tensors, module: &str, shape: [usize; 2]) -> Result<Matrix> {
+    let (name, layout) = (format!("{module}.weight"), file.bytes(&format!("{module}.weight_format")));
+    if file.shaped(&name, &shape)?.dtype != StoredType::I8 || layout.is_ok_and(|layout| *layout != [0]) {
+        return Err(file.error("only int8 weights whose weight_format is `row` are supported"));
+    }
+    let scales = file.floats(&format!("{module}.SCB"))?.into_iter().map(|largest| largest / 127.0).collect();
+    Matrix::new(Format::Int8, shape, file.mapped(&name)?, scales)
+}
+
+fn four_bits(file: &Tensors, module: &str, shape: [usize; 2], format: Format, state: &[u8]) -> Result<Matrix> {
+    let refuse = |cause: String| file.error(cause);
     let state: State = serde_json::from_slice(state).map_err(|cause| refuse(format!("its quant_state: {cause}")))?;
-    let numbers = |key: &str| floats(file, &format!("{module}.weight.{key}"));
+    let numbers = |key: &str| file.floats(&format!("{module}.weight.{key}"));
     if state.shape != shape {
         return Err(refuse(format!("its shape is {:?}, and the model's config asks for {shape:?}", state.shape)));
     } else if state.blocksize == 0 || !state.blocksize.is_multiple_of(BLOCK) {
@@ -60,7 +75,7 @@ fn four_bits(file: &WeightFile, module: &str, shape: [usize; 2], format: Format,
         scales = unpacked.ok_or_else(|| refuse("its double quantisation is incomplete".into()))?;
     }
     let repeated = scales.into_iter().flat_map(|scale| std::iter::repeat_n(scale, state.blocksize / BLOCK));
-    let codes = mapped(file, &format!("{module}.weight"))?;
+    let codes = file.mapped(&format!("{module}.weight"))?;
     let blocks = (2 * (*codes).as_ref().len()).div_ceil(BLOCK);
     Matrix::new(format, shape, codes, repeated.take(blocks).collect())
 }

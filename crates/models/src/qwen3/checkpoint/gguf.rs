@@ -28,7 +28,7 @@ const NAMES: [(&str, &str); 15] = [
 ];
 
 /// The tensor that holds `module`, and which of its experts that is.
-fn locate(module: &str) -> (String, Option<usize>) {
+pub(super) fn locate(module: &str) -> (String, Option<usize>) {
     let rename =
         |name: &str| NAMES.iter().find(|(ours, _)| *ours == name).map_or(name, |(_, theirs)| theirs).to_owned();
     let Some((layer, name)) = module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) else {

@@ -6,6 +6,28 @@ use sconce_runtime::{Error, Result};
 use super::{MoeConfig, Qwen3Config, unsupported};
 use crate::qwen3::rope::{Rope, Yarn};
 
+/// Settings that change the result, each with the one value that is implemented.
+pub(super) const FIXED: [(&str, f64); 18] = [
+    ("attention.clamp_kqv", 0.0),
+    ("attention.max_alibi_bias", 0.0),
+    ("attention.sliding_window", 0.0),
+    ("attn_logit_softcapping", 0.0),
+    ("embedding_scale", 1.0),
+    ("expert_gating_func", 1.0),
+    ("expert_shared_count", 0.0),
+    ("final_logit_softcapping", 0.0),
+    ("leading_dense_block_count", 0.0),
+    ("logit_scale", 1.0),
+    ("residual_scale", 1.0),
+    ("rope.scale_linear", 1.0),
+    ("rope.scaling.alpha", 0.0),
+    ("rope.scaling.attn_factor", 1.0),
+    ("rope.scaling.yarn_attn_factor", 1.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+    ("rope.scaling.yarn_log_multiplier", 0.0),
+    ("router_logit_softcapping", 0.0),
+];
+
 impl Qwen3Config {
     /// Reads a GGUF file whose architecture is `qwen3`, `qwen3moe` or `llama`.
     #[doc(hidden)]
@@ -14,6 +36,10 @@ impl Qwen3Config {
         let keys = Keys { gguf, architecture };
         if !matches!(architecture, "qwen3" | "qwen3moe" | "llama") {
             return Err(keys.in_file(unsupported("general.architecture", architecture, "qwen3, qwen3moe or llama")));
+        }
+        if gguf.optional("general.type", Value::string)? == Some("adapter") {
+            let error = Error::input("it is a LoRA adapter (general.type), which is not supported");
+            return Err(keys.in_file(error.advise("Merge it into its model with `llama-export-lora`")));
         }
         let hidden_size = keys.size("embedding_length")?;
         let num_attention_heads = keys.size("attention.head_count")?;
@@ -77,16 +103,18 @@ impl<'a> Keys<'a> {
             let error = Error::input(format!("the model is split into {parts} files (split.count)"));
             return Err(self.in_file(error.advise("Join them with `llama-gguf-split --merge`")));
         }
-        let mut fixed = vec![
-            ("attention.value_length", head_dim as f64),
-            ("rope.dimension_count", head_dim as f64),
-            ("attention.sliding_window", 0.0),
-            ("rope.scale_linear", 1.0),
-            ("rope.scaling.attn_factor", 1.0),
-            ("rope.scaling.yarn_attn_factor", 1.0),
-            ("rope.scaling.yarn_ext_factor", 1.0),
-            ("rope.scaling.yarn_log_multiplier", 0.0),
-        ];
+        if self.optional("attention.causal", Value::bool)? == Some(false) {
+            return Err(self.in_file(unsupported(&self.full("attention.causal"), false, "causal attention")));
+        }
+        // For these, 0 means the usual value too.
+        for (key, usual) in [("attention.scale", (head_dim as f64).sqrt().recip()), ("expert_weights_scale", 1.0)] {
+            let is_usual = |scale: f64| scale == 0.0 || (scale / usual - 1.0).abs() < 1e-6;
+            if let Some(scale) = self.optional(key, Value::float)?.filter(|&scale| !is_usual(scale)) {
+                return Err(self.in_file(unsupported(&self.full(key), scale, format!("{key} = {usual}"))));
+            }
+        }
+        let mut fixed = vec![("attention.value_length", head_dim as f64), ("rope.dimension_count", head_dim as f64)];
+        fixed.extend(FIXED);
         if self.architecture != "qwen3moe" {
             fixed.push(("expert_count", 0.0));
         }

@@ -7,12 +7,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{MoeConfig, Qwen3Config, unsupported};
+use crate::qwen3::adapter;
 use crate::qwen3::rope::{Rope, Yarn};
 use crate::source::ModelSource;
 
 impl Qwen3Config {
     /// Reads a model's `config.json`.
     pub fn from_source(source: &ModelSource) -> Result<Self> {
+        if source.optional_file("config.json")?.is_none() {
+            adapter::refuse_files(source)?;
+        }
         Self::from_json(&source.json("config.json")?).map_err(|error| error.within("config.json").within(source))
     }
 
@@ -76,7 +80,15 @@ fn refuse_unimplemented(config: &Value) -> Result<()> {
     if let Some(class) = classes.iter().find(|class| class.contains("For") && !class.ends_with("ForCausalLM")) {
         return Err(unsupported("architectures", class, "a language-model head"));
     }
+    if is_set(&config["per_layer_config"]) {
+        return Err(unsupported("per_layer_config", &config["per_layer_config"], "the same settings in every layer"));
+    }
+    optional::<String>(config, "transformers_weights")?;
     refuse_sliding_windows(config)
+}
+
+fn is_set(settings: &Value) -> bool {
+    !settings.is_null() && *settings != json!({})
 }
 
 /// Many configs name a window that no layer uses.
@@ -99,12 +111,15 @@ fn refuse_sliding_windows(config: &Value) -> Result<()> {
     Ok(())
 }
 
+/// As in transformers 5, a `rope_scaling` that was added by hand replaces `rope_parameters`.
+pub(super) fn rope_key(config: &Value) -> &'static str {
+    if is_set(&config["rope_scaling"]) { "rope_scaling" } else { "rope_parameters" }
+}
+
 fn rope(config: &Value, positions: usize) -> Result<Rope> {
-    // As in transformers 5, a `rope_scaling` that was added by hand replaces `rope_parameters`.
-    let is_set = |key: &str| !config[key].is_null() && config[key] != json!({});
-    let key = if is_set("rope_scaling") { "rope_scaling" } else { "rope_parameters" };
+    let key = rope_key(config);
     let parameters = &config[key];
-    if is_set(key) && parameters.as_object().is_none_or(|map| map.values().any(Value::is_object)) {
+    if is_set(parameters) && parameters.as_object().is_none_or(|map| map.values().any(Value::is_object)) {
         return Err(unsupported(key, parameters, "one set of rotary settings for all layers"));
     }
     // Dropping the theta of the replaced `rope_parameters` would silently give nonsense, so it comes last.
@@ -117,6 +132,10 @@ fn rope(config: &Value, positions: usize) -> Result<Rope> {
     }
     let rope_type: Option<String> = optional(parameters, "rope_type")?.or(optional(parameters, "type")?);
     let yarn = match rope_type.as_deref() {
+        None if optional::<f64>(parameters, "factor")?.is_some_and(|factor| factor != 1.0) => {
+            let error = Error::input(format!("{key} has a factor and no rope_type"));
+            return Err(error.advise(r#"Add "rope_type": "yarn", or remove the factor"#));
+        }
         None | Some("default") => None,
         Some("yarn") => Some(yarn(config, parameters, positions).map_err(|error| error.within(key))?),
         Some(other) => return Err(unsupported("rope_type", other, "default or yarn")),

@@ -4,11 +4,13 @@ mod gguf;
 mod json;
 #[cfg(test)]
 mod tests;
+mod unread;
 
 use std::fmt::Display;
 
 use sconce_runtime::{Error, Result};
 
+pub(super) use self::unread::{gguf_notices, json_notices};
 use super::Rope;
 
 // Far above any real model, and low enough that the parameter count fits 64 bits.
@@ -169,6 +171,16 @@ impl Qwen3Config {
             return Ok(self);
         };
         Err(Error::input(problem))
+    }
+}
+
+/// The first few of `names`, quoted, and how many more there are.
+pub(super) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 6;
+    let quoted: Vec<String> = names.iter().take(SHOWN).map(|name| format!("{:?}", name.as_ref())).collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => quoted.join(", "),
+        more => format!("{} and {more} more", quoted.join(", ")),
     }
 }
 

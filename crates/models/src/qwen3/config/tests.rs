@@ -117,6 +117,8 @@ fn unimplemented_and_impossible_settings_are_refused_by_name() {
         (json!({"rope_scaling": "yarn"}), "rope_scaling"),
         (json!({"rope_scaling": {"type": "yarn", "factor": 0}}), "factor"),
         (json!({"rope_parameters": {"full_attention": {}}}), "rope_parameters"),
+        (json!({"rope_scaling": {"factor": 4.0}}), "no rope_type"),
+        (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
         (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
@@ -152,7 +154,7 @@ fn gguf_files_give_the_shape_of_their_tensors() -> Result<()> {
 
 #[test]
 fn gguf_settings_are_read_or_refused_by_name() -> Result<()> {
-    use gguf_file::Value::{F32, String, U16, U32};
+    use gguf_file::Value::{Bool, F32, String, U16, U32};
     let yarn = [("qwen3.rope.scaling.type", String("yarn".into())), ("qwen3.rope.scaling.factor", F32(4.0))];
     assert_eq!(edited_gguf(&yarn, "output.weight")?.max_position_embeddings, 4 * 8192);
     assert_refused(edited_gguf(&yarn[1..], "output.weight"), "linear");
@@ -161,6 +163,11 @@ fn gguf_settings_are_read_or_refused_by_name() -> Result<()> {
         ("split.count", U16(2)),
         ("qwen3.attention.sliding_window", U32(8)),
         ("qwen3.rope.dimension_count", U32(8)),
+        ("general.type", String("adapter".into())),
+        ("qwen3.attention.causal", Bool(false)),
+        ("qwen3.attention.scale", F32(0.5)),
+        ("qwen3.final_logit_softcapping", F32(30.0)),
+        ("qwen3.expert_weights_scale", F32(2.5)),
         ("qwen3.block_count", F32(2.0)),
     ] {
         assert_refused(edited_gguf(std::slice::from_ref(&change), "output.weight"), change.0);
@@ -191,6 +198,9 @@ fn published_configs_have_transformers_parameter_counts() -> Result<()> {
     assert_eq!(folders.filter(|folder| folder.join("config.json").exists()).count(), counts.as_object().unwrap().len());
     for (name, count) in counts.as_object().unwrap() {
         assert_eq!(published(name)?.parameter_count(), *count, "{name}");
+    }
+    for name in counts.as_object().unwrap().keys() {
+        assert_eq!(json_notices(&read(shared.join(name).join("config.json")), &published(name)?), [""; 0]);
     }
     for size in ["0.6B", "4B"] {
         assert_eq!(Qwen3Config::preset(size)?, published(&format!("Qwen3-{size}"))?);

@@ -1,6 +1,9 @@
 //! Builds a model from a checkpoint.
 
+use std::cell::RefCell;
+
 use candle_core::Tensor;
+use sconce_runtime::ops::Site;
 use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
@@ -15,26 +18,25 @@ struct Builder<'a> {
     checkpoint: &'a Checkpoint,
     config: &'a Qwen3Config,
     quantisation: Option<Quantisation>,
+    /// The checkpoint's modules that have been asked for.
+    modules: RefCell<Vec<String>>,
 }
 
 impl Builder<'_> {
     fn gains(&self, module: &str, len: usize) -> Result<Tensor> {
+        self.modules.borrow_mut().push(module.into());
         Ok(Tensor::new(self.checkpoint.gains(module, len)?, self.runtime.device())?)
     }
 
     /// A matrix with a row for each token or expert. As in transformers, these are never quantised.
-    fn table(&self, module: &str, rows: usize) -> Result<Linear> {
-        Linear::open(
-            self.runtime.site(module),
-            self.checkpoint,
-            &[(module.into(), rows)],
-            self.config.hidden_size,
-            None,
-        )
+    fn table(&self, site: Site, module: &str, rows: usize) -> Result<Linear> {
+        self.modules.borrow_mut().push(module.into());
+        Linear::open(site, self.checkpoint, &[(module.into(), rows)], self.config.hidden_size, None)
     }
 
     fn linear(&self, path: String, inside: &str, parts: &[(&str, usize)], columns: usize) -> Result<Linear> {
         let modules: Vec<_> = parts.iter().map(|(name, rows)| (format!("{inside}.{name}"), *rows)).collect();
+        self.modules.borrow_mut().extend(modules.iter().map(|(module, _)| module.clone()));
         Linear::open(self.runtime.site(&path), self.checkpoint, &modules, columns, self.quantisation)
     }
 
@@ -75,7 +77,8 @@ impl Builder<'_> {
                 let path = inside("mlp.experts");
                 let expert = |index| self.mlp(&path, &format!("{path}.{index}"), moe.moe_intermediate_size);
                 let experts = (0..moe.num_experts).map(expert).collect::<Result<_>>()?;
-                let router = self.table(&inside("mlp.gate"), moe.num_experts)?;
+                let gate = inside("mlp.gate");
+                let router = self.table(self.runtime.site(&gate), &gate, moe.num_experts)?;
                 FeedForward::Sparse(Experts { router, experts, config: moe.clone() })
             }
         };
@@ -102,17 +105,24 @@ impl Block {
 
 impl Qwen3 {
     /// Loads `checkpoint`. Every shape, and the memory that is needed, is checked before any matrix is read.
+    ///
+    /// Settings and tensors that are not used are named to the runtime's handler of notices.
     pub fn load(runtime: &Runtime, checkpoint: &Checkpoint, quantisation: Option<Quantisation>) -> Result<Self> {
         let config = checkpoint.config();
-        let builder = Builder { runtime, checkpoint, config, quantisation };
+        let builder = Builder { runtime, checkpoint, config, quantisation, modules: RefCell::default() };
         let name = "model.embed_tokens";
-        let rows = [(name.into(), config.vocab_size)];
-        let mut embedding = Linear::open(runtime.unlisted_site(name), checkpoint, &rows, config.hidden_size, None)?;
-        let mut head =
-            (!config.tie_word_embeddings).then(|| builder.table("lm_head", config.vocab_size)).transpose()?;
+        let mut embedding = builder.table(runtime.unlisted_site(name), name, config.vocab_size)?;
+        let mut head = None;
+        if !config.tie_word_embeddings {
+            head = Some(builder.table(runtime.site("lm_head"), "lm_head", config.vocab_size)?);
+        }
         let mut blocks = (0..config.num_hidden_layers).map(|layer| builder.block(layer)).collect::<Result<Vec<_>>>()?;
         let (norm, head_site) = (builder.gains("model.norm", config.hidden_size)?, runtime.site("lm_head"));
         runtime.check_pins()?;
+        let unused = checkpoint.check_unused(&builder.modules.borrow())?;
+        for notice in checkpoint.notices.iter().chain(&unused) {
+            runtime.notify(notice);
+        }
 
         let linears: Vec<_> =
             blocks.iter_mut().flat_map(Block::linears).chain([&mut embedding]).chain(&mut head).collect();
