@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::Framing;
+
 /// Each channel's mean and deviation. LPIPS writes the same figures as a shift and a scale of values from -1 to 1.
 pub(super) const IMAGENET: [[f32; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
 
 /// No real model comes near these, and they keep every size computation far from overflow.
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_LAYERS: usize = 1 << 10;
-const MAX_SIDE: usize = 1 << 13;
+pub(super) const MAX_SIDE: usize = 1 << 13;
 
 /// A stack of pre-norm transformer blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +128,9 @@ pub enum Task {
         normalised_targets: bool,
         /// Pillow's number for the filter that evaluation resizes with.
         resample: u32,
+        /// How evaluation resizes and crops, if it does not squash the whole picture to the model's size.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        framing: Option<Framing>,
     },
     /// Rebuilds the whole image from a frozen encoder's patch features, with an L1 loss.
     #[non_exhaustive]
@@ -163,7 +168,8 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
 impl Architecture {
     /// ViT-MAE with the paper's mask ratio and plain pixel targets.
     pub fn mae(encoder: EncoderConfig, decoder: Stack) -> Self {
-        Self { encoder, decoder, task: Task::Mae { mask_ratio: 0.75, normalised_targets: false, resample: 2 } }
+        let task = Task::Mae { mask_ratio: 0.75, normalised_targets: false, resample: 2, framing: None };
+        Self { encoder, decoder, task }
     }
 
     /// An RAE decoder with the paper's settings: 16 by 16 patches of 16 pixels, and noise up to 0.8.

@@ -14,7 +14,7 @@ use super::latents::Statistics;
 use super::layers::pick;
 use super::parameters::{Gradients, Layout, Spec, Weights};
 use super::transformer::Keep;
-use super::{Architecture, Stack, Task};
+use super::{Architecture, Origin, Stack, Task};
 
 /// Which parameters get gradients. Position tables never do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,7 @@ pub struct Autoencoder {
     network: Arc<Network>,
     weights: Weights,
     encoder_positions: Tensor,
+    origin: Origin,
 }
 
 impl std::fmt::Debug for Autoencoder {
@@ -82,12 +83,18 @@ pub struct Tape {
 }
 
 impl Autoencoder {
-    pub(super) fn new(network: Network, layout: Layout, values: impl FnMut(&Spec) -> Result<Tensor>) -> Result<Self> {
+    pub(super) fn new(
+        network: Network,
+        layout: Layout,
+        origin: Origin,
+        values: impl FnMut(&Spec) -> Result<Tensor>,
+    ) -> Result<Self> {
         let weights = Weights::new(network.decoder.head.site().runtime().unlisted_site("weights"), layout, values)?;
         Ok(Self {
             encoder_positions: network.encoder.resized_positions(&weights)?,
             network: Arc::new(network),
             weights,
+            origin,
         })
     }
 
@@ -99,6 +106,11 @@ impl Autoencoder {
     /// Its sizes and settings.
     pub fn architecture(&self) -> &Architecture {
         &self.network.architecture
+    }
+
+    /// The step and the set of weights that it was loaded from, where its files say.
+    pub fn origin(&self) -> Origin {
+        self.origin
     }
 
     /// The side of the images that it takes and gives.

@@ -25,6 +25,7 @@ mod decoder;
 mod dinov2;
 mod encoder;
 mod files;
+mod framing;
 mod input;
 mod latents;
 mod layers;
@@ -41,7 +42,8 @@ pub use critics::Lpips;
 #[doc(hidden)]
 pub use critics::{Discriminator, HeadSettings, HeadWeights, Judgement, Pictures};
 pub use dinov2::Dinov2;
-pub use files::Blueprint;
+pub use files::{Blueprint, Origin, WeightSet};
+pub use framing::Framing;
 #[doc(hidden)]
 pub use input::Input;
 pub use input::Noise;

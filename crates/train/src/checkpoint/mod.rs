@@ -31,14 +31,33 @@ pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
     if is_checkpoint(&path) {
         return Checkpoint::open(&path)?.blueprint();
     }
+    let final_model = path.join("final");
     match newest(&path) {
-        Some(_) if path.join("final").is_dir() => Blueprint::open(&path.join("final").to_string_lossy(), hub),
+        Some(_) if final_model.is_dir() => open_exported(&final_model.to_string_lossy(), hub),
         Some(checkpoint) => Err(Error::input(format!(
             "the run in {name} has not finished. Its newest checkpoint is {}",
             checkpoint.display()
         ))),
-        None => Blueprint::open(name, hub),
+        None if final_model.is_dir() && path.join("run.toml").is_file() => {
+            open_exported(&final_model.to_string_lossy(), hub)
+        }
+        None => open_exported(name, hub),
     }
+}
+
+/// A model that lies in a run's folder is tied to the checkpoint that it was written from, if that is still there.
+///
+/// It is found by its weights, since early stopping, a longer run or a deleted checkpoint make it another than the newest.
+fn open_exported(name: &str, hub: &Hub) -> Result<Blueprint> {
+    let blueprint = Blueprint::open(name, hub)?;
+    let Ok(path) = expand_home(Path::new(name)).canonicalize() else { return Ok(blueprint) };
+    let Some(run) = path.ancestors().nth(if path.is_file() { 2 } else { 1 }) else { return Ok(blueprint) };
+    let tied = Store::of_run(run).list().into_iter().rev().find_map(|(_, checkpoint)| {
+        let manifest = Manifest::read(&checkpoint).ok()?.ok()?;
+        let file = WeightFile::open(checkpoint.join(WEIGHTS)).ok()?;
+        blueprint.exported_from(file, manifest.sha256.get(WEIGHTS)?, manifest.state.step)
+    });
+    Ok(tied.unwrap_or(blueprint))
 }
 
 /// Opens the tensors of a weight file, a model folder, a checkpoint, or a run's newest checkpoint.
@@ -82,7 +101,8 @@ impl Checkpoint {
     }
 
     pub(crate) fn blueprint(&self) -> Result<Blueprint> {
-        Ok(Blueprint::with_weights(self.state.architecture.clone(), WeightFile::open(self.path.join(WEIGHTS))?))
+        let file = WeightFile::open(self.path.join(WEIGHTS))?;
+        Ok(Blueprint::with_weights(self.state.architecture.clone(), file).at_step(self.state.step))
     }
 
     /// What training had changed, laid out for `trainer`.

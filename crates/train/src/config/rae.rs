@@ -15,13 +15,19 @@ const LPIPS_HEADS: &str = "src/disc/.caches/vgg.pth";
 const DINO_BLOCKS: usize = 12;
 
 /// A YAML document that loses each key as it is read, so that what is left is what was ignored.
-struct Document(Value);
+struct Document {
+    rest: Value,
+    /// What was read and then lost to another setting.
+    overruled: Vec<String>,
+}
 
 impl Document {
     fn take_value(&mut self, key: &str) -> Option<Value> {
         let (tables, last) = key.rsplit_once('.').unwrap_or(("", key));
-        let table =
-            tables.split('.').filter(|name| !name.is_empty()).try_fold(&mut self.0, |table, name| table.get_mut(name));
+        let table = tables
+            .split('.')
+            .filter(|name| !name.is_empty())
+            .try_fold(&mut self.rest, |table, name| table.get_mut(name));
         table?.as_object_mut()?.shift_remove(last)
     }
 
@@ -56,7 +62,7 @@ impl Document {
     }
 
     fn has(&self, key: &str) -> bool {
-        let value = key.split('.').fold(&self.0, |table, name| &table[name]);
+        let value = key.split('.').fold(&self.rest, |table, name| &table[name]);
         value.as_object().is_some_and(|table| !table.is_empty())
     }
 
@@ -64,7 +70,8 @@ impl Document {
     fn optimizer(&mut self, table: &str) -> Result<OptimizerConfig> {
         self.choice(&format!("{table}.optimizer.type"), &[("adamw", ())])?;
         let base = self.take(&format!("{table}.base_lr"))?;
-        let lr = self.or(&format!("{table}.optimizer.lr"), base.unwrap_or(2e-4))?;
+        let stated = self.take(&format!("{table}.optimizer.lr"))?;
+        let lr = stated.or(base).unwrap_or(2e-4);
         let betas = match self.first::<Value>(table, &["optimizer.betas", "optimizer.beta"])? {
             None => [0.9, 0.95],
             Some(value) => value
@@ -84,6 +91,7 @@ impl Document {
             ..OptimizerConfig::default()
         };
         if !self.has(&format!("{table}.scheduler")) {
+            self.note_overruled_rates(table, [base, stated], lr);
             return Ok(constant);
         }
         let mut span = |steps: &str, epochs: &[&str]| match self.first(table, &[steps])? {
@@ -93,15 +101,28 @@ impl Document {
         let warmup = span("scheduler.warmup_steps", &["scheduler.warmup_epochs", "decay_start_epoch"])?;
         let decay_end = span("scheduler.decay_end_steps", &["scheduler.decay_end_epoch", "decay_end_epoch"])?;
         let schedules = [("linear", Schedule::Linear), ("cosine", Schedule::Cosine)];
+        let peak = self.or(&format!("{table}.scheduler.base_lr"), base.unwrap_or(lr))?;
+        let final_lr = self.first(table, &["scheduler.final_lr", "final_lr"])?;
+        if final_lr.is_some() {
+            self.note_overruled_rates(table, [base, stated], peak);
+        }
         Ok(OptimizerConfig {
-            lr: self.or(&format!("{table}.scheduler.base_lr"), base.unwrap_or(lr))?,
-            final_lr: self.first(table, &["scheduler.final_lr", "final_lr"])?.unwrap_or(lr),
+            lr: peak,
+            final_lr: final_lr.unwrap_or(lr),
             schedule: self.choice(&format!("{table}.scheduler.type"), &schedules)?,
             warmup: warmup.unwrap_or(Span::Steps(0)),
             warmup_from_zero: self.or(&format!("{table}.scheduler.warmup_from_zero"), false)?,
             decay_end: decay_end.or(Some(Span::Steps(0))),
             ..constant
         })
+    }
+
+    fn note_overruled_rates(&mut self, table: &str, rates: [Option<f64>; 2], used: f64) {
+        for (key, rate) in ["base_lr", "optimizer.lr"].into_iter().zip(rates) {
+            if rate.is_some_and(|rate| rate != used) {
+                self.overruled.push(format!("{table}.{key}"));
+            }
+        }
     }
 
     fn read_training(&mut self, config: &mut Config, ranks: usize) -> Result<()> {
@@ -126,7 +147,7 @@ impl Document {
         (data.val, data.workers) = (self.take("eval.data_path")?, self.or("training.num_workers", 4)?);
         *optimizer = self.optimizer("training")?;
         optimizer.ema = self.or("training.ema_decay", 0.9999)?;
-        let turned_off = self.0["training"].get("clip_grad").is_some_and(Value::is_null);
+        let turned_off = self.rest["training"].get("clip_grad").is_some_and(Value::is_null);
         optimizer.clip = self.or::<f64>("training.clip_grad", if turned_off { 0.0 } else { 1.0 })?.max(0.0);
         Ok(())
     }
@@ -145,7 +166,9 @@ impl Document {
         discriminator.updates = self.or("gan.loss.disc_updates", 1)?;
         discriminator.backbone = self.or("gan.disc.arch.dino_ckpt_path", discriminator.backbone.clone())?;
         discriminator.depths = self.or("gan.disc.arch.key_depths", vec![2, 5, 8, 11])?;
-        discriminator.depths.retain(|depth| *depth < DINO_BLOCKS);
+        for depth in discriminator.depths.extract_if(.., |depth| *depth >= DINO_BLOCKS) {
+            self.overruled.push(format!("{depth} in gan.disc.arch.key_depths"));
+        }
         discriminator.kernel = self.or("gan.disc.arch.ks", 3)?;
         discriminator.groups = self.choice("gan.disc.arch.norm_type", &[("bn", None), ("gn", Some(32))])?;
         discriminator.epsilon = self.or("gan.disc.arch.norm_eps", 1e-6)?;
@@ -172,8 +195,8 @@ impl Config {
     /// `batch_size` by. It also returns the keys that have no effect here.
     pub fn from_rae_yaml(path: impl AsRef<Path>, ranks: usize) -> Result<(Self, Vec<String>)> {
         let path = path.as_ref();
-        let mut document =
-            Document(serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?);
+        let rest = serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
+        let mut document = Document { rest, overruled: Vec::new() };
         let mut config = Self::default();
         document
             .read_training(&mut config, ranks)
@@ -187,7 +210,7 @@ impl Config {
         document.take_value("stage_1");
         let model = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
         config.model.from = Some(model.to_string_lossy().into_owned());
-        Ok((config, leaves(&document.0, "")))
+        Ok((config, [leaves(&document.rest, ""), document.overruled].concat()))
     }
 }
 
@@ -218,6 +241,12 @@ mod tests {
         let (config, ignored) = read(text).unwrap();
         assert_eq!((config.train.batch, config.optimizer.warmup), (8, Span::Steps(3)));
         assert_eq!(ignored, ["training.batch_size", "training.scheduler.warmup_epochs"]);
+
+        let text = "training: {optimizer: {lr: 0.1}, scheduler: {base_lr: 0.2, final_lr: 0.01}}\n\
+                    gan: {disc: {arch: {key_depths: [2, 14]}}}";
+        let (config, ignored) = read(text).unwrap();
+        assert_eq!((config.optimizer.lr, config.discriminator.depths), (0.2, vec![2]));
+        assert_eq!(ignored, ["training.optimizer.lr", "14 in gan.disc.arch.key_depths"]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use sconce_models::vision::Framing;
 use sconce_runtime::{Error, Result, Rng};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,15 @@ pub enum Transform {
         /// Whether half of the results are mirrored.
         flip: bool,
     },
+    /// The resize and centre crop of a model's own image processor, as transformers' Pillow backend does them.
+    Framed {
+        /// The side of the result.
+        size: usize,
+        /// The resampling filter.
+        filter: Filter,
+        /// What the processor asks for.
+        framing: Framing,
+    },
 }
 
 impl Transform {
@@ -51,7 +61,8 @@ impl Transform {
         let (Self::Resize { size, .. }
         | Self::AdmCentreCrop { size }
         | Self::RaeRandomCrop { size }
-        | Self::RandomResizedCrop { size, .. }) = *self;
+        | Self::RandomResizedCrop { size, .. }
+        | Self::Framed { size, .. }) = *self;
         size
     }
 
@@ -71,6 +82,7 @@ impl Transform {
                 }
                 Ok(square)
             }
+            Self::Framed { filter, framing, .. } => frame(image, size, filter, framing),
         }
     }
 
@@ -80,6 +92,7 @@ impl Transform {
             Self::RandomResizedCrop { min_scale, .. } if !(0.0..=1.0).contains(min_scale) => {
                 Err(Error::input(format!("a crop's min_scale must be between 0 and 1, not {min_scale}")))
             }
+            Self::Framed { framing, .. } => framing.check(),
             _ => Ok(()),
         }
     }
@@ -99,6 +112,33 @@ fn bicubic_square(
 ) -> Image {
     let square = Area { top: place(height - size), left: place(width - size), width: size, height: size };
     image.resize_and_crop(width, height, Filter::Bicubic, square)
+}
+
+fn frame(image: &Image, size: usize, filter: Filter, framing: Framing) -> Result<Image> {
+    let [width, height] = framing.resized(image.width(), image.height());
+    if !framing.crops() && [width, height] != [size; 2] {
+        let error = Error::input(format!(
+            "the model takes {size}x{size} images, and its preprocessor leaves one of {}x{} at {width}x{height}",
+            image.width(),
+            image.height()
+        ));
+        return Err(error.advise("Resize the images, or change its `do_resize`, `size` or `do_center_crop`"));
+    }
+    let centre = Area {
+        left: width.saturating_sub(size) / 2,
+        top: height.saturating_sub(size) / 2,
+        width: width.min(size),
+        height: height.min(size),
+    };
+    let kept = image.resize_and_crop(width, height, filter, centre);
+    // A side that is shorter than the crop is padded with black.
+    let left = (size - centre.width).div_ceil(2);
+    let top = (size - centre.height).div_ceil(2);
+    let mut pixels = vec![0; 3 * size * size];
+    for (line, row) in pixels.chunks_exact_mut(3 * size).skip(top).zip(kept.rows()) {
+        line[3 * left..][..row.len()].copy_from_slice(row);
+    }
+    Image::new(size, size, pixels)
 }
 
 fn adm_centre_crop(image: &Image, size: usize) -> Result<Image> {

@@ -61,6 +61,7 @@ impl Evaluator<'_> {
         if images == 0 {
             return Err(none_readable(&skipped));
         }
+        self.warn_if_many(&skipped, images);
         self.ranks.sum_on_first(&mut sums).and_then(|()| self.ranks.sum_on_first(&mut squares))?;
         if self.ranks.is_first() {
             let means = sums.iter().map(|sum| sum / images as f64);

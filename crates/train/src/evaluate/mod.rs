@@ -19,10 +19,16 @@ use crate::data::{Dataset, Filter, Image, Skipped, Transform};
 use crate::metrics::{ImageMetrics, Moments, Summary};
 use crate::ranks::{Round, Shard};
 
-/// How a model's own paper prepares an image for evaluation.
+/// Past this share of unreadable images, the figures no longer stand for the data set.
+const MANY_SKIPPED: f64 = 0.05;
+
+/// How a model's own preprocessor or paper prepares an image for evaluation.
 pub(crate) fn evaluation_transform(architecture: &Architecture) -> Result<Transform> {
     let size = architecture.image_size();
     Ok(match architecture.task {
+        Task::Mae { resample, framing: Some(framing), .. } => {
+            Transform::Framed { size, filter: Filter::from_pillow(resample)?, framing }
+        }
         Task::Mae { resample, .. } => Transform::Resize { size, filter: Filter::from_pillow(resample)? },
         _ => Transform::AdmCentreCrop { size },
     })
@@ -149,13 +155,13 @@ impl<'a> Evaluator<'a> {
     /// This rank's images, and the batches that it can take them in.
     fn shard(&self, dataset: &Dataset) -> Result<(Shard, BatchPlan)> {
         let (model, runtime, patches) = (self.model, self.model.runtime(), self.model.architecture().patches());
-        if let Some(rows) =
-            self.mask_noise.as_ref().map(|noise| noise.len() / patches).filter(|rows| *rows < dataset.len())
-        {
-            return Err(Error::input(format!(
-                "the mask noise has {rows} rows, and there are {} images",
-                dataset.len()
-            )));
+        let rows = self.mask_noise.as_ref().map_or(dataset.len(), |noise| noise.len() / patches);
+        let mismatch = format!("the mask noise has {rows} rows, and there are {} images", dataset.len());
+        if rows < dataset.len() {
+            return Err(Error::input(mismatch));
+        }
+        if rows > dataset.len() {
+            self.ranks.notify(runtime, format!("{mismatch}, so the last rows are not used"));
         }
         let models = (model.architecture().clone(), self.lpips.is_some(), self.dinov2.map(Dinov2::width));
         if let Some(rank) = self.ranks.odd_one_out(|| Ok((dataset.fingerprint(), self.seed, models)))? {
@@ -231,6 +237,15 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Said last, where the lines for single files cannot bury it.
+    fn warn_if_many(&self, skipped: &[Skipped], read: usize) {
+        let all = read + skipped.len();
+        if skipped.len() as f64 > MANY_SKIPPED * all as f64 {
+            let count = format!("{} of the {all} images could not be read", skipped.len());
+            self.ranks.notify(self.model.runtime(), format!("{count}, so the figures stand for only {read} of them"));
+        }
+    }
+
     fn evaluate(
         &self,
         dataset: &Dataset,
@@ -265,6 +280,7 @@ impl<'a> Evaluator<'a> {
             (self.on_progress)(done)?;
         }
         let Summary { images, psnr, ssim, mse, mae, r2 } = metrics.summary().ok_or_else(|| none_readable(&skipped))?;
+        self.warn_if_many(&skipped, images);
         Ok(Evaluation {
             images,
             skipped,

@@ -7,7 +7,7 @@ use sconce_runtime::weights::{TensorInfo, WeightFile};
 use sconce_runtime::{Error, Result};
 
 use super::Blueprint;
-use super::source::original_encoder;
+use super::original;
 use crate::source::{Hub, ModelSource, expand_home};
 use crate::vision::parameters::{Layout, Weights};
 use crate::vision::{Architecture, EncoderConfig};
@@ -80,7 +80,7 @@ pub(in crate::vision) struct DinoFile {
 impl DinoFile {
     pub(in crate::vision) fn open(name: &str, hub: &Hub) -> Result<Self> {
         let file = open(name, hub)?;
-        let config = original_encoder(&file).map_err(|_| {
+        let config = original::encoder_sizes(&file).map_err(|_| {
             Error::reading(file.path(), "it holds no ViT under DINO's or timm's names, such as blocks.0.mlp.fc1.weight")
         })?;
         let dino = Self { file, config };

@@ -6,12 +6,12 @@ use std::path::Path;
 use candle_core::Tensor;
 use sconce_runtime::weights::{write_safetensors, write_torch};
 use sconce_runtime::{Error, Result};
+use serde_json::Value;
 
 use super::names::Naming;
+use super::preprocessor::{self, BICUBIC};
 use super::{rae, transformers};
 use crate::vision::{Autoencoder, Family, Task, latents};
-
-const BICUBIC: u32 = 3;
 
 impl Autoencoder {
     /// Writes the model to the new folder `out`, which appears only once it is whole.
@@ -58,17 +58,16 @@ impl Autoencoder {
         };
         let mut encoder = rename("encoder.", Naming::of_encoders(config.family)[0], prefix)?;
         let decoder = |prefix| rename("decoder.", Naming::of_decoders()[0], prefix);
-        let write_model = |folder: &Path, config: serde_json::Value, resample, tensors: &[(String, Tensor)]| {
-            let preprocessor =
-                transformers::preprocessor_config(&architecture.encoder, architecture.encoder_input(), resample);
+        let write_model = |folder: &Path, config: Value, preprocessor: Value, tensors: &[(String, Tensor)]| {
             write_text(&folder.join("config.json"), format!("{config:#}\n"))?;
             write_text(&folder.join("preprocessor_config.json"), format!("{preprocessor:#}\n"))?;
             write_safetensors(folder.join("model.safetensors"), tensors, &[("format", "pt")])
         };
         match architecture.task {
-            Task::Mae { mask_ratio, normalised_targets, resample } => {
+            Task::Mae { mask_ratio, normalised_targets, resample, framing } => {
                 let config = transformers::mae_config(architecture, mask_ratio, normalised_targets);
-                write_model(folder, config, resample, &[encoder, decoder("decoder.")?].concat())
+                let preprocessor = preprocessor::config(architecture, resample, framing);
+                write_model(folder, config, preprocessor, &[encoder, decoder("decoder.")?].concat())
             }
             Task::Rae { encoder_affine, noise, .. } => {
                 if config.family.is_dinov2() {
@@ -77,7 +76,8 @@ impl Autoencoder {
                         Tensor::zeros((1, config.stack.width), candle_core::DType::F32, &candle_core::Device::Cpu)?;
                     encoder.push(("embeddings.mask_token".into(), unused));
                 }
-                write_model(&folder.join("encoder"), transformers::encoder_config(config), BICUBIC, &encoder)?;
+                let preprocessor = preprocessor::config(architecture, BICUBIC, None);
+                write_model(&folder.join("encoder"), transformers::encoder_config(config), preprocessor, &encoder)?;
                 write_text(
                     &folder.join("decoder/config.json"),
                     format!("{:#}\n", transformers::decoder_config(architecture.decoder)),

@@ -3,7 +3,11 @@
 pub(super) mod critics;
 mod export;
 mod names;
+mod origin;
+mod original;
+mod preprocessor;
 mod rae;
+mod settings;
 mod source;
 mod statistics;
 mod transformers;
@@ -15,10 +19,12 @@ use sconce_runtime::stream::Limits;
 use sconce_runtime::weights::WeightFile;
 use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
+use self::origin::RunCheckpoint;
+pub use self::origin::{Origin, WeightSet};
 use self::source::{Part, Source};
 use super::autoencoder::{Autoencoder, Network, Trainable};
 use super::parameters::{Layout, Spec, Weights};
-use super::{Architecture, EncoderConfig, Task, latents};
+use super::{Architecture, EncoderConfig, Family, Task, latents};
 use crate::source::{Hub, ModelSource, expand_home, is_yaml};
 
 /// A model's architecture and where its weights are, before any device is opened.
@@ -27,16 +33,33 @@ pub struct Blueprint {
     /// The sizes and settings. They may be changed, as long as the weights still fit.
     pub architecture: Architecture,
     encoder: Option<WeightFile>,
+    /// An RAE checkpoint's copy of the encoder, which replaces what it has of `encoder`.
+    saved_encoder: Option<WeightFile>,
     decoder: Option<WeightFile>,
     /// Without it, those that the architecture calls for are beside the encoder, as in a checkpoint.
     latent_statistics: Option<PathBuf>,
     average: bool,
+    step: Option<u64>,
+    /// For a run's final model: where its other set of weights is.
+    checkpoint: Option<RunCheckpoint>,
+    /// What the files left open or stated to no effect. It is said when the model is built.
+    notes: Vec<String>,
 }
 
 impl Blueprint {
     /// A model with no weights yet.
     pub fn fresh(architecture: Architecture) -> Self {
-        Self { architecture, encoder: None, decoder: None, latent_statistics: None, average: true }
+        Self {
+            architecture,
+            encoder: None,
+            saved_encoder: None,
+            decoder: None,
+            latent_statistics: None,
+            average: true,
+            step: None,
+            checkpoint: None,
+            notes: Vec::new(),
+        }
     }
 
     /// Opens a Hub id, a transformers folder, a run's `final` folder, an RAE YAML file, or a checkpoint of the original
@@ -48,27 +71,39 @@ impl Blueprint {
         } else if is_yaml(&path) {
             return rae::open(&path, hub);
         }
+        let mut notes = Vec::new();
         let (architecture, file) = if path.is_file() {
             let file = WeightFile::open(&path)?;
-            (source::original_architecture(&file)?, file)
+            (original::architecture(&file, &mut notes)?, file)
         } else {
             let source = ModelSource::resolve(name, hub)?;
-            (transformers::read_mae(&source)?, source.weights()?)
+            let architecture = transformers::read_mae(&source, &mut notes)?;
+            let file = source.weights()?;
+            original::note_overruled(&file, &architecture.task, &mut notes)?;
+            (architecture, file)
         };
-        Ok(Self::with_weights(architecture, file))
+        Ok(Self { notes, ..Self::with_weights(architecture, file) })
     }
 
     /// The encoder of the model `name`, with the architecture that `complete` builds around it and a fresh decoder.
     pub fn on_encoder(name: &str, hub: &Hub, complete: impl FnOnce(EncoderConfig) -> Architecture) -> Result<Self> {
         let path = expand_home(Path::new(name));
-        let (config, file) = if path.is_file() {
+        let mut notes = Vec::new();
+        if path.is_file() {
             let file = WeightFile::open(&path)?;
-            (source::original_encoder(&file)?, file)
-        } else {
-            let source = ModelSource::resolve(name, hub)?;
-            (transformers::read_encoder(&source)?, source.weights()?)
-        };
-        Ok(Self { encoder: Some(file), ..Self::fresh(complete(config)) })
+            let architecture = complete(original::encoder(&file, &mut notes)?);
+            return Ok(Self { encoder: Some(file), notes, ..Self::fresh(architecture) });
+        }
+        let source = ModelSource::resolve(name, hub)?;
+        let (config, preprocessor) = transformers::read_encoder(&source)?;
+        let mut architecture = complete(config);
+        if matches!(architecture.task, Task::Mae { .. }) && architecture.encoder.family == Family::Mae {
+            transformers::note_dropout(&source, &mut notes)?;
+            if let Some(preprocessor) = preprocessor {
+                preprocessor.set_framing(&mut architecture, &mut notes)?;
+            }
+        }
+        Ok(Self { encoder: Some(source.weights()?), notes, ..Self::fresh(architecture) })
     }
 
     /// `architecture` with all its weights from `file`, in any of the layouts that Sconce knows.
@@ -76,7 +111,22 @@ impl Blueprint {
         Self { encoder: Some(file.clone()), decoder: Some(file), ..Self::fresh(architecture) }
     }
 
-    /// Whether to take the moving average from a training checkpoint that has one, as is the default.
+    /// Says how many steps the weights were trained for.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn at_step(self, step: u64) -> Self {
+        Self { step: Some(step), ..self }
+    }
+
+    /// This model with the step and both sets of weights of the checkpoint `file`, if it was exported from that.
+    #[doc(hidden)]
+    pub fn exported_from(&self, file: WeightFile, sha256: &str, step: u64) -> Option<Self> {
+        let checkpoint = RunCheckpoint::matching(self.decoder.as_ref()?, file, sha256)?;
+        Some(Self { checkpoint: Some(checkpoint), ..self.clone().at_step(step) })
+    }
+
+    /// Whether to take the moving average from a training checkpoint that has one, as is the default. Other files have
+    /// only one set of weights: [`Autoencoder::origin`] says which was taken.
     #[must_use]
     pub fn use_average(self, average: bool) -> Self {
         Self { average, ..self }
@@ -85,7 +135,7 @@ impl Blueprint {
     /// Drops the decoder's weights, so that a new one is trained.
     #[must_use]
     pub fn with_fresh_decoder(self) -> Self {
-        Self { decoder: None, ..self }
+        Self { decoder: None, step: None, checkpoint: None, ..self }
     }
 
     /// Gives an RAE the latent statistics in `file`, which is RAE's `stat.pt`, or with `None` takes its own away.
@@ -106,7 +156,7 @@ impl Blueprint {
     pub fn load(&self, runtime: &Runtime) -> Result<Autoencoder> {
         if self.encoder.is_none() || self.decoder.is_none() {
             return Err(Error::input(
-                "the model has no trained decoder: an RAE config names one in `pretrained_decoder_path`",
+                "the model has no trained decoder: an RAE config names one in `pretrained_decoder_path` or `stage_1.ckpt`",
             ));
         }
         self.build(runtime, Trainable::Nothing, 0)
@@ -114,34 +164,68 @@ impl Blueprint {
 
     /// Loads the weights that there are, and draws the others from `seed`. Every tensor is checked before any is read.
     pub fn build(&self, runtime: &Runtime, trainable: Trainable, seed: u64) -> Result<Autoencoder> {
+        self.notes.iter().for_each(|note| runtime.notify(note));
         let (network, layout) = Network::new(runtime, &self.architecture, trainable)?;
-        let [encoder, decoder] =
-            [(Part::Encoder, &self.encoder), (Part::Decoder, &self.decoder)].map(|(part, file)| {
-                file.as_ref()
-                    .map(|file| Source::find(file, part, &self.architecture, layout.specs(), self.average))
-                    .transpose()
-            });
-        let sources = [encoder?, decoder?];
-        if sources.iter().flatten().any(Source::is_original_release)
-            && self.architecture.encoder.stack.epsilon != source::ORIGINAL_EPSILON
-        {
+        let specs = layout.specs();
+        let [encoder, decoder] = self.files()?;
+        let find = |file, part| Source::find(file, part, &self.architecture, specs, self.average);
+        let encoder = encoder.map(|file| find(file, Part::Encoder)).transpose()?;
+        let decoder = decoder.map(|file| find(file, Part::Decoder)).transpose()?;
+        // RAE deletes the last norm's gain and offset where it does not use them, so its checkpoints lack them.
+        let has_plain_norm = matches!(self.architecture.task, Task::Rae { encoder_affine: false, .. });
+        let is_saved = |spec: &Spec| !(has_plain_norm && spec.name.starts_with("encoder.norm."));
+        let saved_encoder = self.saved_encoder.as_ref().map(|file| {
+            let specs = specs.iter().filter(|spec| is_saved(spec));
+            Source::find(file, Part::Encoder, &self.architecture, specs, self.average)
+        });
+        let saved_encoder = saved_encoder.transpose()?;
+
+        let sources = || [&encoder, &saved_encoder, &decoder].into_iter().flatten();
+        sources().for_each(|source| source.announce(runtime));
+        if sources().any(Source::is_original_release) && self.architecture.encoder.stack.epsilon != original::EPSILON {
             runtime.notify("these weights are in the original MAE layout, whose models use a `layer_norm_eps` of 1e-6; the config has another");
         }
-        require_room(runtime, layout.specs(), trainable)?;
+        require_room(runtime, specs, trainable)?;
         let statistics = statistics::read(self)?;
-        Autoencoder::new(network, layout, |spec| {
-            match (statistics.iter().find(|(name, _)| *name == spec.name), &sources[Part::of(spec) as usize]) {
-                (Some((_, values)), _) => Ok(values.clone()),
-                (None, Some(source)) => source.load(spec),
-                (None, None) => Ok(Tensor::new(spec.initial_values(seed), &Device::Cpu)?),
+        Autoencoder::new(network, layout, self.origin(decoder.as_ref())?, |spec| {
+            if let Some((_, values)) = statistics.iter().find(|(name, _)| *name == spec.name) {
+                return Ok(values.clone());
+            }
+            let source = match Part::of(spec) {
+                Part::Encoder => saved_encoder.as_ref().filter(|_| is_saved(spec)).or(encoder.as_ref()),
+                Part::Decoder => decoder.as_ref(),
+            };
+            match source {
+                Some(source) => source.load(spec),
+                None => Ok(Tensor::new(spec.initial_values(seed), &Device::Cpu)?),
             }
         })
+    }
+
+    /// The files of the encoder and of the decoder.
+    fn files(&self) -> Result<[Option<&WeightFile>; 2]> {
+        match &self.checkpoint {
+            Some(checkpoint) if !self.average && checkpoint.exported == WeightSet::Ema => {
+                let trained = Some(checkpoint.verified()?);
+                let is_frozen = matches!(self.architecture.task, Task::Rae { .. });
+                Ok([if is_frozen { self.encoder.as_ref() } else { trained }, trained])
+            }
+            _ => Ok([self.encoder.as_ref(), self.decoder.as_ref()]),
+        }
+    }
+
+    fn origin(&self, decoder: Option<&Source>) -> Result<Origin> {
+        let Some(decoder) = decoder else { return Ok(Origin::default()) };
+        let mut origin = Origin::of(decoder, self.step)?;
+        origin.weights = origin.weights.or(self.checkpoint.as_ref().map(|checkpoint| checkpoint.exported));
+        Ok(origin)
     }
 
     /// The weights of an encoder that is used on its own.
     pub(super) fn encoder_weights(&self, runtime: &Runtime, layout: Layout) -> Result<Weights> {
         let file = self.encoder.as_ref().ok_or_else(|| Error::input("the encoder has no weights"))?;
         let source = Source::find(file, Part::Encoder, &self.architecture, layout.specs(), self.average)?;
+        source.announce(runtime);
         require_room(runtime, layout.specs(), Trainable::Nothing)?;
         Weights::new(runtime.unlisted_site("weights"), layout, |spec| source.load(spec))
     }

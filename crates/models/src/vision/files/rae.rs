@@ -9,7 +9,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::Blueprint;
-use super::transformers::{Settings, read_encoder, read_statistics};
+use super::preprocessor::Preprocessor;
+use super::source::unwrapped;
+use super::transformers::{read_decoder, read_encoder};
 use crate::source::{Hub, ModelSource, expand_home, read_text};
 use crate::spelling::suggest;
 use crate::vision::{Architecture, Family, Task, latents};
@@ -27,7 +29,11 @@ struct Document {
 
 #[derive(Deserialize)]
 struct Stage {
+    target: Option<String>,
     params: Params,
+    ckpt: Option<String>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -88,12 +94,32 @@ fn locate(config: &Path, name: &str) -> PathBuf {
     Some(config.with_file_name("").join(&path)).filter(|beside| beside.exists()).unwrap_or(path)
 }
 
-pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
-    let Document { stage_1: Stage { params } } =
+fn read_stage(path: &Path) -> Result<Stage> {
+    let Document { stage_1: stage } =
         serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
-    if let Some(key) = params.others.keys().find(|key| *key != RESHAPE) {
-        return Err(Error::reading(path, format!("unknown key `stage_1.params.{key}`. {}", suggest(key, &KEYS))));
+    let refuse = |problem: String| Err(Error::reading(path, problem));
+    if let Some(key) = stage.others.keys().next() {
+        return refuse(format!("unknown key `stage_1.{key}`. {}", suggest(key, &["target", "params", "ckpt"])));
     }
+    if stage.params.others.contains_key("ckpt") {
+        return refuse("`ckpt` belongs beside `params`, not inside it".into());
+    }
+    if let Some(key) = stage.params.others.keys().find(|key| *key != RESHAPE) {
+        return refuse(format!("unknown key `stage_1.params.{key}`. {}", suggest(key, &KEYS)));
+    }
+    if let Some(target) = stage.target.as_ref().filter(|target| target.rsplit('.').next() != Some("RAE")) {
+        return refuse(format!("`stage_1.target` is {target}, and only stage1.RAE is implemented"));
+    }
+    Ok(stage)
+}
+
+/// Whether a checkpoint has RAE's `encoder` module, as those of its training script do.
+fn holds_encoder(checkpoint: &WeightFile) -> bool {
+    unwrapped(checkpoint).keys().any(|name| name.split('.').take(2).any(|segment| segment == "encoder"))
+}
+
+pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
+    let Stage { params, ckpt, .. } = read_stage(path)?;
     let classes = [Family::Dinov2, Family::Mae, Family::Siglip].map(encoder_class);
     let class = params.encoder_cls.as_deref().unwrap_or(classes[0]);
     if !classes.contains(&class) {
@@ -106,15 +132,31 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
         ModelSource::resolve(&locate(path, name).to_string_lossy(), hub)
             .map_err(|error| error.within(format!("{}: `{key}`", path.display())))
     };
-    let decoder = Settings::config(&source("decoder_config_path", &params.decoder_config_path)?)?.decoder()?;
-    let decoder_file = params.pretrained_decoder_path.map(|name| WeightFile::open(locate(path, &name))).transpose()?;
+    let weights = |key: &str, name: &str| {
+        WeightFile::open(locate(path, name)).map_err(|error| error.within(format!("{}: `{key}`", path.display())))
+    };
+    let decoder = read_decoder(&source("decoder_config_path", &params.decoder_config_path)?)?;
+    let checkpoint = ckpt.map(|name| weights("stage_1.ckpt", &name)).transpose()?;
+    let mut notes = Vec::new();
+    let decoder_file = match (&checkpoint, &params.pretrained_decoder_path) {
+        (None, Some(name)) => Some(weights("pretrained_decoder_path", name)?),
+        (Some(_), Some(_)) => {
+            notes.push(format!("{}: `stage_1.ckpt` replaces `pretrained_decoder_path`, as in RAE", path.display()));
+            checkpoint.clone()
+        }
+        (_, None) => checkpoint.clone(),
+    };
 
     let name = params.encoder_params.model_name.as_ref().or(params.encoder_config_path.as_ref());
     let encoder_source =
         source("encoder_params", name.ok_or_else(|| Error::reading(path, "it names no encoder in `encoder_params`"))?)?;
-    let mut encoder = read_encoder(&encoder_source)?;
+    let (mut encoder, mut preprocessor) = read_encoder(&encoder_source)?;
     if let Some(other) = params.encoder_config_path.as_ref().filter(|other| Some(*other) != name) {
-        encoder = read_statistics(&source("encoder_config_path", other)?, encoder)?;
+        preprocessor = Preprocessor::open(&source("encoder_config_path", other)?, encoder.family)?.or(preprocessor);
+    }
+    if let Some(preprocessor) = preprocessor {
+        preprocessor.require_as_in_rae()?;
+        preprocessor.set_statistics(&mut encoder)?;
     }
     if class != encoder_class(encoder.family) {
         return Err(Error::reading(
@@ -131,11 +173,21 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
         latent_epsilon: latent_statistics.as_ref().map(|_| params.eps.unwrap_or(latents::EPSILON)),
     };
     let blueprint = Blueprint::fresh(Architecture { encoder, decoder, task });
-    Ok(Blueprint { encoder: Some(encoder_source.weights()?), decoder: decoder_file, latent_statistics, ..blueprint })
+    Ok(Blueprint {
+        encoder: Some(encoder_source.weights()?),
+        saved_encoder: checkpoint.filter(holds_encoder),
+        decoder: decoder_file,
+        latent_statistics,
+        notes,
+        ..blueprint
+    })
 }
 
 /// Why RAE's own code would not reproduce this model's pictures.
 pub(super) fn caveat(architecture: &Architecture) -> Option<String> {
+    if !architecture.encoder.family.is_dinov2() && matches!(architecture.task, Task::Rae { encoder_affine: true, .. }) {
+        return Some("RAE's own code takes `normalize` for DINOv2 only".into());
+    }
     let registers = architecture.encoder.registers;
     (architecture.encoder.family.is_dinov2() && registers != 4).then(|| format!("this encoder has {registers} registers and RAE's own code assumes 4, so there only the decoder loads correctly"))
 }
@@ -145,6 +197,7 @@ pub(super) fn document(architecture: &Architecture, encoder_affine: bool, noise:
     let class = encoder_class(architecture.encoder.family);
     let params = match architecture.encoder.family.is_dinov2() {
         true => format!("{{dinov2_path: encoder, normalize: {}}}", !encoder_affine),
+        false if encoder_affine => "{model_name: encoder, normalize: false}".into(),
         false => "{model_name: encoder}".into(),
     };
     let statistics = |epsilon| format!("    normalization_stat_path: {STATISTICS}\n    eps: {epsilon}\n");

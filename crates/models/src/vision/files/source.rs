@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{DType, Device, Tensor};
 use sconce_runtime::weights::{TensorInfo, WeightFile};
-use sconce_runtime::{Error, Result};
+use sconce_runtime::{Error, Result, Runtime};
 
 use super::names::Naming;
 use crate::vision::parameters::Spec;
-use crate::vision::{Architecture, EncoderConfig, Stack, latents};
+use crate::vision::{Architecture, WeightSet, latents};
 
-pub(super) const ORIGINAL_EPSILON: f64 = 1e-6;
+/// What other ViTs have between their patches and their first block.
+const FOREIGN: [&str; 5] =
+    ["embeddings.register_tokens", "register_tokens", "reg_token", "norm_pre.", "patch_embed.norm."];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Part {
@@ -29,7 +31,7 @@ impl Part {
 }
 
 /// A file's tensors by name, without what `DistributedDataParallel` and `torch.compile` insert.
-fn unwrapped(file: &WeightFile) -> BTreeMap<String, &TensorInfo> {
+pub(super) fn unwrapped(file: &WeightFile) -> BTreeMap<String, &TensorInfo> {
     let clean = |name: &str| {
         name.split('.').filter(|segment| !["module", "_orig_mod"].contains(segment)).collect::<Vec<_>>().join(".")
     };
@@ -43,21 +45,29 @@ pub(super) struct Source<'a> {
     architecture: &'a Architecture,
     naming: Naming,
     prefix: String,
+    /// Another prefix that holds the part as fully.
+    rival: Option<String>,
 }
 
 impl<'a> Source<'a> {
     /// Picks the layout and prefix under which most of `specs` are found, and requires that all of them are.
-    pub(super) fn find(
+    pub(super) fn find<'s>(
         file: &'a WeightFile,
         part: Part,
         architecture: &'a Architecture,
-        specs: &[Spec],
+        specs: impl IntoIterator<Item = &'s Spec>,
         average: bool,
     ) -> Result<Self> {
         let specs: Vec<&Spec> =
-            specs.iter().filter(|spec| Part::of(spec) == part && !latents::NAMES.contains(&&*spec.name)).collect();
-        let mut source =
-            Self { file, tensors: unwrapped(file), architecture, naming: Naming::OURS, prefix: String::new() };
+            specs.into_iter().filter(|spec| Part::of(spec) == part && !latents::NAMES.contains(&&*spec.name)).collect();
+        let mut source = Self {
+            file,
+            tensors: unwrapped(file),
+            architecture,
+            naming: Naming::OURS,
+            prefix: String::new(),
+            rival: None,
+        };
         let namings = if part == Part::Encoder {
             Naming::of_encoders(architecture.encoder.family)
         } else {
@@ -72,10 +82,12 @@ impl<'a> Source<'a> {
                     .iter()
                     .filter(|spec| source.wanted(spec).iter().all(|(name, _)| source.lookup(name).is_some()))
                     .count();
-                let is_average = source.prefix.split(['.', '_']).any(|word| word == "ema");
-                let score = (found, is_average == average);
+                let score = (found, source.is_average() == average);
                 if best.as_ref().is_none_or(|(best, ..)| score > *best) {
                     best = Some((score, naming, source.prefix.clone()));
+                    source.rival = None;
+                } else if best.as_ref().is_some_and(|(best, _, prefix)| score == *best && *prefix != source.prefix) {
+                    source.rival = Some(source.prefix.clone());
                 }
             }
         }
@@ -129,7 +141,9 @@ impl<'a> Source<'a> {
             })
             .collect();
         // Heads and optimiser state may lie beside a model, but nothing may lie inside it.
-        let inside = [self.naming.blocks, "embeddings.register_tokens"].map(|name| format!("{}{name}", self.prefix));
+        let foreign = if part == Part::Encoder { &FOREIGN[..] } else { &[] };
+        let inside: Vec<String> =
+            foreign.iter().chain([&self.naming.blocks]).map(|name| format!("{}{name}", self.prefix)).collect();
         let extra = self
             .tensors
             .keys()
@@ -149,6 +163,37 @@ impl<'a> Source<'a> {
         }
     }
 
+    pub(super) fn file(&self) -> &WeightFile {
+        self.file
+    }
+
+    fn is_average(&self) -> bool {
+        self.prefix.split(['.', '_']).any(|word| word == "ema")
+    }
+
+    /// `None` for a bare state dict, which does not say.
+    pub(super) fn weight_set(&self) -> Option<WeightSet> {
+        let group = self.prefix.split('.').next().unwrap_or_default();
+        let is_in_a_checkpoint = group.contains("model") || group.contains("state_dict");
+        let is_beside_an_average = self.tensors.keys().any(|name| name.split(['.', '_']).any(|word| word == "ema"));
+        if self.is_average() {
+            Some(WeightSet::Ema)
+        } else if is_in_a_checkpoint || is_beside_an_average {
+            Some(WeightSet::Trained)
+        } else {
+            None
+        }
+    }
+
+    /// Says which was taken, if the file has two copies that fit, such as a student and a teacher.
+    pub(super) fn announce(&self, runtime: &Runtime) {
+        if let Some(rival) = &self.rival {
+            let (path, taken) = (self.file.path().display(), &self.prefix);
+            runtime
+                .notify(format!("{path} holds the same network under {taken:?} and {rival:?}, and the first is used"));
+        }
+    }
+
     pub(super) fn is_original_release(&self) -> bool {
         self.naming.is_original()
     }
@@ -162,7 +207,7 @@ impl<'a> Source<'a> {
     }
 }
 
-fn absent(file: &WeightFile, part: Part) -> Error {
+pub(super) fn absent(file: &WeightFile, part: Part) -> Error {
     let has_encoder = file.tensors().iter().any(|tensor| tensor.name.contains("patch_embed"));
     let example = file
         .tensors()
@@ -179,52 +224,3 @@ fn absent(file: &WeightFile, part: Part) -> Error {
 
 pub(super) const ENCODER_ONLY: &str =
     "it is encoder-only, with no decoder. To train one on it, name it as `model.encoder.from` in a config";
-
-/// The original release has no config, so its sizes are read from the tensors.
-fn original_stack(file: &WeightFile, blocks: &str, heads: impl Fn(usize) -> usize) -> Option<Stack> {
-    let tensors = unwrapped(file);
-    let shape = |index: usize| {
-        let wanted = format!("{blocks}{index}.mlp.fc1.weight");
-        tensors
-            .iter()
-            .find(|(name, _)| name.strip_suffix(&wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')))
-            .map(|(_, tensor)| &tensor.shape)
-    };
-    let [mlp, width] = shape(0)?[..] else { return None };
-    Some(Stack {
-        width,
-        layers: (0..).take_while(|index| shape(*index).is_some()).count(),
-        heads: heads(width),
-        mlp,
-        epsilon: ORIGINAL_EPSILON,
-    })
-}
-
-pub(super) fn original_encoder(file: &WeightFile) -> Result<EncoderConfig> {
-    let last_dims = |suffix: &str, back: usize| {
-        let tensor = file
-            .tensors()
-            .iter()
-            .find(|tensor| tensor.name == suffix || tensor.name.ends_with(&format!(".{suffix}")))?;
-        tensor.shape.iter().rev().nth(back).copied()
-    };
-    // Base and Large have heads of 64, and Huge has 16 heads.
-    let config =
-        original_stack(file, Naming::ORIGINAL_ENCODER.blocks, |width| (width / 64).clamp(1, 16)).and_then(|stack| {
-            let (patch, positions) = (last_dims("patch_embed.proj.weight", 0)?, last_dims("pos_embed", 1)?);
-            Some(EncoderConfig {
-                patch,
-                size: patch.saturating_mul(positions.saturating_sub(1).isqrt()),
-                ..EncoderConfig::mae(stack)
-            })
-        });
-    let advice = "a weight file alone is a model only in the original MAE layout. Name its folder with config.json, or its RAE YAML file";
-    config.ok_or_else(|| Error::reading(file.path(), advice))
-}
-
-pub(super) fn original_architecture(file: &WeightFile) -> Result<Architecture> {
-    let encoder = original_encoder(file)?;
-    let decoder =
-        original_stack(file, Naming::ORIGINAL_DECODER.blocks, |_| 16).ok_or_else(|| absent(file, Part::Decoder))?;
-    Ok(Architecture::mae(encoder, decoder))
-}

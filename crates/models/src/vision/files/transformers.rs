@@ -1,9 +1,10 @@
-//! transformers' `config.json` and `preprocessor_config.json`, both ways.
+//! transformers' `config.json`, both ways. A key that is left out has transformers' default.
 
 use sconce_runtime::{Error, Result};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::preprocessor::Preprocessor;
+use super::settings::Settings;
 use super::source::ENCODER_ONLY;
 use crate::source::ModelSource;
 use crate::vision::{Architecture, EncoderConfig, Family, Stack, Task};
@@ -15,84 +16,51 @@ const FAMILIES: [(Family, &str, &str); 5] = [
     (Family::Siglip, "siglip", "SiglipModel"),
     (Family::Siglip, "siglip_vision_model", "SiglipVisionModel"),
 ];
+const DROPOUTS: [&str; 2] = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
 
-/// A JSON file whose missing keys have transformers' defaults.
-pub(super) struct Settings {
-    values: Value,
-    place: String,
+/// A model's `config.json`, once it is known to ask for no layer that is not implemented.
+fn open_config(source: &ModelSource) -> Result<Settings> {
+    let mut config = Settings::new(source.json("config.json")?, format!("{source}/config.json"))?;
+    // The text tower is not read.
+    if config.get("model_type", String::new())? == "siglip" {
+        let tower = config.get("vision_config", serde_json::Map::new())?;
+        config = Settings::new(merge(tower.into(), json!({ "model_type": "siglip_vision_model" })), config.place)?;
+    }
+    let is_siglip = config.get("model_type", String::new())? == "siglip_vision_model";
+    config.only("hidden_act", json!(if is_siglip { "gelu_pytorch_tanh" } else { "gelu" }))?;
+    config.only("qkv_bias", json!(true))?;
+    config.only("use_swiglu_ffn", json!(false))?;
+    config.only("num_channels", json!(3))?;
+    Ok(config)
 }
 
-impl Settings {
-    pub(super) fn config(source: &ModelSource) -> Result<Self> {
-        let mut settings = Self { values: source.json("config.json")?, place: format!("{source}/config.json") };
-        // The text tower is not read.
-        if settings.values["model_type"] == "siglip" {
-            let tower = settings.get("vision_config", serde_json::Map::new())?;
-            settings.values = merge(tower.into(), json!({ "model_type": "siglip_vision_model" }));
-        }
-        let is_siglip = settings.values["model_type"] == "siglip_vision_model";
-        settings.only("hidden_act", json!(if is_siglip { "gelu_pytorch_tanh" } else { "gelu" }))?;
-        settings.only("qkv_bias", json!(true))?;
-        settings.only("use_swiglu_ffn", json!(false))?;
-        settings.only("num_channels", json!(3))?;
-        Ok(settings)
-    }
-
-    fn preprocessor(source: &ModelSource) -> Result<Self> {
-        let values = source.optional_json("preprocessor_config.json")?.unwrap_or_default();
-        Ok(Self { values, place: format!("{source}/preprocessor_config.json") })
-    }
-
-    fn get<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
-        match &self.values[key] {
-            Value::Null => Ok(default),
-            value => T::deserialize(value).map_err(|cause| Error::input(format!("{}: `{key}`: {cause}", self.place))),
-        }
-    }
-
-    fn only(&self, key: &str, supported: Value) -> Result<()> {
-        match &self.values[key] {
-            value
-                if value.is_null()
-                    || *value == supported
-                    || value.as_f64().is_some_and(|value| Some(value) == supported.as_f64()) =>
-            {
-                Ok(())
-            }
-            value => {
-                Err(Error::input(format!("{}: `{key}` is {value}, and only {supported} is implemented", self.place)))
-            }
-        }
-    }
-
-    pub(super) fn decoder(&self) -> Result<Stack> {
-        self.only("hidden_dropout_prob", json!(0))?;
-        self.only("attention_probs_dropout_prob", json!(0))?;
-        Ok(Stack {
-            width: self.get("decoder_hidden_size", 512)?,
-            layers: self.get("decoder_num_hidden_layers", 8)?,
-            heads: self.get("decoder_num_attention_heads", 16)?,
-            mlp: self.get("decoder_intermediate_size", 2048)?,
-            epsilon: self.get("layer_norm_eps", 1e-12)?,
-        })
-    }
-}
-
-/// The mean and deviation that a model's inputs are normalised with. They are `encoder`'s unless it says otherwise.
-pub(super) fn read_statistics(source: &ModelSource, encoder: EncoderConfig) -> Result<EncoderConfig> {
-    let preprocessor = Settings::preprocessor(source)?;
-    if !preprocessor.get("do_normalize", true)? {
-        return Ok(EncoderConfig { mean: [0.0; 3], std: [1.0; 3], ..encoder });
-    }
-    Ok(EncoderConfig {
-        mean: preprocessor.get("image_mean", encoder.mean)?,
-        std: preprocessor.get("image_std", encoder.std)?,
-        ..encoder
+pub(super) fn read_decoder(source: &ModelSource) -> Result<Stack> {
+    let config = open_config(source)?;
+    config.only("model_type", json!("vit_mae"))?;
+    DROPOUTS.iter().try_for_each(|key| config.only(key, json!(0)))?;
+    Ok(Stack {
+        width: config.get("decoder_hidden_size", 512)?,
+        layers: config.get("decoder_num_hidden_layers", 8)?,
+        heads: config.get("decoder_num_attention_heads", 16)?,
+        mlp: config.get("decoder_intermediate_size", 2048)?,
+        epsilon: config.get("layer_norm_eps", 1e-12)?,
     })
 }
 
-pub(super) fn read_encoder(source: &ModelSource) -> Result<EncoderConfig> {
-    let config = Settings::config(source)?;
+/// For an encoder that may be trained further.
+pub(super) fn note_dropout(source: &ModelSource, notes: &mut Vec<String>) -> Result<()> {
+    let config = open_config(source)?;
+    for key in DROPOUTS {
+        if config.get(key, 0.0)? != 0.0 {
+            notes.push(config.describe(key, "Sconce trains without dropout"));
+        }
+    }
+    Ok(())
+}
+
+/// The encoder, with the statistics of its preprocessor, and that preprocessor.
+pub(super) fn read_encoder(source: &ModelSource) -> Result<(EncoderConfig, Option<Preprocessor>)> {
+    let config = open_config(source)?;
     let model_type = config.get("model_type", String::new())?;
     let Some(&(family, ..)) = FAMILIES.iter().find(|(_, name, _)| *name == model_type) else {
         let known = FAMILIES.map(|(_, name, _)| name).join(", ");
@@ -115,28 +83,36 @@ pub(super) fn read_encoder(source: &ModelSource) -> Result<EncoderConfig> {
     };
     let mut encoder = EncoderConfig {
         family,
-        patch: config.get("patch_size", if family == Family::Dinov2 { 14 } else { 16 })?,
-        size: config.get("image_size", 224)?,
+        patch: config.side("patch_size", if family == Family::Dinov2 { 14 } else { 16 })?,
+        size: config.side("image_size", 224)?,
         registers: if family == Family::Dinov2WithRegisters { config.get("num_register_tokens", 4)? } else { 0 },
         ..EncoderConfig::mae(stack)
     };
     if family == Family::Siglip {
         (encoder.mean, encoder.std) = ([0.5; 3], [0.5; 3]);
     }
-    read_statistics(source, encoder)
+    let preprocessor = Preprocessor::open(source, family)?;
+    if let Some(preprocessor) = &preprocessor {
+        preprocessor.set_statistics(&mut encoder)?;
+    }
+    Ok((encoder, preprocessor))
 }
 
-pub(super) fn read_mae(source: &ModelSource) -> Result<Architecture> {
-    let (encoder, config) = (read_encoder(source)?, Settings::config(source)?);
+pub(super) fn read_mae(source: &ModelSource, notes: &mut Vec<String>) -> Result<Architecture> {
+    let (encoder, preprocessor) = read_encoder(source)?;
     if encoder.family != Family::Mae {
         return Err(Error::input(format!("{source}: {ENCODER_ONLY}")));
     }
-    let task = Task::Mae {
-        mask_ratio: config.get("mask_ratio", 0.75)?,
-        normalised_targets: config.get("norm_pix_loss", false)?,
-        resample: Settings::preprocessor(source)?.get("resample", 2)?,
-    };
-    Ok(Architecture { encoder, decoder: config.decoder()?, task })
+    let config = open_config(source)?;
+    let mut architecture = Architecture::mae(encoder, read_decoder(source)?);
+    if let Task::Mae { mask_ratio, normalised_targets, .. } = &mut architecture.task {
+        *mask_ratio = config.get("mask_ratio", *mask_ratio)?;
+        *normalised_targets = config.get("norm_pix_loss", *normalised_targets)?;
+    }
+    if let Some(preprocessor) = preprocessor {
+        preprocessor.set_framing(&mut architecture, notes)?;
+    }
+    Ok(architecture)
 }
 
 fn merge(mut first: Value, second: Value) -> Value {
@@ -182,14 +158,4 @@ pub(super) fn decoder_config(decoder: Stack) -> Value {
 pub(super) fn mae_config(architecture: &Architecture, mask_ratio: f64, normalised_targets: bool) -> Value {
     let config = merge(decoder_config(architecture.decoder), encoder_config(&architecture.encoder));
     merge(config, json!({ "mask_ratio": mask_ratio, "norm_pix_loss": normalised_targets }))
-}
-
-pub(super) fn preprocessor_config(encoder: &EncoderConfig, size: usize, resample: u32) -> Value {
-    // Through text, so that 0.485 is not written as 0.48500001430511475.
-    let [mean, std] = [encoder.mean, encoder.std]
-        .map(|values| values.map(|value| value.to_string().parse::<f64>().unwrap_or(value.into())));
-    json!({
-        "image_processor_type": "ViTImageProcessor", "do_resize": true, "size": { "height": size, "width": size },
-        "resample": resample, "do_normalize": true, "image_mean": mean, "image_std": std,
-    })
 }
