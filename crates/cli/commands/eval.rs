@@ -1,38 +1,17 @@
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 
 use sconce::models::source::expand_home;
-use sconce::models::vision::{Autoencoder, Blueprint, Dinov2, Lpips};
-use sconce::train::checkpoint::open_model;
+use sconce::models::vision::{Dinov2, Lpips};
 use sconce::train::data::read_npy_f32;
 use sconce::train::output::EvaluationFiles;
 use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 
+use super::image_model::{Model, describe_origin, with_origin};
+use super::outputs::refuse_to_replace;
 use crate::common::Common;
 use crate::console::{Console, moving, table, with_runtime};
 use crate::data_args::DataArgs;
-
-/// An image model on the command line.
-#[derive(clap::Args)]
-pub struct Model {
-    /// A Hub id, a model folder, a run, a checkpoint, or an RAE YAML file
-    pub model: String,
-    /// From a training checkpoint, take the weights themselves and not their moving average
-    #[arg(long)]
-    pub no_ema: bool,
-}
-
-impl Model {
-    fn open(&self, common: &Common, console: &Console) -> Result<Blueprint> {
-        Ok(open_model(&self.model, &common.hub(console))?.use_average(!self.no_ema))
-    }
-
-    pub fn load(&self, common: &Common, console: &Console) -> Result<Autoencoder> {
-        let blueprint = self.open(common, console)?;
-        let model = blueprint.load(&common.runtime_for(&blueprint, console, &Ranks::default())?)?;
-        model.runtime().check_pins().map(|()| model)
-    }
-}
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -84,8 +63,8 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         models.chain([data.clone()]).chain(args.mask_noise.as_deref().map(expand_home)).collect();
     let outputs: Vec<&PathBuf> = [&npz, &csv, &worst].into_iter().flatten().collect();
     for (index, output) in outputs.iter().enumerate() {
-        super::reconstruct::refuse_to_replace(output, &inputs)?;
-        if outputs[..index].contains(output) {
+        refuse_to_replace(output, &inputs)?;
+        if outputs[..index].iter().any(|earlier| absolute(earlier).ok() == absolute(output).ok()) {
             return Err(Error::input(format!("{} is named for two outputs", output.display())));
         }
     }
@@ -93,11 +72,11 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         args.data_args.open(&data, console)?,
         args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?,
     );
-    let (blueprint, hub) = (args.model.open(common, console)?, common.hub(console));
-    let runtime = common.runtime_for(&blueprint, console, ranks)?;
-    let model = blueprint.load(&runtime)?;
-    let lpips = args.lpips.as_ref().map(|heads| Lpips::open(&runtime, &args.vgg, heads, &hub)).transpose()?;
-    let dinov2 = args.frechet.then(|| Dinov2::open(&runtime, &args.dinov2, &hub)).transpose()?;
+    let model = args.model.load(common, console, ranks)?;
+    let runtime = model.runtime();
+    let hub = common.hub(console);
+    let lpips = args.lpips.as_ref().map(|heads| Lpips::open(runtime, &args.vgg, heads, &hub)).transpose()?;
+    let dinov2 = args.frechet.then(|| Dinov2::open(runtime, &args.dinov2, &hub)).transpose()?;
     runtime.check_pins()?;
     let mut evaluator = Evaluator::new(&model).ranks(ranks).batch(args.batch).seed(common.seed.unwrap_or_default());
     evaluator = dinov2.iter().fold(lpips.iter().fold(evaluator, Evaluator::lpips), Evaluator::frechet);
@@ -128,9 +107,11 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         ("MAE", format!("{:.6}", result.mae)),
         ("R²", format!("{:.4}", result.r2)),
     ];
-    let rows = (rows.into_iter())
+    let rows = (describe_origin(&model).map(|origin| ("weights", origin)).into_iter())
+        .chain(rows)
         .chain(result.lpips.map(|lpips| ("LPIPS", format!("{lpips:.4}"))))
         .chain(result.frechet_dinov2.map(|distance| ("Fréchet", format!("{distance:.3} (on {})", args.dinov2))));
-    console.result(with_runtime(&result, &runtime), table(rows.map(|(name, value)| [name.into(), value])));
+    let value = with_origin(with_runtime(&result, runtime), &model);
+    console.result(value, table(rows.map(|(name, value)| [name.into(), value])));
     Ok(0)
 }

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use sconce::models::source::expand_home;
+use sconce::runtime::Precision;
 use sconce::runtime::placement::{DeviceId, DeviceRequest};
-use sconce::train::checkpoint::open_model;
-use sconce::{Result, Runtime};
+use sconce::{Error, Result, Runtime};
 use serde_json::json;
 
-use super::eval::Model;
+use super::image_model::{Model, with_origin, with_origin_line};
 use crate::common::Common;
 use crate::console::Console;
 
@@ -20,9 +20,16 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
-    let blueprint = open_model(&args.model.model, &common.hub(console))?.use_average(!args.model.no_ema);
+    if common.dtype.and_then(|dtype| dtype.0).is_some_and(|precision| precision != Precision::F32) {
+        return Err(Error::input("`export` writes its weights in f32: leave `--dtype` out"));
+    }
+    let blueprint = args.model.open(common, console)?;
     let out = expand_home(&args.out);
-    blueprint.load(&Runtime::options().device(DeviceRequest::Exactly(DeviceId::Cpu)).open()?)?.export(&out)?;
-    console.result(json!({ "model": out.to_string_lossy() }), format_args!("wrote {}", out.display()));
+    let notices = console.clone();
+    let options = Runtime::options().on_notice(move |notice| notices.notice(notice));
+    let model = args.model.load_on(&blueprint, &options.device(DeviceRequest::Exactly(DeviceId::Cpu)).open()?)?;
+    model.export(&out)?;
+    let value = with_origin(json!({ "model": out.to_string_lossy() }), &model);
+    console.result(value, with_origin_line(format!("wrote {}", out.display()), &model));
     Ok(0)
 }

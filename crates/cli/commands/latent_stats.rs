@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let (data, out) = (expand_home(&args.data), expand_home(&args.out));
-    super::reconstruct::refuse_to_replace(&out, &[data.clone(), expand_home(args.model.as_ref())])?;
+    super::outputs::refuse_to_replace(&out, &[data.clone(), expand_home(args.model.as_ref())])?;
     let dataset = args.data_args.open(&data, console)?;
     // Only the encoder runs, and the statistics that the model names may be the ones about to be written.
     let mut blueprint =

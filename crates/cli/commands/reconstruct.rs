@@ -1,14 +1,15 @@
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use sconce::models::source::expand_home;
-use sconce::train::Evaluator;
 use sconce::train::data::Dataset;
 use sconce::train::output::sheet;
+use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 use serde_json::json;
 
-use super::eval::Model;
+use super::image_model::{Model, with_origin, with_origin_line};
+pub use super::outputs::refuse_to_replace;
+use super::outputs::{Inputs, output_paths};
 use crate::common::Common;
 use crate::console::{Console, with_runtime};
 use crate::data_args::DataArgs;
@@ -20,7 +21,7 @@ const SHEET_IMAGES: usize = 64;
 pub struct Args {
     #[command(flatten)]
     model: Model,
-    /// Image files, or one folder of them
+    /// Image files, or one folder or other data set
     #[arg(required = true, value_name = "IMAGE")]
     images: Vec<PathBuf>,
     #[command(flatten)]
@@ -30,44 +31,32 @@ pub struct Args {
     out: PathBuf,
 }
 
-/// Fails if writing `output` would destroy one of `inputs`.
-pub fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
-    let Ok(existing) = output.canonicalize() else { return Ok(()) };
-    match inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| existing.starts_with(input))) {
-        true => Err(Error::input(format!(
-            "{} is among the inputs and would be overwritten: choose another place",
-            output.display()
-        ))),
-        false => Ok(()),
+impl Args {
+    fn dataset(&self, inputs: &[PathBuf], console: &Console) -> Result<Dataset> {
+        for path in inputs {
+            path.metadata().map_err(|cause| Error::reading(path, cause))?;
+        }
+        if let [only] = inputs {
+            return self.data_args.open(only, console);
+        }
+        if let Some(folder) = inputs.iter().find(|path| path.is_dir()) {
+            return Err(Error::input(format!("{} is a folder: give image files, or one folder", folder.display())));
+        }
+        Ok(Dataset::from_files(inputs.to_vec()))
     }
 }
 
-/// A file for each image, named after it. Names that would clash get a number.
-fn output_paths(dataset: &Dataset, out: &Path) -> Vec<PathBuf> {
-    let mut taken = HashSet::from(["sheet".to_owned()]);
-    let path = |index| {
-        let stem = Path::new(&dataset.name(index)).file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let numbered = (1..).map(|number| if number == 1 { stem.clone() } else { format!("{stem}-{number}") });
-        out.join(format!(
-            "{}.png",
-            numbered.into_iter().find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
-        ))
-    };
-    (0..dataset.len()).map(path).collect()
-}
-
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
-    let (inputs, out): (Vec<PathBuf>, _) =
-        (args.images.iter().map(|path| expand_home(path)).collect(), expand_home(&args.out));
-    inputs.iter().try_for_each(|path| path.metadata().map(drop).map_err(|cause| Error::reading(path, cause)))?;
-    let dataset = match &inputs[..] {
-        [folder] if folder.is_dir() => args.data_args.open(folder, console)?,
-        files => Dataset::from_files(files.to_vec()),
-    };
-    let (paths, sheet_path) = (output_paths(&dataset, &out), out.join("sheet.png"));
-    paths.iter().chain([&sheet_path]).try_for_each(|path| refuse_to_replace(path, &inputs))?;
+    let inputs: Vec<PathBuf> = args.images.iter().map(|path| expand_home(path)).collect();
+    let out = expand_home(&args.out);
+    let dataset = args.dataset(&inputs, console)?;
+    let paths = output_paths(&dataset, &out);
+    let sheet_path = out.join("sheet.png");
+    let inputs = Inputs::new(&inputs);
+    paths.iter().chain([&sheet_path]).try_for_each(|path| inputs.refuse_to_replace(path))?;
 
-    let model = args.model.load(common, console)?;
+    let model = args.model.load(common, console, &Ranks::default())?;
+    model.runtime().check_pins()?;
     std::fs::create_dir_all(&out)
         .map_err(|cause| Error::input(format!("cannot make the folder {}: {cause}", out.display())))?;
     let (mut groups, mut files) = (Vec::new(), Vec::new());
@@ -79,9 +68,8 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     sheet(&groups)?.save_png(&sheet_path)?;
     let mut value = with_runtime(&result, model.runtime());
     (value["files"], value["sheet"]) = (json!(files), json!(sheet_path.to_string_lossy()));
-    console.result(
-        value,
-        format_args!("{} reconstructed, PSNR {:.2} dB: see {}", result.images, result.psnr, sheet_path.display()),
-    );
+    let (images, skipped, psnr) = (result.images, result.skipped.len(), result.psnr);
+    let text = format!("{images} reconstructed ({skipped} skipped), PSNR {psnr:.2} dB: see {}", sheet_path.display());
+    console.result(with_origin(value, &model), with_origin_line(text, &model));
     Ok(0)
 }

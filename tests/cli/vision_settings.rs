@@ -1,1 +1,0 @@
-//! What an image model's files state is honoured, or refused by name.
