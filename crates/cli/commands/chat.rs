@@ -2,12 +2,12 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use sconce::generate::Message;
+use sconce::generate::{Message, Overrides};
 use sconce::{Error, ErrorKind, Result};
 use serde_json::json;
 use signal_hook::consts::SIGINT;
 
-use super::generate::{Framing, Model, Sampling};
+use super::generate::{Framing, Model, Sampling, show_reply};
 use crate::common::Common;
 use crate::console::{Console, with_runtime};
 use crate::interrupt;
@@ -27,7 +27,8 @@ pub struct Args {
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let files = args.model.open(common, console)?;
-    let (opening, settings) = (args.framing.opening(&files, console)?, args.sampling.settings(&files, common)?);
+    let opening = args.framing.opening(&files, console)?;
+    let settings = args.sampling.settings(&files, common, console)?;
     if files.template().is_none() {
         return Err(Error::input("the model has no chat template").advise("Use `sconce generate --raw`"));
     }
@@ -37,7 +38,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         SIGINT => cancel.store(true, Ordering::Relaxed),
         _ => signal_hook::low_level::exit(1),
     })?;
-    let show = |text: &str| (!common.json).then(|| console.write(text));
+    let show = |text: &str| (!common.json).then(|| show_reply(text, console));
     if interactive {
         console.status(KEYS);
     }
@@ -55,14 +56,18 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
             "/clear" => conversation = model.conversation(opening.clone()),
             text => {
                 settings.cancel.store(false, Ordering::Relaxed);
-                match conversation.reply(Message::user(text), &settings, |token| _ = show(&token.text)) {
-                    Ok(output) => outputs.push(output),
+                let reply = conversation.reply(Message::user(text), &settings, |token| _ = show(&token.text));
+                show("\n");
+                match reply {
+                    Ok(output) => {
+                        args.sampling.note_if_cut(&output, &Overrides::default(), console);
+                        outputs.push(output);
+                    }
                     Err(error) if interactive && error.kind() == ErrorKind::Input => {
                         console.status(error.within("error"))
                     }
                     Err(error) => return Err(error),
                 }
-                show("\n");
             }
         }
     }

@@ -24,8 +24,10 @@ pub struct Args {
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let (path, window) = (expand_home(&args.text_file), args.window as usize);
-    let (text, files) = (read_text(&path)?, args.model.open(common, console)?);
-    let tokens = files.tokenizer().encode(&text)?;
+    let text = read_text(&path)?;
+    let files = args.model.open(common, console)?;
+    let tokens = files.tokenizer().encode(&text).map_err(|error| error.within(path.display()))?;
+    drop(text);
     if tokens.len() < 2 {
         return Err(Error::reading(&path, "it is empty or a single token, so there is nothing to score"));
     }

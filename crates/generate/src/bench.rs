@@ -97,7 +97,7 @@ impl Bench {
 
     /// The seconds of the prefill, and the tokens per second after it.
     fn once(&self, model: &Qwen3) -> Result<[f64; 2]> {
-        let prompts = self.prompts(model);
+        let prompts = self.prompts(model).into_iter().map(|prompt| (prompt, Default::default())).collect();
         let settings = Settings { max_tokens: self.new_tokens + 1, batch: self.batch, ..Settings::default() };
         let start = Instant::now();
         let mut generation = Generation::new(model, None, prompts, &settings)?;

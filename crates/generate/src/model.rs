@@ -10,7 +10,10 @@ use sconce_runtime::gguf::Gguf;
 use sconce_runtime::{Error, Result, Runtime};
 
 use crate::generation::check_prompt;
-use crate::{Chat, ChatTemplate, Generation, GenerationDefaults, Message, Prompt, Settings, Tokenizer};
+use crate::tokenizer::TokenizerConfig;
+use crate::{
+    Chat, ChatTemplate, Generation, GenerationDefaults, Message, Overrides, Prompt, Settings, TextStream, Tokenizer,
+};
 
 /// The model to use when none is named.
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-4B-Instruct-2507";
@@ -23,6 +26,7 @@ pub struct ModelFiles {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     defaults: GenerationDefaults,
+    notices: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,17 +39,9 @@ impl ModelFiles {
     /// Opens a Hub id, a folder or a GGUF file.
     pub fn open(name: &str, hub: &Hub) -> Result<Self> {
         let files = if Self::is_gguf(name) {
-            let file = Gguf::open(expand_home(Path::new(name)))?;
-            let (config, tokenizer) = (Qwen3Config::from_gguf(&file)?, Tokenizer::from_gguf(&file)?);
-            let (template, defaults) =
-                (ChatTemplate::from_gguf(&file)?, GenerationDefaults::from_gguf(&file, &tokenizer)?);
-            Self { origin: Origin::Gguf(file.path().into()), config, tokenizer, template, defaults }
+            Self::from_gguf(&Gguf::open(expand_home(Path::new(name)))?)?
         } else {
-            let source = ModelSource::resolve(name, hub)?;
-            let (config, tokenizer) = (Qwen3Config::from_source(&source)?, Tokenizer::from_source(&source)?);
-            let template = ChatTemplate::from_source(&source)?;
-            let defaults = GenerationDefaults::from_source(&source, &tokenizer)?;
-            Self { origin: Origin::Folder(source), config, tokenizer, template, defaults }
+            Self::from_source(ModelSource::resolve(name, hub)?)?
         };
         let (tokens, embeddings) = (files.tokenizer.vocab_size(), files.config.vocab_size);
         if tokens > embeddings {
@@ -54,6 +50,26 @@ impl ModelFiles {
             return Err(error.advise("Use the tokenizer that the model was trained with"));
         }
         Ok(files)
+    }
+
+    fn from_gguf(file: &Gguf) -> Result<Self> {
+        let mut notices = Vec::new();
+        let config = Qwen3Config::from_gguf(file)?;
+        let tokenizer = Tokenizer::from_gguf(file)?;
+        let template = ChatTemplate::from_gguf(file)?;
+        let defaults = GenerationDefaults::from_gguf(file, &tokenizer, &mut notices)?;
+        Ok(Self { origin: Origin::Gguf(file.path().into()), config, tokenizer, template, defaults, notices })
+    }
+
+    fn from_source(source: ModelSource) -> Result<Self> {
+        let mut notices = Vec::new();
+        let config = Qwen3Config::from_source(&source)?;
+        let tokenizer_config = TokenizerConfig::read(&source)?;
+        let tokenizer = Tokenizer::from_source(&source, &tokenizer_config, &mut notices)?;
+        let template = ChatTemplate::from_source(&source, &tokenizer_config)?;
+        let eos_token = tokenizer_config.token("eos_token").and_then(|token| tokenizer.token_id(token));
+        let defaults = GenerationDefaults::from_source(&source, &mut notices)?.ending_also_at(eos_token);
+        Ok(Self { origin: Origin::Folder(source), config, tokenizer, template, defaults, notices })
     }
 
     /// Whether `name` is a language model that [`Self::open`] is meant for, rather than some other kind of model.
@@ -85,14 +101,31 @@ impl ModelFiles {
         self.template.as_ref()
     }
 
+    /// A sentence for each setting in the model's files that is read and has no effect.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
     /// The model's own way to generate.
     pub fn settings(&self) -> Settings {
-        let GenerationDefaults { sampling, eos_tokens, stop_strings, max_new_tokens } = self.defaults.clone();
+        let GenerationDefaults { sampling, eos_tokens, stop_strings, max_new_tokens, max_length } =
+            self.defaults.clone();
         let usual = Settings::default();
-        Settings { sampling, eos_tokens, stop_strings, max_tokens: max_new_tokens.unwrap_or(usual.max_tokens), ..usual }
+        let max_tokens = max_new_tokens.or(max_length).unwrap_or(usual.max_tokens);
+        Settings { sampling, eos_tokens, stop_strings, max_tokens, max_length, ..usual }
+    }
+
+    /// Refuses what [`LanguageModel::generate`] would refuse of `settings` for `prompt`, before any weight is read.
+    pub fn check(&self, prompt: &[u32], settings: &Settings) -> Result<()> {
+        settings.validate()?;
+        settings.limit(prompt.len())?;
+        TextStream::new(&self.tokenizer, &settings.stop_strings).map(drop)
     }
 
     /// The tokens of `prompt` under the chat template. A text is one message from the user.
+    ///
+    /// Special tokens that the prompt spells stay text, unless [`Chat::special_tokens`] is set. A part of a conversation
+    /// that the template would leave out is refused.
     pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
         let chat = match prompt.into() {
             Prompt::Text(text) => Chat::new([Message::user(text)]),
@@ -103,17 +136,16 @@ impl ModelFiles {
         }
         let untemplated = || Error::input("the model has no chat template").advise("Give it raw text to continue");
         let template = self.template().ok_or_else(untemplated)?;
-        if !chat.tools.is_empty() && !template.reads("tools") {
-            return Err(
-                Error::input("the model's chat template takes no tools").advise("Describe them in a system prompt")
-            );
-        }
-        self.checked(self.tokenizer.encode_verbatim(&template.render(&chat)?)?)
+        let (text, barriers) = template.render_quoted(&chat, self.tokenizer.special_tokens())?;
+        let tokens = self.tokenizer.encode_quoted(&text, &barriers, self.config.max_position_embeddings)?;
+        template.refuse_unread(&chat)?;
+        self.checked(tokens)
     }
 
-    /// The tokens of a text to be continued as it is.
+    /// The tokens of a text to be continued as it is. Special tokens that it spells are read as tokens.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        self.checked(if text.is_empty() { Vec::new() } else { self.tokenizer.encode(text)? })
+        let context = self.config.max_position_embeddings;
+        self.checked(if text.is_empty() { Vec::new() } else { self.tokenizer.encode_within(text, context)? })
     }
 
     fn checked(&self, tokens: Vec<u32>) -> Result<Vec<u32>> {
@@ -150,6 +182,11 @@ impl LanguageModel {
 
     /// Begins to continue `prompts`. All are checked now, and the work is done as the iterator is advanced.
     pub fn generate(&self, prompts: Vec<Vec<u32>>, settings: &Settings) -> Result<Generation<'_>> {
+        self.generate_each(prompts.into_iter().map(|prompt| (prompt, Overrides::default())).collect(), settings)
+    }
+
+    /// As [`Self::generate`], with each prompt's own changes to `settings`.
+    pub fn generate_each(&self, prompts: Vec<(Vec<u32>, Overrides)>, settings: &Settings) -> Result<Generation<'_>> {
         Generation::new(&self.network, Some(&self.files.tokenizer), prompts, settings)
     }
 }

@@ -6,10 +6,9 @@ use std::path::Path;
 
 use sconce_models::source::read_text;
 use sconce_runtime::{Error, Result};
-use serde_json::Value;
 
-use crate::Chat;
-use crate::defaults::field;
+use crate::request::FORMAT;
+use crate::{Chat, Overrides, Request};
 
 /// What a model is asked to continue.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,12 +38,37 @@ impl From<Chat> for Prompt {
     }
 }
 
-/// Reads a JSONL file in UTF-8 or UTF-16, and returns each prompt with the number of its line, counted from 1.
+/// Reads a JSONL file in UTF-8 or UTF-16, and returns each request with the number of its line, counted from 1.
 ///
-/// A line is `{"prompt": "..."}`, or `{"messages": [...]}` with optional `"tools"` and `"enable_thinking"`.
-/// Blank lines and other keys, such as an id, are ignored.
+/// A line has `"prompt"` or `"messages"`. It may have `"tools"`, `"enable_thinking"`, `"chat_template_kwargs"`, the
+/// settings of [`Overrides`] under OpenAI's names, an `"id"` and `"metadata"`. Any other key is refused by name.
+pub fn read_requests(path: impl AsRef<Path>) -> Result<Vec<(usize, Request)>> {
+    read_lines(path.as_ref(), |line| {
+        let (request, unknown) = Request::parse(line)?;
+        if unknown.is_empty() {
+            return Ok(request);
+        }
+        let names: Vec<String> = unknown.iter().map(|key| format!("{key:?}")).collect();
+        Err(Error::input(format!("not supported: {}", names.join(", ")))
+            .advise(r#"Check the spelling, or move your own data under "metadata", which comes back with the reply"#))
+    })
+}
+
+/// As [`read_requests`], for a caller that wants only the prompts.
+///
+/// Blank lines and other keys, such as an id, are ignored. A line with settings is refused, because they would be lost.
 pub fn read_prompts(path: impl AsRef<Path>) -> Result<Vec<(usize, Prompt)>> {
-    let path = path.as_ref();
+    read_lines(path.as_ref(), |line| {
+        let (request, _) = Request::parse(line)?;
+        if request.overrides != Overrides::default() {
+            let error = Error::input(r#"it has settings of its own, such as "temperature" or "max_tokens""#);
+            return Err(error.advise("Read the file with `read_requests`"));
+        }
+        Ok(request.prompt)
+    })
+}
+
+fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<(usize, T)>> {
     let text = read_text(path)?;
     let mut prompts = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
@@ -59,30 +83,6 @@ pub fn read_prompts(path: impl AsRef<Path>) -> Result<Vec<(usize, Prompt)>> {
         return Err(Error::reading(path, "it has no prompts").advise(FORMAT));
     }
     Ok(prompts)
-}
-
-const FORMAT: &str = r#"Write one {"prompt": "..."} or {"messages": [...]} on each line"#;
-
-fn parse(line: &str) -> Result<Prompt> {
-    let json: Value = serde_json::from_str(line).map_err(|cause| {
-        Error::input(format!("not JSON: {}", cause.to_string().replace("at line 1 column", "at column"))).advise(FORMAT)
-    })?;
-    let (tools, enable_thinking) = (field::<Vec<Value>>(&json, "tools")?, field(&json, "enable_thinking")?);
-    let problem = match (field::<String>(&json, "prompt")?, field::<Vec<_>>(&json, "messages")?) {
-        (None, None) => return Err(Error::input(r#"no "prompt" or "messages""#).advise(FORMAT)),
-        (Some(_), Some(_)) => r#"a line cannot have both "prompt" and "messages""#,
-        (Some(text), None) if text.is_empty() => "the prompt is empty",
-        (Some(_), None) if tools.is_some() || enable_thinking.is_some() => {
-            r#""tools" and "enable_thinking" go with "messages", not with "prompt""#
-        }
-        (Some(text), None) => return Ok(Prompt::Text(text)),
-        (None, Some(messages)) if messages.is_empty() => r#""messages" is empty"#,
-        (None, Some(_)) if !tools.iter().flatten().all(Value::is_object) => r#"each of "tools" must be an object"#,
-        (None, Some(messages)) => {
-            return Ok(Prompt::Chat(Chat { tools: tools.unwrap_or_default(), enable_thinking, ..Chat::new(messages) }));
-        }
-    };
-    Err(Error::input(problem))
 }
 
 #[cfg(test)]
@@ -117,10 +117,10 @@ mod tests {
             (r#"{"prompt": 1}"#, "expected a string"),
             (r#"{"prompt": ""}"#, "empty"),
             (r#"{"prompt": "a", "messages": []}"#, "both"),
-            (r#"{"prompt": "a", "tools": []}"#, "go with"),
+            (r#"{"prompt": "a", "temperature": 0}"#, "read_requests"),
             (r#"{"messages": []}"#, "empty"),
             (r#"{"messages": [{"role": "human", "content": "a"}]}"#, "human"),
-            (r#"{"messages": [{"role": "user", "content": [{"text": "a"}]}]}"#, "must be a string"),
+            (r#"{"messages": [{"role": "user", "content": 1}]}"#, "must be a string"),
         ] {
             let result = read(format!("{{\"prompt\": \"a\"}}\n\n{line}\n"));
             assert_refused(result.clone(), "line 3: ");

@@ -13,23 +13,47 @@ use crate::Tokenizer;
 pub(crate) struct TextStream {
     tokenizer: Tokenizer,
     stops: Vec<String>,
+    /// The stop strings that are special tokens, which have no text to match.
+    stop_tokens: Vec<u32>,
     unfinished: Vec<u8>,
     held: String,
     stopped: bool,
 }
 
 impl TextStream {
-    /// A stream that ends at any of `stops`. They are matched in the text, which has no control tokens.
+    /// A stream that ends at any of `stops`. Each is one special token, or is matched in the text, which has none.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> Result<Self> {
         if stops.iter().any(String::is_empty) {
             return Err(Error::input("a stop string is empty").advise("Remove it"));
         }
-        let (tokenizer, stops) = (tokenizer.clone(), stops.to_vec());
-        Ok(Self { tokenizer, stops, unfinished: Vec::new(), held: String::new(), stopped: false })
+        let mut stop_tokens = Vec::new();
+        for stop in stops {
+            match tokenizer.special_tokens().find(stop).next() {
+                None => {}
+                Some((place, id, _)) if place.len() == stop.len() => stop_tokens.push(id),
+                Some((_, _, token)) => {
+                    let problem = format!("the stop string {stop:?} mixes text with a special token");
+                    return Err(Error::input(problem).advise(format!("Give {:?} alone", token.content)));
+                }
+            }
+        }
+        Ok(Self {
+            tokenizer: tokenizer.clone(),
+            stops: stops.to_vec(),
+            stop_tokens,
+            unfinished: Vec::new(),
+            held: String::new(),
+            stopped: false,
+        })
     }
 
     /// The text that `token` makes final, which may be none.
     pub fn push(&mut self, token: u32) -> String {
+        if self.stop_tokens.contains(&token) {
+            let rest = self.finish();
+            self.stopped = true;
+            return rest;
+        }
         self.tokenizer.append_bytes(token, &mut self.unfinished);
         let last_invalid = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_continue = str::from_utf8(last_invalid).is_err_and(|error| error.error_len().is_none());
@@ -96,6 +120,12 @@ mod tests {
         assert_eq!(pieces(&["<think>"], &["think", "hi"]), ("<t|".into(), true));
         assert_eq!(pieces(&["🕯", "1", "🕯", "2"], &["🕯2"]), ("||||🕯1||||||".into(), true));
         assert_refused(TextStream::new(&tiny_tokenizer(), &[String::new()]), "empty");
+    }
+
+    #[test]
+    fn a_special_token_can_be_a_stop_string() {
+        assert_eq!(pieces(&["1", "<|im_start|>", "2"], &["12", "<|im_start|>"]), ("|1||".into(), true));
+        assert_refused(TextStream::new(&tiny_tokenizer(), &["<|im_start|>user".into()]), "mixes text");
     }
 
     #[test]

@@ -1,6 +1,8 @@
-//! Finds a model's Jinja template, and renders it with the settings, filters and variables that transformers uses.
+//! Finds a model's Jinja template, and renders it with the variables that transformers gives it.
 
-use minijinja::syntax::SyntaxConfig;
+use std::collections::{BTreeMap, HashSet};
+
+use chrono::NaiveDateTime;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use sconce_models::source::{ModelSource, read_text};
@@ -8,9 +10,13 @@ use sconce_runtime::gguf::{self, Gguf};
 use sconce_runtime::{Error, Result};
 use serde_json::{Map, Value, json};
 
-use super::Chat;
-use super::tojson::tojson;
-use crate::defaults::special_token;
+use super::source::Source;
+use super::{Chat, jinja};
+use crate::tokenizer::TokenizerConfig;
+
+/// The most text in a conversation. A context of a million tokens holds about a quarter of it.
+const MAX_CHAT_BYTES: usize = 16 << 20;
+const MAX_PROMPT_BYTES: usize = 2 * MAX_CHAT_BYTES;
 
 const DEFAULT: &str = "default";
 /// Some models have a second template under this name, for chats with tools.
@@ -25,6 +31,7 @@ const SPECIAL_TOKENS: [(&str, &str); 4] =
 pub struct ChatTemplate {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
+    names: HashSet<String>,
 }
 
 impl ChatTemplate {
@@ -34,22 +41,21 @@ impl ChatTemplate {
     }
 
     /// A model's `chat_template.jinja`, or else the template in its `tokenizer_config.json`. A base model has none.
-    pub(crate) fn from_source(source: &ModelSource) -> Result<Option<Self>> {
-        let config = source.optional_json("tokenizer_config.json")?.unwrap_or_default();
+    pub(crate) fn from_source(source: &ModelSource, config: &TokenizerConfig) -> Result<Option<Self>> {
+        let in_config = config.get("chat_template");
         let read = |name: &str| source.optional_file(name)?.map(|path| read_text(&path)).transpose();
         let listed = |name: &str| {
-            let entry = config["chat_template"].as_array()?.iter().find(|entry| entry["name"] == name)?;
+            let entry = in_config.as_array()?.iter().find(|entry| entry["name"] == name)?;
             entry["template"].as_str().map(str::to_owned)
         };
-        let (default, tool_use) = match (read("chat_template.jinja")?, &config["chat_template"]) {
+        let (default, tool_use) = match (read("chat_template.jinja")?, in_config) {
             (Some(default), _) => (Some(default), read("additional_chat_templates/tool_use.jinja")?),
             (None, Value::Null) => return Ok(None),
             (None, Value::String(default)) => (Some(default.clone()), None),
             (None, _) => (listed(DEFAULT), listed(TOOL_USE)),
         };
         let no_default = || Error::input("tokenizer_config.json has no default chat_template").within(source);
-        let variable = |(name, _): (&str, &str)| Some((name.into(), special_token(&config, name)?.into()));
-        let special_tokens = SPECIAL_TOKENS.into_iter().filter_map(variable).collect();
+        let special_tokens = config.named_tokens().map(|(name, token)| (name.into(), token.into())).collect();
         let template = Self::compile(&default.ok_or_else(no_default)?, tool_use.as_deref(), special_tokens);
         template.map(Some).map_err(|error| error.within(source))
     }
@@ -69,54 +75,86 @@ impl ChatTemplate {
 
     fn compile(default: &str, tool_use: Option<&str>, special_tokens: Map<String, Value>) -> Result<Self> {
         let invalid = |cause| Error::input(format!("the chat template is not valid: {cause}"));
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(invalid)?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
-        environment.add_function("raise_exception", |message: String| {
-            Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
+        let mut environment = jinja::environment().map_err(invalid)?;
+        let mut names = HashSet::new();
         for (name, source) in [(DEFAULT, default)].into_iter().chain(tool_use.map(|source| (TOOL_USE, source))) {
-            environment.add_template_owned(name, plain_jinja(source)).map_err(invalid)?;
+            let source = Source::new(source)?;
+            environment.add_template_owned(name, source.text).map_err(invalid)?;
+            names.extend(source.names);
         }
-        Ok(Self { environment, special_tokens })
+        Ok(Self { environment, special_tokens, names })
     }
 
-    /// The prompt for `chat`. Tokenize it with [`Tokenizer::encode_verbatim`](crate::Tokenizer::encode_verbatim).
+    /// The prompt for `chat`, as text.
+    ///
+    /// [`ModelFiles::encode`](crate::ModelFiles::encode) gives its tokens. Passing this text to
+    /// [`Tokenizer::encode_verbatim`](crate::Tokenizer::encode_verbatim) instead lets a message forge a turn, whatever
+    /// [`Chat::special_tokens`] says.
     pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.render_at(chat, chrono::Local::now().naive_local())
+    }
+
+    /// Takes the time, so that two renderings can be compared.
+    pub(super) fn render_at(&self, chat: &Chat, now: NaiveDateTime) -> Result<String> {
         if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
-        let tools = Some(&chat.tools).filter(|tools| !tools.is_empty());
+        if chat.values().map(text_bytes).sum::<usize>() > MAX_CHAT_BYTES {
+            let problem = format!("the prompt has over {} MiB of text, too long for any context", MAX_CHAT_BYTES >> 20);
+            return Err(Error::input(problem).advise("Shorten it"));
+        }
+        let has_tool_template = self.environment.get_template(TOOL_USE).is_ok();
+        let name = if has_tool_template && !chat.tools.is_empty() { TOOL_USE } else { DEFAULT };
+        let variables = self.variables(chat, now)?;
+        let rendered = self.environment.get_template(name).and_then(|template| template.render(variables));
+        let problem = match rendered {
+            Ok(prompt) if prompt.len() <= MAX_PROMPT_BYTES => return Ok(prompt),
+            Ok(_) => format!("it writes more than the limit of {} MiB", MAX_PROMPT_BYTES >> 20),
+            Err(cause) if cause.kind() == ErrorKind::OutOfFuel => format!(
+                "it needs more than the limit of {} steps or {} MB. Shorten the conversation, or repair the template",
+                jinja::FUEL,
+                jinja::FUEL * 64 / 1_000_000
+            ),
+            Err(cause) => cause.to_string(),
+        };
+        Err(Error::input(format!("the chat template cannot render this conversation: {problem}")))
+    }
+
+    fn variables(&self, chat: &Chat, now: NaiveDateTime) -> Result<minijinja::Value> {
         let mut variables = self.special_tokens.clone();
-        variables.extend(chat.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
-        variables.extend([
-            ("messages".into(), json!(chat.messages)),
-            ("tools".into(), json!(tools)),
-            ("documents".into(), Value::Null),
-            ("add_generation_prompt".into(), chat.add_generation_prompt.into()),
-        ]);
-        let name = if tools.is_some() && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
-        let rendered = self.environment.get_template(name).and_then(|template| template.render(Serde(variables)));
-        rendered.map_err(|cause| Error::input(format!("the chat template cannot render this conversation: {cause}")))
+        variables.insert("documents".into(), Value::Null);
+        variables.extend(chat.template_kwargs.clone());
+        let tools = Some(&chat.tools).filter(|tools| !tools.is_empty());
+        let mut fields = vec![
+            ("messages", json!(chat.messages)),
+            ("tools", json!(tools)),
+            ("add_generation_prompt", chat.add_generation_prompt.into()),
+        ];
+        fields.extend(chat.enable_thinking.map(|enabled| ("enable_thinking", enabled.into())));
+        for (name, value) in fields {
+            if variables.insert(name.into(), value).is_some() {
+                let error = Error::input(format!("the template's variable {name:?} is set by the conversation"));
+                return Err(error.advise("Give it beside the messages"));
+            }
+        }
+        let mut context = BTreeMap::new();
+        let strftime_now = minijinja::Value::from_function(move |format: &str| jinja::strftime(now, format));
+        context.insert("strftime_now".to_owned(), strftime_now);
+        context.extend(variables.into_iter().map(|(name, value)| (name, Serde(value).into())));
+        Ok(context.into())
     }
 
     /// Whether the template reads `variable`. One that does not read `tools` or `enable_thinking` ignores them.
     pub fn reads(&self, variable: &str) -> bool {
-        self.environment.templates().any(|(_, template)| template.undeclared_variables(false).contains(variable))
+        self.names.contains(variable)
     }
 }
 
-/// Python's Jinja reads every line ending as `\n`, and transformers adds a `generation` block that only marks text.
-fn plain_jinja(source: &str) -> String {
-    let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let rewrite = |piece: &str| {
-        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
-        match tag {
-            Some(tag @ "generation") => piece.replacen(tag, "with", 1),
-            Some(tag @ "endgeneration") => piece.replacen(tag, "endwith", 1),
-            _ => piece.to_owned(),
-        }
-    };
-    source.split_inclusive("{%").map(rewrite).collect()
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, field)| key.len() + text_bytes(field)).sum(),
+        _ => 1,
+    }
 }

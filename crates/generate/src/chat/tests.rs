@@ -1,5 +1,9 @@
+use sconce_runtime::Result;
+use serde_json::json;
+
 use super::*;
 use crate::testing::*;
+use crate::tokenizer::TokenizerConfig;
 
 fn conversations() -> Vec<Chat> {
     let chat = |json: &Value| Chat {
@@ -7,6 +11,7 @@ fn conversations() -> Vec<Chat> {
         tools: json["tools"].as_array().cloned().unwrap_or_default(),
         enable_thinking: json["enable_thinking"].as_bool(),
         add_generation_prompt: json["add_generation_prompt"] != false,
+        ..Chat::new([])
     };
     json_fixture("text/chats.json")["conversations"].as_array().unwrap().iter().map(chat).collect()
 }
@@ -22,12 +27,17 @@ fn from_folder(config: Value, jinja: Option<&str>) -> Result<Option<ChatTemplate
     if let Some(jinja) = jinja {
         std::fs::write(folder.path().join("chat_template.jinja"), jinja).unwrap();
     }
-    ChatTemplate::from_source(&source(&folder))
+    template_of(&folder)
+}
+
+fn template_of(model: impl AsRef<std::path::Path>) -> Result<Option<ChatTemplate>> {
+    let source = source(model);
+    ChatTemplate::from_source(&source, &TokenizerConfig::read(&source)?)
 }
 
 #[test]
 fn a_folder_and_a_gguf_file_render_as_transformers() -> Result<()> {
-    assert_renders_as_transformers(&ChatTemplate::from_source(&source(fixture("qwen3/tied")))?.unwrap(), "tiny");
+    assert_renders_as_transformers(&template_of(fixture("qwen3/tied"))?.unwrap(), "tiny");
     assert_renders_as_transformers(&ChatTemplate::from_gguf(&tiny_gguf("bf16.gguf"))?.unwrap(), "tiny");
     Ok(())
 }
@@ -71,6 +81,23 @@ fn failures_give_the_templates_own_words() -> Result<()> {
 }
 
 #[test]
+fn a_variable_that_is_given_a_default_is_read() -> Result<()> {
+    let template = ChatTemplate::new("{% set tools = tools or [] %}{# documents #}{{ 'style' ~ tools.kind }} colour")?;
+    assert!(template.reads("tools"));
+    assert!(!["documents", "style", "kind", "colour"].iter().any(|name| template.reads(name)));
+    Ok(())
+}
+
+#[test]
+fn dates_are_written_as_in_python() {
+    let time = chrono::NaiveDate::from_ymd_opt(2024, 7, 6).unwrap().and_hms_micro_opt(15, 4, 5, 678).unwrap();
+    for (format, expected) in json_fixture("text/prompts.json")["dates"].as_object().unwrap() {
+        assert_eq!(jinja::strftime(time, format).unwrap(), *expected, "{format}");
+    }
+    assert!(jinja::strftime(time, "%Q").is_err());
+}
+
+#[test]
 #[ignore = "needs the shared data"]
 fn qwen3_templates_render_as_transformers() -> Result<()> {
     for name in ["qwen3_hybrid.jinja", "qwen3_hybrid_early.jinja", "qwen3_instruct_2507.jinja"] {
@@ -84,6 +111,6 @@ fn qwen3_templates_render_as_transformers() -> Result<()> {
 #[test]
 #[ignore = "needs the Hub"]
 fn smollm2_renders_as_transformers() -> Result<()> {
-    assert_renders_as_transformers(&ChatTemplate::from_source(&source(SMOLLM2))?.unwrap(), SMOLLM2);
+    assert_renders_as_transformers(&template_of(SMOLLM2)?.unwrap(), SMOLLM2);
     Ok(())
 }

@@ -3,11 +3,12 @@
 //! Models were trained on exactly that spacing, key order and number format.
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, State, Value};
 
-const MAX_DEPTH: usize = 128;
+use super::jinja::{MAX_NESTING, invalid};
 
 pub(super) fn tojson(
+    state: &State,
     value: &Value,
     ensure_ascii: Option<Value>,
     indent: Option<Value>,
@@ -26,10 +27,12 @@ pub(super) fn tojson(
     let ensure_ascii = ensure_ascii.or(option("ensure_ascii")?).is_some_and(|flag| flag.is_true());
     let sort_keys = option("sort_keys")?.is_some_and(|flag| flag.is_true());
     named.assert_all_used()?;
-    Style { ensure_ascii, sort_keys, indent, comma, colon }.value(value, 0)
+    Style { consume_fuel: &|fuel| state.consume_fuel(fuel), ensure_ascii, sort_keys, indent, comma, colon }
+        .value(value, 0)
 }
 
-struct Style {
+struct Style<'a> {
+    consume_fuel: &'a dyn Fn(u64) -> Result<(), Error>,
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -37,11 +40,19 @@ struct Style {
     colon: String,
 }
 
-impl Style {
+impl Style<'_> {
+    /// Pays for text, as the engine does for its own filters.
+    fn charge(&self, bytes: usize) -> Result<(), Error> {
+        (self.consume_fuel)(1 + bytes as u64 / 64)
+    }
+
     fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        let refuse = |why: String| Err(Error::new(ErrorKind::InvalidOperation, format!("tojson: {why}")));
-        Ok(match value.kind() {
-            _ if depth > MAX_DEPTH => return refuse("the value is nested too deeply".into()),
+        let refuse = |why: String| Err(invalid(format!("tojson: {why}")));
+        // What surrounds the value is paid for first, because a template chooses how long that is.
+        let indent = self.indent.as_ref().map_or(0, |indent| indent.len().saturating_mul(2 * depth + 1));
+        self.charge(indent + self.comma.len() + self.colon.len())?;
+        let text = match value.kind() {
+            _ if depth > MAX_NESTING => return refuse("the value is nested too deeply".into()),
             ValueKind::None => "null".into(),
             ValueKind::Bool => value.is_true().to_string(),
             ValueKind::Number if value.is_integer() => value.to_string(),
@@ -57,13 +68,16 @@ impl Style {
                     keys.sort();
                 }
                 let entry = |key: &Value| {
-                    let name = key.as_str().map_or_else(|| self.value(key, depth + 1), |name| Ok(name.into()))?;
+                    let name = key.as_str().map_or_else(|| self.value(key, depth + 1), |name| Ok(name.to_owned()))?;
+                    self.charge(name.len())?;
                     Ok(self.string(&name) + &self.colon + &self.value(&value.get_item(key)?, depth + 1)?)
                 };
                 format!("{{{}}}", self.join(keys.iter().map(entry).collect::<Result<_, Error>>()?, depth))
             }
             other => return refuse(format!("a value of type {other} has no JSON form")),
-        })
+        };
+        self.charge(text.len())?;
+        Ok(text)
     }
 
     fn join(&self, items: Vec<String>, depth: usize) -> String {

@@ -17,7 +17,7 @@ use sconce_runtime::{Error, ErrorKind, Result, Rng};
 use self::sequence::Sequence;
 pub use self::sequence::{FinishReason, Output, Token};
 use crate::tokenizer::TokenIds;
-use crate::{Sampler, Sampling, TextStream, Tokenizer};
+use crate::{Overrides, Sampler, Sampling, TextStream, Tokenizer};
 
 /// A step is checked once tokens have been held for this long, or for this many steps.
 const MAX_HOLD: Duration = Duration::from_millis(250);
@@ -31,9 +31,11 @@ pub struct Settings {
     pub sampling: Sampling,
     /// The most tokens in a reply. It also ends with the context.
     pub max_tokens: usize,
+    /// The most tokens in a prompt and its reply together, which some models state.
+    pub max_length: Option<usize>,
     /// Ids that end a reply.
     pub eos_tokens: Vec<u32>,
-    /// Strings that end a reply.
+    /// Strings that end a reply. One that is a special token ends it at that token.
     pub stop_strings: Vec<String>,
     /// Seeds the sampling. Each prompt draws from its own stream, so batching does not change its draws.
     pub seed: u64,
@@ -48,7 +50,17 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (sampling, eos_tokens, stop_strings, cancel) = Default::default();
-        Self { sampling, max_tokens: 2048, eos_tokens, stop_strings, seed: 0, batch: 32, prefill_chunk: None, cancel }
+        Self {
+            sampling,
+            max_tokens: 2048,
+            max_length: None,
+            eos_tokens,
+            stop_strings,
+            seed: 0,
+            batch: 32,
+            prefill_chunk: None,
+            cancel,
+        }
     }
 }
 
@@ -65,6 +77,16 @@ impl Settings {
             None if self.stop_strings.iter().any(String::is_empty) => Err(Error::input("a stop string is empty")),
             None => self.sampling.validate(),
         }
+    }
+
+    /// The length at which a prompt of `prompt_length` tokens and its reply end, if the context allows.
+    pub(crate) fn limit(&self, prompt_length: usize) -> Result<usize> {
+        let max_length = self.max_length.unwrap_or(usize::MAX);
+        if prompt_length >= max_length {
+            let problem = format!("the prompt has {prompt_length} tokens, and the model's max_length is {max_length}");
+            return Err(Error::input(problem).advise("Shorten it, or lift that limit with --max-tokens"));
+        }
+        Ok(prompt_length.saturating_add(self.max_tokens).min(max_length))
     }
 }
 
@@ -101,19 +123,23 @@ impl<'a> Generation<'a> {
     pub(crate) fn new(
         model: &'a Qwen3,
         tokenizer: Option<&Tokenizer>,
-        prompts: Vec<Vec<u32>>,
+        prompts: Vec<(Vec<u32>, Overrides)>,
         settings: &Settings,
     ) -> Result<Self> {
         settings.validate()?;
-        let (config, rng) = (model.config(), Rng::new(settings.seed));
+        let config = model.config();
+        let (prompts, overrides): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
         let ids = tokenizer
             .map_or(TokenIds { end: config.vocab_size, gaps: Vec::new() }, |tokenizer| tokenizer.ids().clone());
         let sequence = |(prompt, tokens): (usize, &Vec<u32>)| {
             check_prompt(config, tokens)?;
+            let settings = overrides[prompt].apply(settings);
+            settings.validate()?;
+            let stream = if overrides[prompt].seed.is_some() { 0 } else { prompt as u64 };
             Ok(Sequence {
                 prompt,
-                limit: tokens.len().saturating_add(settings.max_tokens).min(config.max_position_embeddings),
-                sampler: Sampler::new(&settings.sampling, ids.clone(), tokens, rng.fork(prompt as u64))?,
+                limit: settings.limit(tokens.len())?.min(config.max_position_embeddings),
+                sampler: Sampler::new(&settings.sampling, ids.clone(), tokens, Rng::new(settings.seed).fork(stream))?,
                 text: tokenizer.map(|tokenizer| TextStream::new(tokenizer, &settings.stop_strings)).transpose()?,
                 tokens: tokens.clone(),
                 finished: false,

@@ -5,9 +5,7 @@ use sconce_runtime::{Error, Result};
 use serde_json::{Map, json};
 
 use super::Tokenizer;
-
-const QWEN2_SPLIT: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+use super::pipeline::Pipeline;
 
 // Values of `tokenizer.ggml.token_type`.
 const CONTROL: u8 = 3;
@@ -17,7 +15,7 @@ const UNUSED: u8 = 5;
 impl Tokenizer {
     /// Builds a GGUF file's own tokenizer, whose pre-tokenizer must be `qwen2` or `smollm`.
     pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self> {
-        let mut json = pipeline(gguf)?;
+        let mut json = pipeline(gguf)?.json(false);
         let tokens = gguf.required("tokenizer.ggml.tokens", |tokens| tokens.list(Value::string))?;
         let one_per_token = |types: Value| types.list(Value::integer::<u8>).filter(|types| types.len() == tokens.len());
         let types = gguf.required("tokenizer.ggml.token_type", one_per_token)?;
@@ -35,14 +33,17 @@ impl Tokenizer {
         json["model"]["vocab"] = vocab.into();
         json["model"]["merges"] = gguf.required("tokenizer.ggml.merges", |merges| merges.list(Value::string))?.into();
 
-        let adds_bos = gguf.optional("tokenizer.ggml.add_bos_token", Value::bool)? == Some(true);
-        let bos = adds_bos.then(|| gguf.required("tokenizer.ggml.bos_token_id", Value::integer)).transpose()?;
-        Ok(Self { bos, ..Self::from_json(&json).map_err(|cause| Error::reading(gguf.path(), cause))? })
+        let mut tokenizer = Self::from_json(&json).map_err(|cause| Error::reading(gguf.path(), cause))?;
+        for (name, ids) in [("bos", &mut tokenizer.prefix), ("eos", &mut tokenizer.suffix)] {
+            if gguf.optional(&format!("tokenizer.ggml.add_{name}_token"), Value::bool)? == Some(true) {
+                ids.push(gguf.required(&format!("tokenizer.ggml.{name}_token_id"), Value::integer)?);
+            }
+        }
+        Ok(tokenizer)
     }
 }
 
-/// Everything but the vocabulary.
-fn pipeline(gguf: &Gguf) -> Result<serde_json::Value> {
+fn pipeline(gguf: &Gguf) -> Result<Pipeline> {
     let unsupported = |key: &str, value: &str| {
         Error::reading(gguf.path(), format!("tokenizer.ggml.{key} = {value} is not supported"))
             .advise("Use a model with a gpt2 tokenizer and the qwen2 or smollm pre-tokenizer")
@@ -51,21 +52,9 @@ fn pipeline(gguf: &Gguf) -> Result<serde_json::Value> {
     if model != "gpt2" {
         return Err(unsupported("model", model));
     }
-    let (normalizer, first_split, split_as_gpt2) = match gguf.required("tokenizer.ggml.pre", Value::string)? {
-        "qwen2" => {
-            let split =
-                json!({"type": "Split", "pattern": {"Regex": QWEN2_SPLIT}, "behavior": "Isolated", "invert": false});
-            (json!({"type": "NFC"}), split, false)
-        }
-        "smollm" => (json!(null), json!({"type": "Digits", "individual_digits": true}), true),
-        other => return Err(unsupported("pre", other)),
-    };
-    let bytes =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": split_as_gpt2});
-    Ok(json!({
-        "normalizer": normalizer,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [first_split, bytes]},
-        "decoder": bytes,
-        "model": {"type": "BPE"},
-    }))
+    match gguf.required("tokenizer.ggml.pre", Value::string)? {
+        "qwen2" => Ok(Pipeline::Qwen2),
+        "smollm" => Ok(Pipeline::SmolLm),
+        other => Err(unsupported("pre", other)),
+    }
 }

@@ -3,7 +3,12 @@
 //! The `tokenizers` crate encodes. Decoding is done here, token by token into bytes, because only bytes tell an
 //! unfinished character from a real U+FFFD.
 
+mod config;
+mod encode;
+mod folder;
 mod gguf;
+mod pipeline;
+mod special;
 #[cfg(test)]
 mod tests;
 
@@ -12,11 +17,14 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use sconce_models::source::{ModelSource, read_text};
+use sconce_models::source::read_text;
 use sconce_runtime::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, AddedVocabulary, Encoding};
+
+pub(crate) use self::config::TokenizerConfig;
+pub(crate) use self::special::SpecialTokens;
 
 const MAX_ID: u32 = 1 << 24;
 
@@ -24,14 +32,20 @@ const MAX_ID: u32 = 1 << 24;
 #[derive(Clone)]
 pub struct Tokenizer {
     shared: Arc<Vocabulary>,
-    /// A GGUF file's first token. A `tokenizer.json` adds its own.
-    bos: Option<u32>,
+    /// What goes before and after a plain text, such as a BOS token.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
 }
 
 struct Vocabulary {
     encoder: tokenizers::Tokenizer,
     added: HashMap<u32, AddedToken>,
+    special: SpecialTokens,
+    /// The encoder's added tokens, set to pass over the special ones.
+    without_special: AddedVocabulary,
     ids: TokenIds,
+    /// No token stands for more bytes of normalised text.
+    longest_token: usize,
 }
 
 /// The ids that have a token: all below `end` but for `gaps`.
@@ -42,11 +56,6 @@ pub(crate) struct TokenIds {
 }
 
 impl Tokenizer {
-    /// Reads a model's `tokenizer.json`.
-    pub(crate) fn from_source(source: &ModelSource) -> Result<Self> {
-        Self::from_file(source.file("tokenizer.json")?)
-    }
-
     /// Reads a `tokenizer.json`. Its truncation and padding are turned off.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -55,34 +64,26 @@ impl Tokenizer {
     }
 
     fn from_json(json: &Value) -> Result<Self> {
-        check_byte_level_bpe(json)?;
-        let mut encoder = tokenizers::Tokenizer::deserialize(json).map_err(Error::input)?;
-        encoder.with_padding(None).with_truncation(None).map_err(Error::input)?;
+        Self::new(encoder_from_json(json)?)
+    }
+
+    fn new(encoder: tokenizers::Tokenizer) -> Result<Self> {
         let added: HashMap<_, _> = encoder.get_added_tokens_decoder().into_iter().collect();
-        let used: BTreeSet<u32> = encoder.get_vocab(false).into_values().chain(added.keys().copied()).collect();
+        let vocab = encoder.get_vocab(false);
+        let added_lengths = added.values().map(|token| token.content.len());
+        let longest_token = vocab.keys().map(|token| token.chars().count()).chain(added_lengths).max().unwrap_or(0);
+        let used: BTreeSet<u32> = vocab.into_values().chain(added.keys().copied()).collect();
         let Some(&last) = used.last().filter(|&&last| last < MAX_ID) else {
             return Err(Error::input(format!("the vocabulary is empty, or has ids of {MAX_ID} or more")));
         };
         let gaps = (0..last).filter(|id| !used.contains(id)).collect();
         let ids = TokenIds { end: last as usize + 1, gaps };
-        Ok(Self { shared: Arc::new(Vocabulary { encoder, added, ids }), bos: None })
-    }
-
-    /// The tokens of plain text, after a BOS token if the model uses one. Qwen3 and SmolLM2 do not.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.bos.into_iter().chain(self.encode_with(text, true)?).collect())
-    }
-
-    /// The tokens of exactly `text`. This is for a rendered chat, whose template has written any BOS itself.
-    pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_with(text, false)
-    }
-
-    fn encode_with(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        match self.shared.encoder.encode_fast(text, add_special_tokens) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(cause) => Err(Error::input(format!("cannot tokenize the text: {cause}"))),
-        }
+        let special = SpecialTokens::new(&added)?;
+        let mut without_special = encoder.get_added_vocabulary().clone();
+        without_special.set_encode_special_tokens(true);
+        let (prefix, suffix) = around_a_text(&encoder)?;
+        let shared = Arc::new(Vocabulary { encoder, added, special, without_special, ids, longest_token });
+        Ok(Self { shared, prefix, suffix })
     }
 
     /// The text of `ids`, without control tokens such as `<|im_end|>` and without ids that have no token.
@@ -107,6 +108,10 @@ impl Tokenizer {
         &self.shared.ids
     }
 
+    pub(crate) fn special_tokens(&self) -> &SpecialTokens {
+        &self.shared.special
+    }
+
     pub(crate) fn append_bytes(&self, id: u32, bytes: &mut Vec<u8>) {
         if let Some(added) = self.shared.added.get(&id) {
             if !added.special {
@@ -122,6 +127,23 @@ impl Tokenizer {
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
+    }
+}
+
+fn encoder_from_json(json: &Value) -> Result<tokenizers::Tokenizer> {
+    check_byte_level_bpe(json)?;
+    let mut encoder = tokenizers::Tokenizer::deserialize(json).map_err(Error::input)?;
+    encoder.with_padding(None).with_truncation(None).map_err(Error::input)?;
+    Ok(encoder)
+}
+
+/// The ids that the encoder's post-processor puts before and after a text.
+fn around_a_text(encoder: &tokenizers::Tokenizer) -> Result<(Vec<u32>, Vec<u32>)> {
+    let text = Encoding::from_tokens(vec![tokenizers::Token::new(MAX_ID, "a".into(), (0, 1))], 0);
+    let processed = encoder.post_process(text, None, true).map_err(Error::input)?;
+    match processed.get_ids().split(|&id| id == MAX_ID).collect::<Vec<_>>()[..] {
+        [prefix, suffix] => Ok((prefix.to_vec(), suffix.to_vec())),
+        _ => Err(Error::input("the post_processor must have the text exactly once")),
     }
 }
 

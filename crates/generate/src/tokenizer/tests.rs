@@ -30,6 +30,96 @@ fn through_gguf(json: &Value, pre: &str) -> Result<Tokenizer> {
     Tokenizer::from_gguf(&Gguf::open(&file)?)
 }
 
+fn from_folder(folder: impl AsRef<Path>) -> Result<Tokenizer> {
+    let source = source(folder);
+    Tokenizer::from_source(&source, &TokenizerConfig::read(&source)?, &mut Vec::new())
+}
+
+/// Random joins of what makes a word depend on its neighbours, with a run longer than a piece now and then.
+fn awkward_text(bytes: usize) -> String {
+    let parts = [
+        "the",
+        " lamp",
+        "on",
+        "'s",
+        "'",
+        "ll",
+        " ",
+        "  ",
+        "\n",
+        "\r\n",
+        "\t",
+        "\u{a0}",
+        "1",
+        "234",
+        ".",
+        "<|",
+        "|>",
+        "e",
+        "\u{301}",
+        "\u{323}",
+        "\u{344}",
+        "\u{1100}",
+        "\u{1161}",
+        "灯",
+        "。",
+        "🕯",
+        "<|im_end|>",
+        "<think>",
+        "<|im_",
+    ];
+    let mut rng = sconce_runtime::Rng::new(0);
+    let mut text = String::new();
+    while text.len() < bytes {
+        let times = if rng.below(1000) == 0 { rng.below(1500) } else { 1 };
+        text += &parts[rng.below(parts.len())].repeat(times);
+    }
+    text
+}
+
+#[track_caller]
+fn assert_pieces_give_the_whole(json: &Value, text: &str) {
+    let whole = tokenizers::Tokenizer::deserialize(json).unwrap().encode_fast(text, true).unwrap();
+    let ids = Tokenizer::from_json(json).unwrap().encode(text).unwrap();
+    assert!(ids == whole.get_ids(), "{} {}", json["normalizer"], json["pre_tokenizer"]);
+}
+
+#[test]
+fn pieces_give_the_ids_of_the_whole_text() {
+    use super::pipeline::Pipeline;
+    let text = awkward_text(60_000);
+    let tiny = json_fixture("qwen3/tied/tokenizer.json");
+    assert_pieces_give_the_whole(&tiny, &text);
+    for (pipeline, add_prefix_space) in [(Pipeline::SmolLm, false), (Pipeline::Gpt2, true)] {
+        let mut json = tiny.clone();
+        json["pre_tokenizer"] = pipeline.json(add_prefix_space)["pre_tokenizer"].take();
+        json["normalizer"] = Value::Null;
+        assert_pieces_give_the_whole(&json, &text);
+    }
+
+    // As in Llama 3, digits go in threes and a text has a BOS. The added tokens also take the space around them.
+    let mut json: Value = serde_json::from_str(&tiny.to_string().replace(r"|\\p{N}|", r"|\\p{N}{1,3}|")).unwrap();
+    assert_ne!(json, tiny);
+    json["post_processor"] =
+        json!({"type": "BertProcessing", "cls": ["<|im_start|>", 301], "sep": ["<|im_end|>", 302]});
+    for token in json["added_tokens"].as_array_mut().unwrap() {
+        token["lstrip"] = json!(true);
+        token["rstrip"] = json!(true);
+    }
+    assert_pieces_give_the_whole(&json, &text);
+}
+
+#[test]
+#[ignore = "needs the shared data"]
+fn qwen3_gives_the_same_ids_in_pieces() {
+    assert_pieces_give_the_whole(&qwen3_json(), &(awkward_text(300_000) + &vector_inputs().concat().repeat(50)));
+}
+
+fn qwen3_json() -> Value {
+    let gzip = std::process::Command::new("gzip").arg("-dc").arg(shared("tokenizer.json.gz")).output().unwrap();
+    serde_json::from_slice(&gzip.stdout).unwrap()
+}
+
 fn vector_inputs() -> Vec<String> {
     let inputs = std::fs::read_to_string(shared("tokenizer_vectors/ggml-vocab-qwen2.gguf.inp")).unwrap();
     inputs.split_terminator("\n__ggml_vocab_test__\n").map(str::to_owned).collect()
@@ -39,7 +129,7 @@ fn vector_inputs() -> Vec<String> {
 fn files_and_gguf_metadata_encode_as_transformers_does() -> Result<()> {
     let expected = json_fixture("text/encodings.json");
     for (pre, tokenizer) in [
-        ("qwen2", Tokenizer::from_source(&source(fixture("qwen3/tied")))?),
+        ("qwen2", from_folder(fixture("qwen3/tied"))?),
         ("qwen2", Tokenizer::from_gguf(&tiny_gguf("q4_k_m.gguf"))?),
         ("smollm", Tokenizer::from_gguf(&tiny_gguf("llama_q8_0.gguf"))?),
     ] {
@@ -87,8 +177,7 @@ fn other_and_damaged_tokenizers_are_refused() {
 #[test]
 #[ignore = "needs the shared data"]
 fn qwen3_passes_the_46_vectors() -> Result<()> {
-    let gzip = std::process::Command::new("gzip").arg("-dc").arg(shared("tokenizer.json.gz")).output().unwrap();
-    let json = serde_json::from_slice(&gzip.stdout).unwrap();
+    let json = qwen3_json();
     let inputs = vector_inputs();
     let outputs = std::fs::read_to_string(shared("tokenizer_vectors/ggml-vocab-qwen2.gguf.out")).unwrap();
     assert_eq!((inputs.len(), outputs.lines().count()), (46, 46));

@@ -3,18 +3,25 @@
 //! The files disagree about EOS: Qwen3's `config.json` has one id and its `generation_config.json` two, and some
 //! fine-tunes name theirs only in `tokenizer_config.json`. A missed id means a reply that never ends, so all count.
 
+mod unused;
+
 use sconce_models::source::ModelSource;
 use sconce_runtime::gguf::{self, Gguf};
 use sconce_runtime::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use self::unused::{note_unused, note_unused_in_gguf, refuse_unimplemented, refuse_unimplemented_in_gguf};
 use crate::{Sampling, Tokenizer};
 
 /// GGUF has room for one EOS id, so the other is known by its spelling.
 const END_TOKENS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
 /// What transformers uses when a model gives none.
 const DEFAULT_TOP_K: usize = 50;
+/// Older transformers wrote its own `max_length` into every `config.json`.
+const DEFAULT_MAX_LENGTH: usize = 20;
+/// The temperature, top-k and top-p of Qwen3's `generation_config.json`. Its makers warn against greedy decoding.
+const QWEN3_SAMPLING: [f64; 3] = [0.6, 20.0, 0.95];
 
 /// A model's own generation settings.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,28 +34,37 @@ pub(crate) struct GenerationDefaults {
     pub stop_strings: Vec<String>,
     /// The model's limit on a reply's length.
     pub max_new_tokens: Option<usize>,
+    /// Its limit on a prompt and a reply together, if it has no other.
+    pub max_length: Option<usize>,
 }
 
 impl GenerationDefaults {
     /// Reads `generation_config.json`, or `config.json` if there is none. A setting that would change the tokens and
     /// is not implemented, such as `num_beams`, is refused by name.
-    pub fn from_source(source: &ModelSource, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn from_source(source: &ModelSource, notices: &mut Vec<String>) -> Result<Self> {
         let model = source.optional_json("config.json")?.unwrap_or_default();
         let in_file = |name: &'static str| move |error: Error| error.within(name).within(source);
         let defaults = match source.optional_json("generation_config.json")? {
-            Some(json) => Self::from_json(&json).map_err(in_file("generation_config.json"))?,
+            Some(json) => {
+                note_unused(&json, notices);
+                Self::from_json(&json).map_err(in_file("generation_config.json"))?
+            }
             None => Self::from_json(&model).map_err(in_file("config.json"))?,
         };
-        let defaults = defaults.ending_also_at(one_or_many(&model, "eos_token_id").map_err(in_file("config.json"))?);
-        let config = source.optional_json("tokenizer_config.json")?.unwrap_or_default();
-        Ok(defaults.ending_also_at(special_token(&config, "eos_token").and_then(|token| tokenizer.token_id(token))))
+        Ok(defaults.ending_also_at(one_or_many(&model, "eos_token_id").map_err(in_file("config.json"))?))
     }
 
-    /// Reads a GGUF file's end tokens, and its `general.sampling` keys if it has them.
-    pub fn from_gguf(file: &Gguf, tokenizer: &Tokenizer) -> Result<Self> {
-        let number = |key: &str| file.optional(&format!("general.sampling.{key}"), gguf::Value::float);
-        let [temperature, top_k, top_p, min_p] =
-            [number("temp")?, number("top_k")?, number("top_p")?, number("min_p")?];
+    /// Reads a GGUF file's end tokens and its `general.sampling` keys. For a key that it lacks, Qwen3 has its own.
+    pub fn from_gguf(file: &Gguf, tokenizer: &Tokenizer, notices: &mut Vec<String>) -> Result<Self> {
+        refuse_unimplemented_in_gguf(file)?;
+        note_unused_in_gguf(file, notices)?;
+        let number = |key: &str| gguf_number(file, key);
+        let is_qwen3 = file.required("general.architecture", gguf::Value::string)?.starts_with("qwen3");
+        let [temperature, top_k, top_p] = QWEN3_SAMPLING.map(|usual| is_qwen3.then_some(usual));
+        let temperature = number("temp")?.or(temperature);
+        let top_k = number("top_k")?.or(top_k);
+        let top_p = number("top_p")?.or(top_p);
+        let min_p = number("min_p")?;
         let as_transformers = json!({
             "do_sample": temperature.or(top_k).or(top_p).or(min_p).is_some(),
             "temperature": temperature, "top_k": top_k.map(|k| k as usize), "top_p": top_p, "min_p": min_p,
@@ -62,6 +78,9 @@ impl GenerationDefaults {
     }
 
     fn from_json(json: &Value) -> Result<Self> {
+        if !(json.is_object() || json.is_null()) {
+            return Err(Error::input("it must hold a JSON object"));
+        }
         refuse_unimplemented(json)?;
         let off = Sampling::default();
         let samples = field(json, "do_sample")?.unwrap_or(false);
@@ -76,15 +95,18 @@ impl GenerationDefaults {
             frequency_penalty: field(json, "frequency_penalty")?.unwrap_or(off.frequency_penalty),
         };
         sampling.validate()?;
+        let max_new_tokens = field(json, "max_new_tokens")?;
+        let max_length = field(json, "max_length")?;
         Ok(Self {
             sampling,
             eos_tokens: one_or_many(json, "eos_token_id")?,
             stop_strings: one_or_many(json, "stop_strings")?,
-            max_new_tokens: field(json, "max_new_tokens")?,
+            max_new_tokens,
+            max_length: max_length.filter(|&length| max_new_tokens.is_none() && length != DEFAULT_MAX_LENGTH),
         })
     }
 
-    fn ending_also_at(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
+    pub fn ending_also_at(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
         self.eos_tokens.extend(tokens);
         self.eos_tokens.sort_unstable();
         self.eos_tokens.dedup();
@@ -92,13 +114,12 @@ impl GenerationDefaults {
     }
 }
 
-/// A token that `tokenizer_config.json` names, either as a string or as an object.
-pub(crate) fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
-    config[name].as_str().or(config[name]["content"].as_str())
+fn gguf_number(file: &Gguf, key: &str) -> Result<Option<f64>> {
+    file.optional(&format!("general.sampling.{key}"), gguf::Value::float)
 }
 
 /// The value of `key`, unless it is absent or null.
-pub(crate) fn field<T: DeserializeOwned>(json: &Value, key: &str) -> Result<Option<T>> {
+fn field<T: DeserializeOwned>(json: &Value, key: &str) -> Result<Option<T>> {
     serde_json::from_value(json[key].clone()).map_err(|cause| Error::input(format!("{key:?}: {cause}")))
 }
 
@@ -106,60 +127,47 @@ fn one_or_many<T: DeserializeOwned>(json: &Value, key: &str) -> Result<Vec<T>> {
     Ok(if json[key].is_array() { field(json, key)?.unwrap_or_default() } else { Vec::from_iter(field(json, key)?) })
 }
 
-fn refuse_unimplemented(json: &Value) -> Result<()> {
-    const OFF_AT_ONE: &[&str] = &["num_beams", "typical_p", "guidance_scale"];
-    const OFF_AT_ZERO: &[&str] = &[
-        "bad_words_ids",
-        "begin_suppress_tokens",
-        "epsilon_cutoff",
-        "eta_cutoff",
-        "exponential_decay_length_penalty",
-        "min_length",
-        "min_new_tokens",
-        "no_repeat_ngram_size",
-        "penalty_alpha",
-        "sequence_bias",
-        "suppress_tokens",
-    ];
-    const OFF_AT_NULL: &[&str] = &["forced_bos_token_id", "forced_eos_token_id", "top_h", "watermarking_config"];
-    for (keys, off) in [(OFF_AT_ONE, Some(1.0)), (OFF_AT_ZERO, Some(0.0)), (OFF_AT_NULL, None)] {
-        let is_off = |value: &Value| value.is_null() || *value == json!([]) || off.is_some() && value.as_f64() == off;
-        if let Some(key) = keys.iter().find(|&key| !is_off(&json[key])) {
-            return Err(Error::input(format!("{key} = {} is not supported", json[key])).advise("Remove it"));
-        }
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use sconce_models::source::Hub;
+
     use super::*;
     use crate::testing::*;
+    use crate::{ModelFiles, Settings};
+
+    fn open(path: impl AsRef<std::path::Path>) -> Result<Settings> {
+        Ok(ModelFiles::open(path.as_ref().to_str().unwrap(), &Hub::from_env())?.settings())
+    }
 
     #[test]
-    fn a_folder_and_a_gguf_file_give_both_end_tokens() -> Result<()> {
-        let tokenizer = tiny_tokenizer();
-        let ends = tokenizer.encode("<|endoftext|><|im_end|>")?;
-        let folder = GenerationDefaults::from_source(&source(fixture("qwen3/tied")), &tokenizer)?;
-        assert_eq!(folder.sampling, Sampling { temperature: 0.6, top_k: 20, top_p: 0.95, ..Sampling::default() });
-        let file = GenerationDefaults::from_gguf(&tiny_gguf("bf16.gguf"), &tokenizer)?;
-        assert_eq!((&folder.eos_tokens, &file.eos_tokens, file.sampling.temperature), (&ends, &ends, 0.0));
+    fn a_folder_and_a_gguf_file_sample_alike_and_give_both_end_tokens() -> Result<()> {
+        let ends = tiny_tokenizer().encode("<|endoftext|><|im_end|>")?;
+        for name in ["qwen3/tied", "qwen3/bf16.gguf", "qwen3/moe_q8_0.gguf"] {
+            let settings = open(fixture(name))?;
+            assert_eq!(settings.sampling, Sampling { temperature: 0.6, top_k: 20, top_p: 0.95, ..Sampling::default() });
+            assert_eq!(settings.eos_tokens, ends);
+        }
+        assert_eq!(open(fixture("qwen3/llama_q8_0.gguf"))?.sampling.temperature, 0.0);
         Ok(())
     }
 
     #[test]
     fn end_tokens_are_gathered_from_every_file() -> Result<()> {
-        let (folder, tokenizer) = (tempfile::tempdir().unwrap(), tiny_tokenizer());
+        let folder = tempfile::tempdir().unwrap();
+        let mut config = json_fixture("qwen3/tied/config.json");
+        config["eos_token_id"] = json!(7);
+        config["num_beams"] = json!(4);
         for (name, json) in [
-            ("config.json", json!({"eos_token_id": 7, "num_beams": 4})),
+            ("config.json", config),
             ("generation_config.json", json!({"eos_token_id": [5], "temperature": 0.7, "stop_strings": "END"})),
+            ("tokenizer.json", json_fixture("qwen3/tied/tokenizer.json")),
             ("tokenizer_config.json", json!({"eos_token": "</think>"})),
         ] {
             std::fs::write(folder.path().join(name), json.to_string()).unwrap();
         }
-        let defaults = GenerationDefaults::from_source(&source(&folder), &tokenizer)?;
-        assert_eq!(defaults.eos_tokens, [5, 7, tokenizer.token_id("</think>").unwrap()]);
-        assert_eq!((defaults.sampling.temperature, defaults.stop_strings), (0.0, vec!["END".into()]));
+        let settings = open(&folder)?;
+        assert_eq!(settings.eos_tokens, [5, 7, tiny_tokenizer().token_id("</think>").unwrap()]);
+        assert_eq!((settings.sampling.temperature, settings.stop_strings), (0.0, vec!["END".into()]));
         Ok(())
     }
 

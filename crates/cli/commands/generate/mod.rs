@@ -1,0 +1,236 @@
+mod flags;
+mod piped;
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use sconce::generate::{Chat, Generation, Message, ModelFiles, Prompt, Request, Settings, read_requests};
+use sconce::models::source::expand_home;
+use sconce::{Error, Result};
+use serde_json::{Value, json};
+
+pub use self::flags::{Framing, Model, Sampling};
+use self::flags::{note_idle_filters, note_idle_thinking};
+use self::piped::Piped;
+use crate::common::Common;
+use crate::console::{Console, with_runtime};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sconce generate --prompt 'Why is the sky blue?'
+  sconce generate --prompt 'Summarise this.' < report.txt
+  sconce generate Qwen/Qwen3-8B --quant nf4 --prompts questions.jsonl --temperature 0 --json")]
+pub struct Args {
+    #[command(flatten)]
+    model: Model,
+    /// What to answer or continue. Piped text follows it, or takes its place
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file with one {"prompt": ...} or {"messages": [...]} on each line, or - for standard input
+    #[arg(long, value_name = "FILE.jsonl", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// Wait for the end of standard input, however slow it is. Beside --prompt it otherwise has a second to begin
+    #[arg(long, conflicts_with = "prompts")]
+    stdin: bool,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "tools", "thinking"])]
+    raw: bool,
+    /// The most prompts in progress at once [default: 32]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
+    #[command(flatten)]
+    framing: Framing,
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+impl Args {
+    fn prompts_file(&self) -> Option<PathBuf> {
+        self.prompts.as_deref().map(|path| if path == Path::new("-") { "/dev/stdin".into() } else { expand_home(path) })
+    }
+
+    /// Standard input, unless a terminal, a flag's file or a shell's loop has a better claim to it.
+    fn piped(&self, console: &Console) -> Result<Option<Piped>> {
+        let mut input = Piped::open()?;
+        if self.stdin {
+            return Ok(Some(input));
+        }
+        let mut files = self.prompts_file().into_iter().chain(self.framing.tools_file());
+        if input.is_terminal() || files.any(|path| input.is(&path)) {
+            return Ok(None);
+        }
+        if (self.prompt.is_some() || self.prompts.is_some()) && input.is_partly_read() {
+            console.notice("standard input is a file that another program is reading, so it is left alone");
+            return Ok(None);
+        }
+        Ok(Some(input))
+    }
+
+    /// Each request, with the number of its line if it came from a file.
+    fn requests(&self, piped: Option<&mut Piped>, console: &Console) -> Result<Vec<(usize, Request)>> {
+        if let Some(path) = self.prompts_file() {
+            return read_requests(path);
+        }
+        // A lone `-` stands for the piped text, if there is any.
+        let lead = self.prompt.as_deref().filter(|&prompt| prompt != "-");
+        let text = match piped {
+            Some(input) if self.stdin || self.prompt.is_none() => input.read()?,
+            Some(input) => input.read_unless_idle(console)?,
+            None => String::new(),
+        };
+        let text = if self.raw { &text } else { text.trim_end_matches('\n') };
+        let missing = || Error::input("there is no prompt").advise("Give --prompt or --prompts, or pipe text in");
+        let prompt = match lead {
+            _ if text.is_empty() => self.prompt.clone().ok_or_else(missing)?,
+            None | Some("") => text.into(),
+            Some(lead) => {
+                console.notice(&format!("the {} bytes on standard input follow --prompt", text.len()));
+                [lead, text].join(if self.raw { "" } else { "\n\n" })
+            }
+        };
+        Ok(vec![(1, Request::new(prompt))])
+    }
+
+    /// Refuses to go on while text is waiting on standard input that no prompt has.
+    fn refuse_unread(&self, piped: Option<&mut Piped>) -> Result<()> {
+        let Some(input) = piped else { return Ok(()) };
+        if input.is_terminal() || !input.has_more()? {
+            return Ok(());
+        }
+        if self.prompts.is_none() {
+            return Err(piped::came_late());
+        }
+        Err(Error::input("standard input has text, and --prompts would leave it unread")
+            .advise("Give `--prompts -` to read the lines from it, or < /dev/null to leave it alone"))
+    }
+
+    fn encode(&self, prompt: &Prompt, opening: &Chat, files: &ModelFiles, console: &Console) -> Result<Vec<u32>> {
+        let mut chat = match prompt {
+            Prompt::Text(text) if self.raw => return files.encode_raw(text),
+            Prompt::Text(text) => Chat::new([Message::user(text)]),
+            Prompt::Chat(chat) if !self.raw => chat.clone(),
+            _ => {
+                let problem = r#""messages", "tools" and the template's variables need the chat template"#;
+                return Err(Error::input(problem).advise("Leave out --raw"));
+            }
+        };
+        note_idle_thinking(&chat, "enable_thinking", files, console);
+        if chat.messages.iter().all(|message| message.role() != "system") {
+            chat.messages.splice(..0, opening.messages.clone());
+        }
+        if chat.tools.is_empty() {
+            chat.tools.clone_from(&opening.tools);
+        }
+        chat.enable_thinking = chat.enable_thinking.or(opening.enable_thinking);
+        chat.special_tokens = opening.special_tokens;
+        files.encode(chat)
+    }
+
+    fn settings(&self, files: &ModelFiles, common: &Common, console: &Console) -> Result<Settings> {
+        let mut settings = self.sampling.settings(files, common, console)?;
+        settings.batch = self.batch.unwrap_or(settings.batch);
+        settings.validate()?;
+        Ok(settings)
+    }
+}
+
+pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+    let mut piped = args.piped(console)?;
+    let requests = args.requests(piped.as_mut(), console)?;
+    let files = args.model.open(common, console)?;
+    let opening = args.framing.opening(&files, console)?;
+    let settings = args.settings(&files, common, console)?;
+
+    let prepare = |request: &Request| -> Result<_> {
+        let tokens = args.encode(&request.prompt, &opening, &files, console)?;
+        let own_settings = request.overrides.apply(&settings);
+        files.check(&tokens, &own_settings)?;
+        note_idle_filters(&request.overrides, &own_settings, console);
+        Ok((tokens, request.overrides.clone()))
+    };
+    let mut prompts = Vec::new();
+    for (line, request) in &requests {
+        prompts.push(prepare(request).map_err(|error| match args.prompts_file() {
+            Some(path) => error.within(format!("{}, line {line}", path.display())),
+            None => error,
+        })?);
+    }
+    args.refuse_unread(piped.as_mut())?;
+    let model = args.model.load(&files, common, console)?;
+    args.refuse_unread(piped.as_mut())?;
+
+    let mut generation = model.generate_each(prompts, &settings)?;
+    if common.json {
+        count_replies(&mut generation, console)?;
+    } else {
+        stream_replies(&mut generation, console)?;
+    }
+    let mut outputs = Vec::new();
+    for (output, (_, request)) in generation.outputs().iter().zip(&requests) {
+        args.sampling.note_if_cut(output, &request.overrides, console);
+        if common.json {
+            outputs.push(labelled(json!(output), request));
+        }
+    }
+    // A file of prompts has been answered in full, and its replies must not be lost to this.
+    if args.prompts.is_none() {
+        args.refuse_unread(piped.as_mut())?;
+    }
+    if common.json {
+        console.result(with_runtime(json!({ "outputs": outputs }), model.network().runtime()), "");
+    }
+    Ok(0)
+}
+
+fn labelled(mut output: Value, request: &Request) -> Value {
+    for (key, label) in [("id", &request.id), ("metadata", &request.metadata)] {
+        if let Some(label) = label {
+            output[key] = label.clone();
+        }
+    }
+    output
+}
+
+fn count_replies(generation: &mut Generation, console: &Console) -> Result<()> {
+    let bar = console.bar(generation.outputs().len() as u64, "[{bar:30}] {pos}/{len} replies");
+    for token in generation {
+        bar.inc(token?.finish_reason.is_some().into());
+    }
+    Ok(())
+}
+
+/// The earliest unfinished reply streams, and the later ones wait for it.
+fn stream_replies(generation: &mut Generation, console: &Console) -> Result<()> {
+    let count = generation.outputs().len();
+    let mut current = 0;
+    let mut shown = 0;
+    while generation.next().transpose()?.is_some() {
+        while let Some(output) = generation.outputs().get(current) {
+            show_reply(&output.text[shown..], console);
+            shown = output.text.len();
+            if output.finish_reason.is_none() {
+                break;
+            }
+            current += 1;
+            shown = 0;
+            console.write(if current < count { "\n\n" } else { "\n" });
+        }
+    }
+    Ok(())
+}
+
+/// Writes part of a reply. A model repeats what it is given, so a terminal gets control characters as escapes.
+pub fn show_reply(text: &str, console: &Console) {
+    if !std::io::stdout().is_terminal() {
+        return console.write(text);
+    }
+    let mut escaped = String::new();
+    for letter in text.chars() {
+        if letter.is_control() && !matches!(letter, '\n' | '\t') {
+            escaped.extend(letter.escape_default());
+        } else {
+            escaped.push(letter);
+        }
+    }
+    console.write(escaped);
+}

@@ -1,1 +1,0 @@
-//! Prompts, chat templates and tokenizers.
