@@ -164,7 +164,7 @@ def write_readable() -> None:
 
 def write_refused() -> None:
     (OUT / "refused").mkdir(exist_ok=True)
-    save(torch.nn.Linear(2, 2), "refused/module.pt", _use_new_zipfile_serialization=False)
+    save(argparse.Namespace(weight=torch.ones(2)), "refused/object.pt", _use_new_zipfile_serialization=False)
     save({"adjacency": torch.eye(2).to_sparse()}, "refused/sparse.pt")
     save({"negated": torch.ones(2, dtype=torch.complex64).conj().imag}, "refused/negated.pt")
     save({"huge": torch.zeros(1).expand(2**20, 2**20)}, "refused/expanded.pt")

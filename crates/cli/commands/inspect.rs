@@ -1,13 +1,19 @@
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use sconce::Result;
+use sconce::models::source::expand_home;
 use sconce::runtime::placement::{Topology, place};
+use sconce::runtime::weights::{LeftOut, WeightFile, shard_names};
 use sconce::train::checkpoint::open_weights;
+use sconce::{Error, Result};
 use serde_json::json;
 
 use crate::common::Common;
 use crate::console::{Console, table};
+
+/// How many of the things left out are named on the terminal.
+const MAX_NAMED: usize = 20;
+const WEIGHT_EXTENSIONS: [&str; 6] = ["safetensors", "bin", "pt", "pth", "ckpt", "gguf"];
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sconce inspect model.pt --device-map cuda:1=cpu")]
@@ -42,6 +48,41 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     });
     let header = ["name", "dtype", "shape", "saved on", "loads on"].map(String::from);
     let text = format!("{}\n{}, {} tensors", table([header].into_iter().chain(rows)), file.format(), tensors.len());
-    console.result(json!({ "format": file.format(), "tensors": tensors }), text);
+    let left_out = left_out(&args.checkpoint, &file)?;
+    name_left_out(&left_out, console);
+    if common.dtype.is_some_and(|dtype| dtype.0.is_some()) {
+        console.notice("--dtype has no effect here: the types listed are the stored ones");
+    }
+    console.result(json!({ "format": file.format(), "tensors": tensors, "left_out": left_out }), text);
     Ok(0)
+}
+
+/// What `file` leaves out and, if the user named a folder, the weight files beside it.
+pub(super) fn left_out(named: &Path, file: &WeightFile) -> Result<Vec<LeftOut>> {
+    let mut left_out = file.left_out().to_vec();
+    let Some(folder) = file.path().parent().filter(|_| expand_home(named).is_dir()) else { return Ok(left_out) };
+    let is_index = file.path().extension().is_some_and(|extension| extension == "json");
+    let shards = if is_index { shard_names(file.path())? } else { Vec::new() };
+    let mut others = Vec::new();
+    for entry in folder.read_dir().map_err(|cause| Error::reading(folder, cause))? {
+        let path = entry.map_err(|cause| Error::reading(folder, cause))?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let is_weights = path.extension().is_some_and(|found| WEIGHT_EXTENSIONS.iter().any(|known| found == *known));
+        // transformers' Trainer keeps its settings under that name.
+        if is_weights && name != "training_args.bin" && path != file.path() && shards.binary_search(&name).is_err() {
+            others.push(name);
+        }
+    }
+    others.sort();
+    left_out.extend(others.into_iter().map(|name| LeftOut::new(name, "another file in the folder")));
+    Ok(left_out)
+}
+
+pub(super) fn name_left_out(left_out: &[LeftOut], console: &Console) {
+    for part in left_out.iter().take(MAX_NAMED) {
+        console.notice(&format!("left out {part}"));
+    }
+    if left_out.len() > MAX_NAMED {
+        console.notice(&format!("left out {} more, which --json lists", left_out.len() - MAX_NAMED));
+    }
 }

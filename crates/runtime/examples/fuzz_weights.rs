@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/weights");
     let mut corpus = vec![fs::read(fixtures.join("written.pt"))?];
-    for folder in ["readable", "refused"] {
+    for folder in ["readable", "refused", "objects", "sharded"] {
         for entry in fs::read_dir(fixtures.join(folder))? {
             corpus.push(fs::read(entry?.path())?);
         }
@@ -57,6 +57,12 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn read_everything(path: &Path) -> sconce_runtime::Result<()> {
     let file = WeightFile::open(path)?;
+    for key in file.top_level_keys()? {
+        // A value past the limits is an error of its own, and the tensors must still be readable.
+        if let Err(error) = file.metadata_value(&key) {
+            assert_eq!(error.kind(), ErrorKind::Input, "{error}");
+        }
+    }
     for info in file.tensors() {
         assert_eq!(file.bytes(&info.name)?.len(), info.shape.iter().product::<usize>() * info.dtype.size());
         if info.dtype.loads_as().is_some() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 
 use super::view::Buffer;
-use super::{Contents, safetensors, shards, torch};
+use super::{Contents, safetensors, sharded, shards, torch};
 use crate::{Error, Result};
 
 /// How a weight file is stored.
@@ -49,13 +49,19 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
 
 /// Reads a file that holds its tensors itself.
 pub(super) fn read_single(path: &Path, file: &Arc<Buffer>) -> Result<Contents> {
+    read_whole(path, file).map_err(|cause| Error::reading(path, cause))
+}
+
+fn read_whole(path: &Path, file: &Arc<Buffer>) -> Result<Contents> {
+    sharded::check_path(path)?;
     let contents = match recognise(file) {
         Some(Format::Safetensors) => safetensors::read(file),
         Some(Format::TorchZip) => torch::read_zip(file),
         Some(Format::TorchLegacy) => torch::read_legacy(file),
         None => Err(Error::input(what_it_is_instead(file))),
-    };
-    contents.map_err(|cause| Error::reading(path, cause))
+    }?;
+    sharded::check_contents(path, &contents)?;
+    Ok(contents)
 }
 
 fn recognise(bytes: &[u8]) -> Option<Format> {

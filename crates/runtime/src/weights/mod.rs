@@ -1,7 +1,7 @@
 //! One reader for weight files: safetensors, PyTorch's zip and legacy formats, and shards of any of them.
 //!
 //! Every format is reduced to the same thing when it is opened: a list of named, bounds-checked, strided views of a
-//! memory map. So a file that opens can be read in full, opening reads no tensor data, and a damaged file is an
+//! memory map. So a file that opens can be read in full, opening copies no tensor data, and a damaged file is an
 //! [`Input`](crate::ErrorKind::Input) error at once. Pickles are parsed as data and never executed.
 //!
 //! ```
@@ -22,6 +22,7 @@ mod detect;
 mod dtype;
 mod output;
 mod safetensors;
+mod sharded;
 mod shards;
 #[cfg(test)]
 mod tests;
@@ -64,6 +65,29 @@ pub struct TensorInfo {
     pub saved_on: Option<String>,
 }
 
+/// A part of a file that holds data, and is not among its tensors. Displayed as its name and what it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// Its key, written as a tensor's would be. Empty for the outermost object.
+    pub name: String,
+    /// What it is, for people, such as `a non-persistent buffer`.
+    pub what: String,
+}
+
+impl LeftOut {
+    #[doc(hidden)]
+    pub fn new(name: impl Into<String>, what: impl Into<String>) -> Self {
+        Self { name: name.into(), what: what.into() }
+    }
+}
+
+impl fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.name.is_empty() { f.write_str(&self.what) } else { write!(f, "{:?} ({})", self.name, self.what) }
+    }
+}
+
 /// What each format's reader returns.
 struct Contents {
     format: Format,
@@ -71,6 +95,7 @@ struct Contents {
     metadata: BTreeMap<String, String>,
     /// The pickle of a PyTorch file.
     pickle: Option<Region>,
+    left_out: Vec<LeftOut>,
 }
 
 /// An open weight file. Clones share its memory map, so the file must not be rewritten in place while any is alive.
@@ -85,6 +110,7 @@ struct Catalog {
     positions: HashMap<String, usize>,
     metadata: BTreeMap<String, String>,
     pickle: Option<Region>,
+    left_out: Vec<LeftOut>,
 }
 
 impl WeightFile {
@@ -96,7 +122,7 @@ impl WeightFile {
         Self::new(path, contents)
     }
 
-    fn new(path: PathBuf, Contents { format, tensors, metadata, pickle }: Contents) -> Result<Self> {
+    fn new(path: PathBuf, Contents { format, tensors, metadata, pickle, left_out }: Contents) -> Result<Self> {
         let (infos, views): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let mut positions = HashMap::with_capacity(infos.len());
         for (position, TensorInfo { name, .. }) in infos.iter().enumerate() {
@@ -104,7 +130,7 @@ impl WeightFile {
                 return Err(Error::reading(&path, format!("two tensors are named {name:?}")));
             }
         }
-        Ok(Self(Arc::new(Catalog { path, format, infos, views, positions, metadata, pickle })))
+        Ok(Self(Arc::new(Catalog { path, format, infos, views, positions, metadata, pickle, left_out })))
     }
 
     /// The file or shard index that was opened.
@@ -133,6 +159,11 @@ impl WeightFile {
         self.tensors().iter().filter_map(|tensor| tensor.saved_on.as_deref()).find(|device| *device != "cpu")
     }
 
+    /// What the whole file holds beside [`Self::tensors`], such as tensors inside an object that is not a module.
+    pub fn left_out(&self) -> &[LeftOut] {
+        &self.0.left_out
+    }
+
     /// The `__metadata__` of a safetensors file. Empty for other formats.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.0.metadata
@@ -143,9 +174,20 @@ impl WeightFile {
     /// Dicts and `argparse.Namespace` become objects, and lists and tuples arrays. What JSON cannot hold, such as a
     /// tensor or a path, becomes a string in angle brackets that names its type. [`Self::under`] does not change what
     /// is at the top level. The result is `None` without such a key, and an error if the value passes about 1 MiB.
+    ///
+    /// In a safetensors file, it is the [`Self::metadata`] of that key, if that is JSON.
     pub fn metadata_value(&self, key: &str) -> Result<Option<serde_json::Value>> {
-        let Some(pickle) = &self.0.pickle else { return Ok(None) };
+        let Some(pickle) = &self.0.pickle else {
+            return Ok(self.0.metadata.get(key).and_then(|text| serde_json::from_str(text).ok()));
+        };
         torch::plain_data::read(pickle, key).map_err(|cause| Error::reading(self.path(), cause))
+    }
+
+    /// The top-level keys of a PyTorch checkpoint, whatever they hold.
+    #[doc(hidden)]
+    pub fn top_level_keys(&self) -> Result<Vec<String>> {
+        let Some(pickle) = &self.0.pickle else { return Ok(Vec::new()) };
+        torch::plain_data::keys(pickle).map_err(|cause| Error::reading(self.path(), cause))
     }
 
     /// The tensors whose names begin with `prefix` and a dot, without that beginning. An empty prefix selects all.
@@ -164,7 +206,8 @@ impl WeightFile {
         }
         let metadata = self.0.metadata.clone();
         let pickle = self.0.pickle.clone();
-        Self::new(self.0.path.clone(), Contents { format: self.format(), tensors, metadata, pickle })
+        let left_out = self.0.left_out.clone();
+        Self::new(self.0.path.clone(), Contents { format: self.format(), tensors, metadata, pickle, left_out })
     }
 
     fn find(&self, name: &str) -> Result<(&TensorInfo, &View)> {

@@ -17,6 +17,8 @@ use crate::{Error, Result};
 /// Room for a quarter of a million tensors. Parsing JSON takes many times its length in memory.
 pub(super) const MAX_JSON_BYTES: usize = 32 << 20;
 const METADATA_KEY: &str = "__metadata__";
+/// Where checkpoints keep their training arguments, which decide how a MAE is evaluated.
+const ARGUMENT_KEYS: [&str; 2] = ["args", "hyper_parameters"];
 
 pub(super) fn read(buffer: &Arc<Buffer>) -> Result<Contents> {
     let file = Region::whole(buffer);
@@ -36,13 +38,13 @@ pub(super) fn read(buffer: &Arc<Buffer>) -> Result<Contents> {
     entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
     let mut tensors = Vec::with_capacity(entries.len());
     for (name, entry) in entries {
-        let unsupported = || Error::input(format!("{name}: the type {} is not supported", entry.dtype));
+        let unsupported = || Error::input(format!("{name:?}: the type {} is not supported", entry.dtype));
         let dtype = StoredType::from_safetensors(entry.dtype).ok_or_else(unsupported)?;
         let view = View::row_major(&data, entry.data_offsets.0, dtype.size(), &entry.shape);
-        let view = view.map_err(|error| error.within(&name))?;
+        let view = view.map_err(|error| error.within(name.escape_debug()))?;
         tensors.push((TensorInfo { name, dtype, shape: entry.shape.clone(), saved_on: saved_on.clone() }, view));
     }
-    Ok(Contents { format: Format::Safetensors, tensors, metadata, pickle: None })
+    Ok(Contents { format: Format::Safetensors, tensors, metadata, pickle: None, left_out: Vec::new() })
 }
 
 /// Writes tensors from any device to a safetensors file, holding one of them in host memory at a time.
@@ -62,12 +64,19 @@ pub fn write_safetensors(
 impl WeightFile {
     /// Writes every tensor to one new safetensors file, with the same names, types and values.
     ///
-    /// The file appears whole or not at all, and an existing one is never overwritten.
+    /// The file appears whole or not at all, and an existing one is never overwritten. A checkpoint's `args` and
+    /// `hyper_parameters` go into its metadata as JSON, if they are within the limits of [`Self::metadata_value`].
     pub fn convert(&self, out: impl AsRef<Path>) -> Result<()> {
         let out = out.as_ref();
-        let mut metadata: BTreeMap<_, _> = self.metadata().iter().map(|(key, value)| (&**key, &**value)).collect();
+        let mut metadata = self.metadata().clone();
         // transformers refuses a file that does not name its framework.
-        metadata.entry("format").or_insert("pt");
+        metadata.entry("format".into()).or_insert("pt".into());
+        for key in ARGUMENT_KEYS {
+            if let Ok(Some(arguments)) = self.metadata_value(key) {
+                metadata.entry(key.into()).or_insert(arguments.to_string());
+            }
+        }
+        let metadata = metadata.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
         write(out, Existing::Refuse, self.tensors(), metadata, |i, out| self.0.views[i].consume(|bytes| out.put(bytes)))
     }
 }

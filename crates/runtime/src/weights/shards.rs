@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::safetensors::MAX_JSON_BYTES;
 use super::view::Buffer;
-use super::{Contents, detect};
+use super::{Contents, LeftOut, detect, sharded};
 use crate::{Error, Result};
 
 /// The names that a model folder's weights may have, best first. Those that end in `.json` are shard indexes.
@@ -17,10 +17,23 @@ pub const FOLDER_FILES: &[&str] =
 pub(super) fn file_in_folder(folder: &Path) -> Result<PathBuf> {
     // A dangling link is chosen too, so that the error names it.
     let found = FOLDER_FILES.iter().map(|name| folder.join(name)).find(|path| path.symlink_metadata().is_ok());
-    found.ok_or_else(|| {
-        Error::reading(folder, format!("it holds none of {}", FOLDER_FILES.join(", ")))
-            .advise("Give a model's folder, or the weight file itself")
-    })
+    if let Some(path) = found {
+        return Ok(path);
+    }
+    sharded::check_folder(&names_in(folder)?).map_err(|cause| Error::reading(folder, cause))?;
+    Err(Error::reading(folder, format!("it holds none of {}", FOLDER_FILES.join(", ")))
+        .advise("Give a model's folder, or the weight file itself"))
+}
+
+/// Sorted.
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in folder.read_dir().map_err(|cause| Error::reading(folder, cause))? {
+        let entry = entry.map_err(|cause| Error::reading(folder, cause))?;
+        names.push(entry.file_name().to_string_lossy().into_owned());
+    }
+    names.sort();
+    Ok(names)
 }
 
 #[derive(Deserialize)]
@@ -63,6 +76,7 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
     let mut names = HashSet::new();
     for name in index.shards() {
         let shard_path = path.with_file_name(name);
+        let name = name.escape_debug();
         if !shard_path.exists() {
             return Err(Error::reading(path, format!("its shard {name} is missing. Download or copy it again")));
         }
@@ -74,12 +88,20 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
         match &mut whole {
             Some(whole) => {
                 whole.tensors.extend(shard.tensors);
-                whole.metadata.extend(shard.metadata);
+                whole.left_out.extend(shard.left_out);
+                for (key, value) in shard.metadata {
+                    let earlier = whole.metadata.insert(key.clone(), value.clone());
+                    if earlier.is_some_and(|earlier| earlier != value) {
+                        let what = format!("a metadata value that the shard {name} replaces");
+                        whole.left_out.push(LeftOut { name: key, what });
+                    }
+                }
             }
             None => whole = Some(shard),
         }
     }
     if let Some((tensor, shard)) = index.weight_map.iter().find(|(tensor, _)| !names.contains(*tensor)) {
+        let shard = shard.escape_debug();
         let cause = format!("{tensor:?} is not in {shard}. The index and the shards come from different saves");
         return Err(Error::reading(path, cause));
     }

@@ -60,7 +60,7 @@ fn other_kinds_of_file_are_named() {
 #[test]
 fn tensors_that_cannot_be_read_are_not_passed_over() {
     for (name, expected) in [
-        ("module.pt", "torch.nn.modules.linear.Linear"),
+        ("object.pt", "the tensors inside an object of class argparse.Namespace"),
         ("sparse.pt", "adjacency: only plain, dense tensors"),
         ("negated.pt", "pending negation"),
         ("expanded.pt", "huge: it expands 4 stored bytes"),
@@ -112,4 +112,19 @@ fn a_call_in_a_pickle_is_not_made() {
     let call = [global("os", "mkdir"), tuple([text(path.to_str().unwrap())]), vec![op::REDUCE]].concat();
     let file = open_bytes(&archive(&tuple([call, tensor(0, &[1], &[1])]), &[7, 0])).unwrap();
     assert_eq!((&*file.bytes("1").unwrap(), path.exists()), (&[7, 0][..], false));
+}
+
+#[test]
+fn endless_training_arguments_are_refused_and_spoil_no_tensor() {
+    let doubled = [&[op::NONE][..], &[op::DUP, op::TUPLE1 + 1].repeat(20)].concat();
+    let namespace = |state: &[u8]| {
+        let attributes = [&[op::MARK][..], &text("a"), state, &[op::DICT]].concat();
+        [global("argparse", "Namespace"), vec![op::EMPTY_TUPLE, op::NEWOBJ], attributes, vec![op::BUILD]].concat()
+    };
+    for value in [doubled, vec![op::EMPTY_LIST, op::DUP, op::APPEND]] {
+        let entries = [text("args"), namespace(&value), text("weight"), tensor(0, &[1], &[1])].concat();
+        let file = open_bytes(&archive(&[vec![op::MARK], entries, vec![op::DICT]].concat(), &[7, 0])).unwrap();
+        assert_refused(file.metadata_value("args"), "\"args\" is larger than");
+        file.convert(tempdir().unwrap().path().join("out.safetensors")).unwrap();
+    }
 }

@@ -87,6 +87,18 @@ fn every_type_loads_with_its_values() {
 }
 
 #[test]
+fn training_arguments_are_read_as_plain_data() {
+    for name in ["zip2.pt", "zip5.pt", "legacy2.pt", "legacy4.pt"] {
+        let file = WeightFile::open(fixture("readable").join(name)).unwrap().under("model").unwrap();
+        let expected = serde_json::json!({
+            "lr": 0.1, "hidden": "<torch._utils._rebuild_tensor_v2>", "path": "<pathlib.PosixPath>",
+        });
+        assert_eq!(file.metadata_value("args").unwrap(), Some(expected), "{name}");
+        assert_eq!(file.metadata_value("absent").unwrap(), None);
+    }
+}
+
+#[test]
 fn contiguous_tensors_are_borrowed_and_survive_a_load() {
     let file = WeightFile::open(fixture("readable/legacy2.pt")).unwrap();
     let Cow::Borrowed(row) = file.bytes("views.row").unwrap() else { panic!("a row is contiguous") };

@@ -1,21 +1,26 @@
 //! PyTorch's two containers. Each holds a pickle that describes the tensors, and the storages that they are views of.
 
+mod left_out;
+mod numpy;
+mod objects;
 pub(super) mod pickle;
 pub(super) mod plain_data;
 mod state_dict;
+mod tensor;
 pub(super) mod write;
 
 use std::collections::HashMap;
 use std::io::{Cursor, Read};
 use std::sync::Arc;
 
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use self::pickle::{Pickle, Value};
-use self::state_dict::Storage;
+use self::tensor::Storage;
 pub use self::write::write_torch;
 use super::view::{Buffer, MAX_EXPANSION, Region};
-use super::{Contents, Format, truncated};
+use super::{Contents, Format, LeftOut, truncated};
 use crate::{Error, Result};
 
 /// The integer that the first pickle of a legacy file holds, little-endian.
@@ -55,23 +60,30 @@ pub(super) fn read_legacy(buffer: &Arc<Buffer>) -> Result<Contents> {
         storages.insert(key, storage);
     }
     let storage = |key: &str| storages.get(key).cloned().ok_or_else(unlisted);
-    let found = state_dict::read(&contents, Format::TorchLegacy, file.len(), storage)?;
-    Ok(Contents { pickle: Some(file.part(start, file.len() - start)?), ..found })
+    let source = file.part(start, file.len() - start)?;
+    let mut found = state_dict::read(&contents, &source, Format::TorchLegacy, file.len(), storage)?;
+    if position < file.len() {
+        let what = format!("{} bytes after the end of the checkpoint, such as a second save", file.len() - position);
+        found.left_out.push(LeftOut { name: String::new(), what });
+    }
+    Ok(found)
 }
 
 /// The zip format is one folder that holds `data.pkl`, and each storage as `data/KEY`.
 pub(super) fn read_zip(buffer: &Arc<Buffer>) -> Result<Contents> {
+    // Left to itself, the library allows for data in front of the archive, and guesses how much from where the directory
+    // ends. PyTorch puts 76 bytes of zip64 records there, so the guess is wrong if the first entry is as long as they.
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
     let mut archive = Archive {
-        zip: ZipArchive::new(Cursor::new(&***buffer)).map_err(truncated)?,
+        zip: ZipArchive::with_config(config, Cursor::new(&***buffer)).map_err(truncated)?,
         file: Region::whole(buffer),
         opened: HashMap::new(),
         may_inflate: buffer.len().saturating_mul(MAX_INFLATION).saturating_add(MAX_EXPANSION),
     };
-    let folders = archive.zip.file_names_raw().filter_map(|name| name.strip_suffix(b"data.pkl"));
-    let folder = folders.filter(|folder| folder.is_empty() || folder.ends_with(b"/")).min_by_key(|folder| folder.len());
-    let folder =
-        folder.ok_or_else(|| Error::input("it is a zip archive that torch.save did not write. Unpack it first"))?;
-    let folder = folder.to_vec();
+    if archive.is_followed_by_another() {
+        return Err(Error::input("it is several archives end to end. Save each to a file of its own"));
+    }
+    let folder = archive.folder()?;
     let mut entry = |name: &str| archive.entry(&[&folder, name.as_bytes()].concat());
     if entry("byteorder")?.is_some_and(|order| *order == *b"big") {
         return Err(Error::input("it was saved on a big-endian machine. Load it with PyTorch here and save it again"));
@@ -79,8 +91,7 @@ pub(super) fn read_zip(buffer: &Arc<Buffer>) -> Result<Contents> {
     let mut required = |name: &str| entry(name)?.ok_or_else(|| truncated(format!("its entry {name} is missing")));
     let pickle = required("data.pkl")?;
     let storage = |key: &str| required(&format!("data/{key}"));
-    let found = state_dict::read(&Pickle::parse(&mut &*pickle)?, Format::TorchZip, buffer.len(), storage)?;
-    Ok(Contents { pickle: Some(pickle), ..found })
+    state_dict::read(&Pickle::parse(&mut &*pickle)?, &pickle, Format::TorchZip, buffer.len(), storage)
 }
 
 struct Archive<'a> {
@@ -92,6 +103,27 @@ struct Archive<'a> {
 }
 
 impl Archive<'_> {
+    /// Whether the 22 bytes that end an archive are followed by the start of one, anywhere after the directory.
+    fn is_followed_by_another(&self) -> bool {
+        let directory = usize::try_from(self.zip.central_directory_start()).unwrap_or(usize::MAX);
+        let rest = self.file.get(directory..).unwrap_or_default();
+        rest.windows(26).any(|bytes| bytes.starts_with(b"PK\x05\x06") && bytes.ends_with(b"PK\x03\x04"))
+    }
+
+    /// The folder that holds the checkpoint, with its slash.
+    fn folder(&self) -> Result<Vec<u8>> {
+        let folders = self.zip.file_names_raw().filter_map(|name| name.strip_suffix(b"data.pkl"));
+        let folders: Vec<_> = folders.filter(|folder| folder.is_empty() || folder.ends_with(b"/")).collect();
+        let Some(outermost) = folders.iter().min_by_key(|folder| folder.len()) else {
+            return Err(Error::input("it is a zip archive that torch.save did not write. Unpack it first"));
+        };
+        if let Some(other) = folders.iter().find(|folder| !folder.starts_with(outermost)) {
+            let [first, second] = [outermost, other].map(|folder| String::from_utf8_lossy(folder));
+            return Err(Error::input(format!("it holds two checkpoints, {first:?} and {second:?}. Zip each alone")));
+        }
+        Ok(outermost.to_vec())
+    }
+
     fn entry(&mut self, name: &[u8]) -> Result<Option<Region>> {
         let Some(index) = self.zip.index_for_name_raw(name) else { return Ok(None) };
         if let Some(region) = self.opened.get(&index) {

@@ -4,6 +4,7 @@
 //! copies nothing and neither cycles nor depth matter here. Strings borrow from the file. Every opcode therefore adds
 //! a bounded amount of memory, and the opcodes are counted.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use crate::weights::truncated;
@@ -12,7 +13,7 @@ use crate::{Error, Result};
 const MAX_OPCODES: usize = 1 << 23;
 /// Containers and memo entries together. A tensor takes about fifteen.
 const MAX_OBJECTS: usize = 1 << 21;
-/// Longer strings are never keys or names, and are passed over.
+/// Longer strings are never keys or names.
 const MAX_TEXT_BYTES: usize = 1024;
 
 /// Opcodes, under the names that Python's `pickletools` gives them.
@@ -49,6 +50,8 @@ pub(super) enum Value<'a> {
     Text(&'a str),
     /// A string that is not UTF-8, which Python 2 allowed.
     Latin1(&'a [u8]),
+    /// A string or bytes of more than [`MAX_TEXT_BYTES`], such as the elements of a NumPy array.
+    Long(&'a [u8]),
     Node(usize),
 }
 
@@ -57,18 +60,27 @@ impl<'a> Value<'a> {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    /// Any kind of string, as it lies in the pickle.
+    pub fn bytes(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Text(text) => Some(text.as_bytes()),
+            Self::Latin1(bytes) | Self::Long(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+
     pub fn count(self) -> Option<usize> {
         if let Self::Int(value) = self { value.try_into().ok() } else { None }
     }
 }
 
 pub(super) enum Node<'a> {
-    /// A list or a tuple.
+    /// A list, a tuple or a set.
     Sequence(Vec<Value<'a>>),
     Dict(Vec<(Value<'a>, Value<'a>)>),
     /// A module, and a name in it.
     Global(&'a str, &'a str),
-    /// What calling `callable` would return. It has `items` if it is some kind of dict.
+    /// What calling `callable` would return. It has `items` if it is some kind of dict or list.
     Call {
         callable: Value<'a>,
         arguments: Value<'a>,
@@ -81,9 +93,10 @@ pub(super) enum Node<'a> {
 }
 
 pub(super) struct Pickle<'a> {
-    nodes: Vec<Node<'a>>,
+    pub nodes: Vec<Node<'a>>,
     pub root: Value<'a>,
-    pub opcodes: usize,
+    /// See [`Self::spend`].
+    pub steps_left: Cell<usize>,
 }
 
 impl<'a> Pickle<'a> {
@@ -94,7 +107,8 @@ impl<'a> Pickle<'a> {
             let [opcode] = machine.array()?;
             if opcode == op::STOP {
                 *input = machine.input;
-                return Ok(Self { root: machine.pop()?, nodes: machine.nodes, opcodes });
+                let steps_left = Cell::new(4 * opcodes + (1 << 21));
+                return Ok(Self { root: machine.pop()?, nodes: machine.nodes, steps_left });
             }
             machine.step(opcode)?;
             if machine.nodes.len() + machine.memo.len() > MAX_OBJECTS {
@@ -102,27 +116,6 @@ impl<'a> Pickle<'a> {
             }
         }
         Err(Error::input("its pickle holds millions of Python objects. Save the state dict alone"))
-    }
-
-    pub fn node(&self, value: Value) -> Option<&Node<'a>> {
-        if let Value::Node(index) = value { self.nodes.get(index) } else { None }
-    }
-
-    pub fn sequence(&self, value: Value) -> Option<&[Value<'a>]> {
-        if let Node::Sequence(items) = self.node(value)? { Some(items) } else { None }
-    }
-
-    pub fn global(&self, value: Value) -> Option<(&'a str, &'a str)> {
-        let node = match self.node(value)? {
-            // The legacy format saves the class of a module as `("module", class, file, source)`.
-            Node::Persistent(id) => self.node(*self.sequence(*id)?.get(1)?)?,
-            node => node,
-        };
-        if let Node::Global(module, name) = node { Some((module, name)) } else { None }
-    }
-
-    pub fn persistent_ids(&self) -> impl Iterator<Item = Value<'a>> {
-        self.nodes.iter().filter_map(|node| if let Node::Persistent(id) = node { Some(*id) } else { None })
     }
 }
 
@@ -141,7 +134,7 @@ fn malformed() -> Error {
 
 fn string(bytes: &[u8]) -> Value<'_> {
     if bytes.len() > MAX_TEXT_BYTES {
-        Value::Other
+        Value::Long(bytes)
     } else {
         str::from_utf8(bytes).map_or(Value::Latin1(bytes), Value::Text)
     }
@@ -169,7 +162,7 @@ impl<'a> Machine<'a> {
                     *state = new;
                 }
             }
-            op::POP_MARK | op::ADDITEMS => _ = self.pop_to_mark()?,
+            op::POP_MARK => _ = self.pop_to_mark()?,
             op::BINPUT | op::LONG_BINPUT | op::MEMOIZE => {
                 let key = match opcode {
                     op::BINPUT => self.unsigned(1)?,
@@ -178,10 +171,12 @@ impl<'a> Machine<'a> {
                 };
                 self.memo.insert(key, self.top()?);
             }
-            op::APPEND | op::APPENDS => {
+            op::APPEND | op::APPENDS | op::ADDITEMS => {
                 let new = if opcode == op::APPEND { self.pop_last(1)? } else { self.pop_to_mark()? };
-                if let Some(Node::Sequence(items)) = self.top_node()? {
-                    items.extend(new);
+                match self.top_node()? {
+                    Some(Node::Sequence(items)) => items.extend(new),
+                    Some(Node::Call { items, .. }) => items.extend(new.into_iter().map(|item| (Value::Other, item))),
+                    _ => {}
                 }
             }
             op::SETITEM | op::SETITEMS => {
@@ -202,7 +197,6 @@ impl<'a> Machine<'a> {
     fn value(&mut self, opcode: u8) -> Result<Value<'a>> {
         Ok(match opcode {
             op::NONE => Value::None,
-            op::EMPTY_SET => Value::Other,
             op::NEWTRUE | op::NEWFALSE => Value::Bool(opcode == op::NEWTRUE),
             op::BINFLOAT => Value::Float(f64::from_be_bytes(self.array()?)),
             op::BININT1 => Value::Int(u8::from_le_bytes(self.array()?).into()),
@@ -225,13 +219,6 @@ impl<'a> Machine<'a> {
                 })?;
                 Value::Other
             }
-            op::FROZENSET | op::OBJ | op::INST => {
-                if opcode == op::INST {
-                    self.line().and_then(|_module| self.line())?;
-                }
-                self.pop_to_mark()?;
-                Value::Other
-            }
             op::DUP => self.top()?,
             op::BINGET | op::LONG_BINGET => {
                 let key = self.unsigned(if opcode == op::BINGET { 1 } else { 4 })?;
@@ -248,9 +235,9 @@ impl<'a> Machine<'a> {
     /// The result of an opcode that pushes a new container or object.
     fn node(&mut self, opcode: u8) -> Result<Node<'a>> {
         Ok(match opcode {
-            op::EMPTY_TUPLE | op::EMPTY_LIST => Node::Sequence(Vec::new()),
+            op::EMPTY_TUPLE | op::EMPTY_LIST | op::EMPTY_SET => Node::Sequence(Vec::new()),
             op::TUPLE1..=op::TUPLE3 => Node::Sequence(self.pop_last(usize::from(opcode - op::TUPLE1) + 1)?),
-            op::TUPLE | op::LIST => Node::Sequence(self.pop_to_mark()?),
+            op::TUPLE | op::LIST | op::FROZENSET => Node::Sequence(self.pop_to_mark()?),
             op::EMPTY_DICT => Node::Dict(Vec::new()),
             op::DICT => Node::Dict(pairs(&self.pop_to_mark()?)?.collect()),
             op::GLOBAL => Node::Global(self.line()?, self.line()?),
@@ -258,9 +245,20 @@ impl<'a> Machine<'a> {
                 let (name, module) = self.pop()?.text().zip(self.pop()?.text()).ok_or_else(malformed)?;
                 Node::Global(module, name)
             }
-            op::REDUCE | op::NEWOBJ | op::NEWOBJ_EX => {
-                let parts = self.pop_last(if opcode == op::NEWOBJ_EX { 3 } else { 2 })?;
+            op::REDUCE | op::NEWOBJ => {
+                let parts = self.pop_last(2)?;
                 Node::Call { callable: parts[0], arguments: parts[1], items: Vec::new(), state: Value::None }
+            }
+            // Nothing that is read is made in these ways. Their arguments are kept only to be searched for tensors.
+            op::NEWOBJ_EX | op::OBJ | op::INST => {
+                if opcode == op::INST {
+                    self.line().and_then(|_module| self.line())?;
+                }
+                let parts = if opcode == op::NEWOBJ_EX { self.pop_last(3)? } else { self.pop_to_mark()? };
+                let class = parts.first().copied().filter(|_| opcode != op::INST);
+                self.nodes.push(Node::Sequence(parts));
+                let arguments = Value::Node(self.nodes.len() - 1);
+                Node::Call { callable: class.unwrap_or(Value::Other), arguments, items: Vec::new(), state: Value::None }
             }
             op::BINPERSID => Node::Persistent(self.pop()?),
             _ => {

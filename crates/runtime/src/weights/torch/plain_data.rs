@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value as Json};
 
+use super::objects::find;
 use super::pickle::{Node, Pickle, Value};
 use crate::{Error, Result};
 
@@ -10,11 +11,23 @@ const MAX_BYTES: usize = 1 << 20;
 const VALUE_BYTES: usize = 16;
 const MAX_DEPTH: usize = 32;
 
+/// The keys of the outermost dict.
+pub(in crate::weights) fn keys(mut bytes: &[u8]) -> Result<Vec<String>> {
+    let pickle = Pickle::parse(&mut bytes)?;
+    let entries = entries(&pickle, pickle.root).unwrap_or_default();
+    let mut keys = Vec::new();
+    for key in entries.iter().filter_map(|(key, _)| key.text()) {
+        pickle.spend(key.len() / 8)?;
+        keys.push(key.into());
+    }
+    Ok(keys)
+}
+
 /// The value under a key of the outermost dict.
 pub(in crate::weights) fn read(mut bytes: &[u8], key: &str) -> Result<Option<Json>> {
     let pickle = Pickle::parse(&mut bytes)?;
     let entries = entries(&pickle, pickle.root).unwrap_or_default();
-    let Some(&(_, value)) = entries.iter().rfind(|(name, _)| name.text() == Some(key)) else { return Ok(None) };
+    let Some(value) = find(entries, key) else { return Ok(None) };
     let mut reader = Reader { pickle: &pickle, bytes_left: MAX_BYTES };
     let json = reader.json(value, 0).ok_or_else(|| {
         Error::input(format!("its {key:?} is larger than {MAX_BYTES} bytes, or nests more than {MAX_DEPTH} deep"))
@@ -27,7 +40,7 @@ pub(in crate::weights) fn read(mut bytes: &[u8], key: &str) -> Result<Option<Jso
 fn entries<'p, 'a>(pickle: &'p Pickle<'a>, value: Value) -> Option<&'p [(Value<'a>, Value<'a>)]> {
     match pickle.node(value)? {
         Node::Dict(items) => Some(items),
-        Node::Call { items, .. } if !items.is_empty() => Some(items),
+        Node::Call { items, .. } if items.first().is_some_and(|(key, _)| key.text().is_some()) => Some(items),
         Node::Call { callable, state, .. } => match (pickle.global(*callable)?.1, pickle.node(*state)) {
             ("Namespace" | "SimpleNamespace", Some(Node::Dict(attributes))) => Some(attributes),
             ("Namespace" | "SimpleNamespace" | "OrderedDict", _) => Some(&[]),
@@ -55,6 +68,8 @@ impl Reader<'_, '_> {
             Value::Float(number) if number.is_finite() => number.into(),
             Value::Float(number) => format!("<float {number}>").into(),
             Value::Text(text) => text.into(),
+            Value::Long(bytes) if bytes.len() > self.bytes_left => return None,
+            Value::Latin1(bytes) | Value::Long(bytes) => String::from_utf8_lossy(bytes).into(),
             Value::Node(_) => self.container(value, depth)?,
             _ => "<object>".into(),
         };
@@ -78,10 +93,7 @@ impl Reader<'_, '_> {
             }
             return Some(Json::Object(object));
         }
-        let class = match pickle.node(value) {
-            Some(Node::Call { callable, .. }) => pickle.global(*callable),
-            _ => pickle.global(value),
-        };
+        let class = pickle.class(value).or(pickle.global(value));
         Some(class.map_or("<object>".into(), |(module, name)| format!("<{module}.{name}>").into()))
     }
 }

@@ -1,13 +1,14 @@
-//! Finds the tensors in a parsed pickle, and names each by its path through dicts, lists and tuples.
-//!
-//! A shared container is visited once for each path to it, so a short pickle can describe endless work. The walk has
-//! a budget in proportion to the pickle's length.
+//! Finds the tensors in a parsed pickle, and names each by its path through dicts, lists, tuples and modules.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
+use super::left_out::Ledger;
+use super::numpy::{self, Array};
+use super::objects::{dotted, find, too_many_entries};
 use super::pickle::{Node, Pickle, Value};
+use super::tensor::{Reader, makes_tensor};
 use crate::weights::view::{MAX_EXPANSION, Region, View};
-use crate::weights::{Contents, Format, StoredType, TensorInfo, device_tag, truncated};
+use crate::weights::{Contents, Format, LeftOut, TensorInfo, sharded};
 use crate::{Error, Result};
 
 const MAX_DEPTH: usize = 64;
@@ -16,135 +17,127 @@ const MAX_TENSORS: usize = 1 << 18;
 const MAX_SHARING: usize = 64;
 /// The name of a tensor that was saved alone.
 const BARE_TENSOR: &str = "tensor";
+/// The child of an activation checkpointing wrapper, which takes this part out of `state_dict()`'s names.
+const CHECKPOINTED: &str = "_checkpoint_wrapped_module";
 
-/// `storage` finds the bytes of a storage from its key.
+/// `source` begins with the bytes of `pickle`, and `storage` finds those of a storage from its key.
 pub(super) fn read(
     pickle: &Pickle,
+    source: &Region,
     format: Format,
     file_length: usize,
     mut storage: impl FnMut(&str) -> Result<Region>,
 ) -> Result<Contents> {
     let mut walk = Walk {
         pickle,
-        storage: &mut storage,
+        reader: Reader { pickle, source, storage: &mut storage, ledger: Ledger::new(pickle) },
         path: Vec::new(),
         tensors: Vec::new(),
-        steps_left: 4 * pickle.opcodes + (1 << 21),
         bytes_left: file_length.saturating_mul(MAX_SHARING).saturating_add(MAX_EXPANSION),
-        foreign: None,
     };
-    walk.visit(pickle.root)?;
-    if walk.tensors.is_empty() {
-        return Err(Error::input(match walk.foreign {
-            Some((module, name)) => format!(
-                "it holds no tensors outside Python objects such as {module}.{name}, which are never executed. \
-                 Save the model's state_dict() instead"
-            ),
-            None => "it holds no tensors".into(),
-        }));
+    walk.visit(pickle.root, 0)?;
+    let tensors = walk.tensors;
+    let left_out = walk.reader.ledger.left_out();
+    if tensors.is_empty() {
+        return Err(match left_out.first() {
+            Some(first) => Error::input(format!("it holds no state dict or module, only {first}"))
+                .advise("Save the model's state_dict() instead"),
+            None => Error::input("it holds no tensors"),
+        });
     }
-    Ok(Contents { format, tensors: walk.tensors, metadata: BTreeMap::new(), pickle: None })
-}
-
-/// A reference to a storage: `("storage", class, key, device, count)`, and in old files a window on it.
-pub(super) struct Storage<'a> {
-    pub key: &'a str,
-    pub dtype: StoredType,
-    device: &'a str,
-    /// The start and length, in elements.
-    window: Option<(usize, usize)>,
-}
-
-impl<'a> Storage<'a> {
-    /// `None` if the id refers to something else, such as a module's source code.
-    pub fn parse(pickle: &Pickle<'a>, id: Value) -> Result<Option<Self>> {
-        let Some(&[Value::Text("storage"), class, Value::Text(key), Value::Text(device), _, ref rest @ ..]) =
-            pickle.sequence(id)
-        else {
-            return Ok(None);
-        };
-        let dtype = match pickle.global(class).ok_or_else(malformed)?.1 {
-            "UntypedStorage" => StoredType::U8,
-            class => StoredType::from_torch_storage(class).ok_or_else(|| unsupported(class))?,
-        };
-        let window = match rest.first().and_then(|&window| pickle.sequence(window)) {
-            Some([_, start, length]) => Some(start.count().zip(length.count()).ok_or_else(malformed)?),
-            Some(_) => return Err(malformed()),
-            None => None,
-        };
-        Ok(Some(Self { key, dtype, device, window }))
-    }
-}
-
-fn malformed() -> Error {
-    truncated("a tensor's description is malformed")
-}
-
-fn unsupported(what: &str) -> Error {
-    Error::input(format!("only plain, dense tensors can be read, and this one is made with {what}"))
-        .advise("Convert it in PyTorch, as with to_dense(), dequantize() or clone(), and save it again")
-}
-
-/// Whether calling this makes some kind of tensor. Those that cannot be read are errors and are not passed over.
-fn makes_tensor((module, name): (&str, &str)) -> bool {
-    matches!(module, "torch._utils" | "torch._tensor" | "torch.tensor") && name.starts_with("_rebuild")
-        || (module, name) == ("torch.nn.parameter", "Parameter")
+    let top_level = pickle.items(pickle.root)?;
+    sharded::check_deepspeed(find(&top_level, "mp_world_size").and_then(Value::count), &tensors)?;
+    Ok(Contents { format, tensors, metadata: BTreeMap::new(), pickle: Some(source.clone()), left_out })
 }
 
 struct Walk<'p, 'a> {
     pickle: &'p Pickle<'a>,
-    storage: &'p mut dyn FnMut(&str) -> Result<Region>,
+    reader: Reader<'p, 'a>,
     /// The keys that lead to the value being visited, each with its position in its container.
     path: Vec<(Value<'a>, usize)>,
     tensors: Vec<(TensorInfo, View)>,
-    steps_left: usize,
     bytes_left: usize,
-    /// The class of the first object that was passed over.
-    foreign: Option<(&'a str, &'a str)>,
 }
 
 impl<'a> Walk<'_, 'a> {
-    fn spend(&mut self, steps: usize) -> Result<()> {
-        let left = self.steps_left.checked_sub(steps).filter(|_| self.tensors.len() < MAX_TENSORS);
-        self.steps_left = left.ok_or_else(|| Error::input("its containers expand to absurdly many entries"))?;
+    fn visit(&mut self, value: Value<'a>, depth: usize) -> Result<()> {
+        let pickle = self.pickle;
+        let Some(node) = pickle.node(value) else { return Ok(()) };
+        self.reader.ledger.enter(value);
+        let class = pickle.class(value);
+        if class.is_some_and(makes_tensor) {
+            self.add(|reader| reader.tensor(value, 0))?;
+            return self.pass_over(value, || "the attributes of a tensor".into());
+        }
+        if numpy::is_array(pickle, value) {
+            // Arrays in lists are histories and the states of random generators.
+            let has_a_name = self.path.last().is_some_and(|(key, _)| key.text().is_some());
+            if has_a_name && Array::parse(pickle, value).is_some() {
+                return self.add(|reader| reader.array(value));
+            }
+            return self.pass_over(value, || "a NumPy array without a key, or of an unsupported type".into());
+        }
+        match class {
+            Some((_, "ShardedTensor")) => return Err(sharded::sharded_tensor().within(self.name().escape_debug())),
+            Some((_, "TensorReference")) => return Err(sharded::xla_reference().within(self.name().escape_debug())),
+            _ => {}
+        }
+        if depth == MAX_DEPTH {
+            return Err(Error::input(format!("its containers nest more than {MAX_DEPTH} deep, or contain themselves")));
+        }
+        for (position, (key, item)) in pickle.items(value)?.into_iter().enumerate() {
+            self.under(key, position, |walk| walk.visit(item, depth + 1))?;
+        }
+        self.visit_module(value, depth)?;
+        self.pass_over(value, || match (node, class) {
+            (Node::Persistent(_), _) => "a storage without a shape".into(),
+            (Node::Dict(_), _) => "tensors that are the keys of a dict".into(),
+            (_, Some(class)) => format!("the tensors inside an object of class {}", dotted(class)),
+            _ => "the tensors inside a Python object".into(),
+        })
+    }
+
+    /// Follows `nn.Module.state_dict`, if `value` is a module. Any class can be one, so its attributes tell.
+    fn visit_module(&mut self, value: Value<'a>, depth: usize) -> Result<()> {
+        let pickle = self.pickle;
+        let attributes = pickle.attributes(pickle.state(value))?;
+        let registries = ["_parameters", "_buffers", "_modules"].map(|name| find(&attributes, name));
+        let [Some(parameters), Some(buffers), Some(children)] = registries else { return Ok(()) };
+        let non_persistent = find(&attributes, "_non_persistent_buffers_set").unwrap_or(Value::None);
+        let non_persistent: HashSet<_> =
+            pickle.members(non_persistent)?.iter().filter_map(|name| name.text()).collect();
+
+        for (position, (key, parameter)) in pickle.items(parameters)?.into_iter().enumerate() {
+            self.under(key, position, |walk| walk.visit(parameter, depth + 1))?;
+        }
+        for (position, (key, buffer)) in pickle.items(buffers)?.into_iter().enumerate() {
+            if key.text().is_some_and(|name| non_persistent.contains(name)) {
+                self.under(key, position, |walk| walk.pass_over(buffer, || "a non-persistent buffer".into()))?;
+            } else {
+                self.under(key, position, |walk| walk.visit(buffer, depth + 1))?;
+            }
+        }
+        for (position, (key, child)) in pickle.items(children)?.into_iter().enumerate() {
+            if key.text() == Some(CHECKPOINTED) {
+                self.visit(child, depth + 1)?;
+            } else {
+                self.under(key, position, |walk| walk.visit(child, depth + 1))?;
+            }
+        }
+        for (position, (key, attribute)) in attributes.into_iter().enumerate() {
+            if self.reader.ledger.is_entered(attribute) {
+                continue;
+            }
+            let what = || "a module's attribute that is neither a parameter nor a buffer".into();
+            self.under(key, position, |walk| walk.pass_over(attribute, what))?;
+        }
         Ok(())
     }
 
-    fn visit(&mut self, value: Value<'a>) -> Result<()> {
-        let pickle = self.pickle;
-        match pickle.node(value) {
-            Some(Node::Sequence(items)) => self.visit_items(items.iter().map(|&item| (Value::Other, item))),
-            Some(Node::Dict(items)) => self.visit_items(items.iter().copied()),
-            Some(&Node::Call { callable, arguments, ref items, .. }) => match pickle.global(callable) {
-                Some(function) if makes_tensor(function) => self.add_tensor(callable, arguments),
-                Some(("collections", "OrderedDict")) => {
-                    // Python 2 passes the items to the constructor, as a list of pairs.
-                    let passed = pickle.sequence(arguments).and_then(|arguments| pickle.sequence(*arguments.first()?));
-                    let passed = passed.unwrap_or_default().iter().map(|&pair| match pickle.sequence(pair) {
-                        Some(&[key, value]) => (key, value),
-                        _ => (Value::Other, Value::Other),
-                    });
-                    self.visit_items(passed.chain(items.iter().copied()))
-                }
-                class => {
-                    self.foreign = self.foreign.or(class);
-                    self.visit_items(items.iter().copied())
-                }
-            },
-            _ => Ok(()),
-        }
-    }
-
-    fn visit_items(&mut self, items: impl Iterator<Item = (Value<'a>, Value<'a>)>) -> Result<()> {
-        if self.path.len() == MAX_DEPTH {
-            return Err(Error::input(format!("its containers nest more than {MAX_DEPTH} deep, or contain themselves")));
-        }
-        for (position, (key, value)) in items.enumerate() {
-            self.spend(1)?;
-            self.path.push((key, position));
-            self.visit(value)?;
-            self.path.pop();
-        }
+    fn under(&mut self, key: Value<'a>, position: usize, act: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.path.push((key, position));
+        act(self)?;
+        self.path.pop();
         Ok(())
     }
 
@@ -158,66 +151,31 @@ impl<'a> Walk<'_, 'a> {
             Value::Bool(false) => "False".into(),
             _ => position.to_string(),
         };
-        if self.path.is_empty() { BARE_TENSOR.into() } else { self.path.iter().map(part).collect::<Vec<_>>().join(".") }
+        self.path.iter().map(part).collect::<Vec<_>>().join(".")
     }
 
-    fn add_tensor(&mut self, callable: Value, arguments: Value) -> Result<()> {
-        let name = self.name();
-        self.spend(name.len())?;
-        let (info, view) = self.tensor(callable, arguments, 0).map_err(|error| error.within(&name))?;
+    fn add(&mut self, read: impl FnOnce(&mut Reader<'_, 'a>) -> Result<(TensorInfo, View)>) -> Result<()> {
+        if self.tensors.len() == MAX_TENSORS {
+            return Err(too_many_entries());
+        }
+        let name = if self.path.is_empty() { BARE_TENSOR.into() } else { self.name() };
+        self.pickle.spend(name.len())?;
+        let (info, view) = read(&mut self.reader).map_err(|error| error.within(name.escape_debug()))?;
         let too_many = || Error::input("its tensors add up to absurdly many more bytes than it holds");
         self.bytes_left = self.bytes_left.checked_sub(view.length()).ok_or_else(too_many)?;
         self.tensors.push((TensorInfo { name, ..info }, view));
         Ok(())
     }
 
-    /// Reads a call of one of PyTorch's rebuilding functions, which may wrap another.
-    fn tensor(&mut self, callable: Value, arguments: Value, depth: usize) -> Result<(TensorInfo, View)> {
-        let pickle = self.pickle;
-        let (_, function) = pickle.global(callable).filter(|_| depth < MAX_DEPTH).ok_or_else(malformed)?;
-        self.spend(1)?;
-        let mut inner = |value| match pickle.node(value) {
-            Some(&Node::Call { callable, arguments, .. }) => self.tensor(callable, arguments, depth + 1),
-            _ => Err(malformed()),
-        };
-        match (function, pickle.sequence(arguments).ok_or_else(malformed)?) {
-            ("_rebuild_parameter" | "_rebuild_parameter_with_state" | "Parameter", &[data, ..]) => inner(data),
-            ("_rebuild_device_tensor_from_cpu_tensor", &[data, _, device, ..]) => {
-                inner(data).map(|(info, view)| (TensorInfo { saved_on: device.text().map(device_tag), ..info }, view))
-            }
-            ("_rebuild_from_type" | "_rebuild_from_type_v2", &[callable, _, arguments, _]) => {
-                self.tensor(callable, arguments, depth + 1)
-            }
-            ("_rebuild_tensor" | "_rebuild_tensor_v2", arguments) => self.dense(arguments, None),
-            ("_rebuild_tensor_v3", arguments @ &[_, _, _, _, _, _, dtype, ..]) => {
-                let (_, dtype) = pickle.global(dtype).ok_or_else(malformed)?;
-                self.dense(arguments, Some(StoredType::from_torch_dtype(dtype).ok_or_else(|| unsupported(dtype))?))
-            }
-            _ => Err(unsupported(function)),
+    /// Records `value` as left out, if it leads to data that has not been read.
+    fn pass_over(&mut self, value: Value, what: impl FnOnce() -> String) -> Result<()> {
+        let unread = self.reader.ledger.unread_within(value);
+        if !unread.is_empty() {
+            let holder = LeftOut { name: self.name(), what: what() };
+            // A name can be as long as all the keys above it, and `what` as two strings of the pickle.
+            self.pickle.spend(holder.name.len() + holder.what.len() / 8)?;
+            self.reader.ledger.record(holder, unread);
         }
-    }
-
-    /// Reads `(storage, offset, shape, strides, ...)`. The type is the storage's unless `dtype` says otherwise.
-    fn dense(&mut self, arguments: &[Value], dtype: Option<StoredType>) -> Result<(TensorInfo, View)> {
-        let pickle = self.pickle;
-        let &[storage, offset, shape, strides, ref rest @ ..] = arguments else { return Err(malformed()) };
-        let set_flag = |&(_, value): &(Value, Value)| matches!(value, Value::Bool(true));
-        if let Some(Node::Dict(flags)) = rest.last().and_then(|&last| pickle.node(last))
-            && flags.iter().take(2).any(set_flag)
-        {
-            return Err(unsupported("a pending negation or conjugation"));
-        }
-        let Some(&Node::Persistent(id)) = pickle.node(storage) else { return Err(malformed()) };
-        let storage = Storage::parse(pickle, id)?.ok_or_else(malformed)?;
-        let mut region = (self.storage)(storage.key)?;
-        if let Some((start, length)) = storage.window {
-            let element = storage.dtype.size();
-            region = region.part(start.saturating_mul(element), length.saturating_mul(element))?;
-        }
-        let counts = |value| pickle.sequence(value)?.iter().map(|count| count.count()).collect::<Option<Vec<_>>>();
-        let (shape, strides) = counts(shape).zip(counts(strides)).ok_or_else(malformed)?;
-        let dtype = dtype.unwrap_or(storage.dtype);
-        let view = View::strided(&region, offset.count().ok_or_else(malformed)?, dtype.size(), &shape, &strides)?;
-        Ok((TensorInfo { name: String::new(), dtype, shape, saved_on: Some(device_tag(storage.device)) }, view))
+        Ok(())
     }
 }
