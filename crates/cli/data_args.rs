@@ -8,10 +8,22 @@ use sconce::train::data::Dataset;
 use crate::console::Console;
 
 #[derive(clap::Args)]
-pub struct DataArgs {}
+pub struct DataArgs {
+    /// Read only this split of the data, such as validation [default: all]
+    #[arg(long, value_name = "NAME")]
+    pub split: Option<String>,
+}
 
 impl DataArgs {
-    pub fn open(&self, path: &Path, _console: &Console) -> Result<Dataset> {
-        Dataset::open(path)
+    /// Opens the data, and says what was taken and what was passed over.
+    pub fn open(&self, path: &Path, console: &Console) -> Result<Dataset> {
+        let dataset = match &self.split {
+            Some(split) => Dataset::open_split(path, split)?,
+            None => Dataset::open(path)?,
+        };
+        for note in dataset.notes() {
+            console.notice(note);
+        }
+        Ok(dataset)
     }
 }

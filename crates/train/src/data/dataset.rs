@@ -9,8 +9,11 @@ use sconce_runtime::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Image;
-use super::sources::{self, Encoded, Files, Source};
+use super::sources::{self, Encoded, Files, Opened, Source};
+use super::{Catalog, Image};
+
+/// At most this many images have some of their bytes in the content fingerprint.
+const EXCERPTS: usize = 256;
 
 /// An image that could not be read and was left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,15 +33,35 @@ pub struct Dataset {
     source: Arc<dyn Source>,
     /// For a subset, the source's index of each image.
     chosen: Option<Arc<[usize]>>,
+    notes: Arc<[String]>,
 }
 
 impl Dataset {
-    /// Opens an image, a WebDataset `.tar`, a `.parquet`, `.npy` or `.npz` file, or a folder of any depth of those.
+    /// Opens an image, a `.tar`, `.tar.gz`, `.parquet`, `.arrow`, `.npy` or `.npz` file, or a folder of any depth of
+    /// those, with all of its splits.
     ///
-    /// Files are taken in bytewise order of their paths. Hidden files and files of other kinds are ignored.
+    /// Files are taken in bytewise order of their paths. Hidden files and files of other kinds are ignored, and
+    /// [`Dataset::notes`] names those that may hold pictures.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (root, source) = sources::open(path.as_ref())?;
-        Ok(Self { root: root.into(), source: source.into(), chosen: None })
+        Catalog::open(path.as_ref())?.read(None)
+    }
+
+    /// Opens one split of what [`Dataset::open`] would, such as `validation`. `all` is every split.
+    pub fn open_split(path: impl AsRef<Path>, split: &str) -> Result<Self> {
+        Catalog::open(path.as_ref())?.read(Some(split))
+    }
+
+    pub(super) fn opened(Opened { root, source, notes }: Opened) -> Self {
+        Self { root: root.into(), source: source.into(), chosen: None, notes: notes.into() }
+    }
+
+    /// Sentences for the user, which say what was taken and what was passed over in opening it.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    pub(super) fn noting(self, note: String) -> Self {
+        Self { notes: [note].into_iter().chain(self.notes.iter().cloned()).collect(), ..self }
     }
 
     /// These image files, in this order, named by their paths as given.
@@ -52,7 +75,7 @@ impl Dataset {
     }
 
     fn rootless(source: impl Source + 'static) -> Self {
-        Self { root: Path::new("").into(), source: Arc::new(source), chosen: None }
+        Self { root: Path::new("").into(), source: Arc::new(source), chosen: None, notes: Arc::default() }
     }
 
     /// How many images there are, counting any damaged ones.
@@ -70,6 +93,11 @@ impl Dataset {
         self.locate(index).map_or_else(|| format!("image {index}"), |index| self.source.name(index))
     }
 
+    /// The path of an image inside its archive, if it is in one.
+    pub(super) fn member(&self, index: usize) -> Option<&str> {
+        self.source.member(self.locate(index)?)
+    }
+
     /// Reads and decodes an image.
     pub fn load(&self, index: usize) -> Result<Image> {
         self.load_or_skip(index)?.map_err(|skipped| skipped.to_error())
@@ -82,22 +110,51 @@ impl Dataset {
             hasher.update(self.name(index));
             hasher.update([0]);
         }
+        self.summarise(hasher)
+    }
+
+    /// A digest of the images' names and stored sizes, and of excerpts from some, since raw pixels always take the same
+    /// room. Copying or moving the data keeps it; adding, removing, renaming or replacing images changes it.
+    ///
+    /// It asks for each file's size, so compute it once.
+    pub(crate) fn content_fingerprint(&self) -> String {
+        let mut hasher = Sha256::new();
+        let stride = self.len().div_ceil(EXCERPTS);
+        for index in 0..self.len() {
+            let Some(inner) = self.locate(index) else { continue };
+            hasher.update(self.source.name(inner));
+            hasher.update([0]);
+            hasher.update(self.source.stored_size(inner).to_le_bytes());
+            if index.is_multiple_of(stride) {
+                hasher.update(self.source.excerpt(inner));
+            }
+        }
+        self.summarise(hasher)
+    }
+
+    fn summarise(&self, hasher: Sha256) -> String {
         let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         format!("{}-{digest}", self.len())
     }
 
-    /// A digest of the images' names and stored sizes. Copying or moving the data keeps it; adding, removing, renaming
-    /// or replacing an image changes it. It asks for each file's size, so compute it once.
-    pub(crate) fn content_fingerprint(&self) -> String {
-        let mut hasher = Sha256::new();
-        for index in 0..self.len() {
-            let size = self.locate(index).map_or(0, |index| self.source.stored_size(index));
-            hasher.update(self.name(index));
-            hasher.update([0]);
-            hasher.update(size.to_le_bytes());
+    /// The images that are not in the file or folder at `path`.
+    pub(crate) fn outside(&self, path: &Path) -> Self {
+        let (Ok(root), Ok(path)) = (self.root.canonicalize(), path.canonicalize()) else { return self.clone() };
+        if root.starts_with(&path) {
+            return self.subset(Vec::new());
         }
-        let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("{}-{digest}", self.len())
+        let Ok(inside) = path.strip_prefix(root).map(Path::to_string_lossy) else { return self.clone() };
+        let is_whole_name = |rest: &str| rest.is_empty() || rest.starts_with(['/', '[']);
+        self.filter(|name| !name.strip_prefix(&*inside).is_some_and(is_whole_name))
+    }
+
+    /// The images of the kinds that release 0.1.0 found.
+    pub(crate) fn of_first_release(&self) -> Self {
+        self.filter(sources::first_release_counted)
+    }
+
+    fn filter(&self, keeps_name: impl Fn(&str) -> bool) -> Self {
+        self.subset((0..self.len()).filter(|&index| keeps_name(&self.name(index))).collect())
     }
 
     /// The images at `indices`, renumbered from zero. An index out of range is an error when it is loaded.

@@ -42,10 +42,10 @@ impl Image {
         decode::file(path).map_err(|cause| Error::reading(path, cause))
     }
 
-    /// Decodes a JPEG, PNG, WebP, BMP or TIFF file and turns it upright by its EXIF tag.
+    /// Decodes a JPEG, PNG, WebP, BMP, TIFF or Netpbm file and turns it upright by its EXIF tag.
     ///
-    /// Grey, palette and CMYK become RGB, 16-bit values are scaled to 8 bits, and alpha is dropped without blending.
-    /// A truncated file is an error.
+    /// Grey, palette and CMYK become RGB, deeper values are scaled to 8 bits, and alpha is dropped without blending.
+    /// A truncated file is an error, and so is one whose range of values is ambiguous.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         decode::bytes(bytes)
     }

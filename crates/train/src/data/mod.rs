@@ -5,23 +5,28 @@
 //! the step at which a run was resumed.
 
 mod batches;
+mod catalog;
 mod dataset;
 mod decode;
 mod image;
+mod notes;
 mod npy;
 mod prefetch;
 mod resize;
 mod samples;
 mod sources;
+mod splits;
 #[cfg(test)]
 pub(crate) mod testing;
 mod transform;
 
 pub use self::image::Image;
 pub(crate) use batches::TrainingBatches;
+pub(crate) use catalog::{ALL_SPLITS, Catalog};
 pub use dataset::{Dataset, Skipped};
 #[doc(hidden)]
 pub use npy::read_npy_f32;
 pub use resize::Filter;
 pub(crate) use samples::{Sample, Samples};
+pub(crate) use splits::{Part, Role, describe as describe_splits};
 pub use transform::Transform;

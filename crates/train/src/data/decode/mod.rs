@@ -1,5 +1,7 @@
 //! From the bytes of an image file to upright RGB. Errors give the cause; callers add the place.
 
+mod deep_tiff;
+mod range;
 #[cfg(test)]
 mod tests;
 mod tiff;
@@ -10,26 +12,63 @@ use std::io::{Cursor, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use image::codecs::pnm::PnmDecoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 use sconce_runtime::{Error, Result};
 
+use self::range::{Range, Samples};
+pub(super) use self::tiff::has_more_pages;
 use super::Image;
 
 /// Room for the largest allowed image as uncompressed 16-bit RGBA, with its metadata.
 const MAX_BYTES: u64 = Image::MAX_PIXELS as u64 * 9;
 
-/// How many leading bytes [`format_of`] looks at.
-pub(super) const SIGNATURE_BYTES: u64 = 18;
+/// How many leading bytes tell a file's format. DICOM's signature comes last.
+pub(super) const SIGNATURE_BYTES: u64 = 132;
 
 /// The supported format that a file starting with `head` is in.
 pub(super) fn format_of(head: &[u8]) -> Option<ImageFormat> {
+    if head.starts_with(b"II+\0\x08\0") || head.starts_with(b"MM\0+\0\x08") {
+        // BigTIFF.
+        return Some(ImageFormat::Tiff);
+    }
     match image::guess_format(head).ok()? {
         // Text can start with "BM" too, so look for one of the known header sizes as well.
         ImageFormat::Bmp => matches!(head.get(14..18)?, [12..=124, 0, 0, 0]).then_some(ImageFormat::Bmp),
+        ImageFormat::Pnm => starts_as_netpbm(head).then_some(ImageFormat::Pnm),
         format @ (ImageFormat::Jpeg | ImageFormat::Png | ImageFormat::WebP | ImageFormat::Tiff) => Some(format),
         _ => None,
     }
+}
+
+/// Text can start with "P1" too, so a comment or the size has to follow.
+fn starts_as_netpbm(head: &[u8]) -> bool {
+    let mut words = head.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let is_header = |word: &[u8]| word.starts_with(b"#") || word == b"WIDTH" || word.iter().all(u8::is_ascii_digit);
+    words.next().is_some_and(|magic| magic.len() == 2) && words.next().is_some_and(is_header)
+}
+
+/// The name of the format that a file starting with `head` is in, if that is a known one which is not read.
+pub(super) fn unread_format(head: &[u8]) -> Option<&'static str> {
+    const SIGNATURES: [(usize, &[u8], &str); 14] = [
+        (0, b"GIF8", "GIF"),
+        (4, b"ftyphei", "HEIC"),
+        (4, b"ftypmif1", "HEIF"),
+        (4, b"ftypavi", "AVIF"),
+        (0, b"\xff\x0a", "JPEG XL"),
+        (4, b"JXL \r\n", "JPEG XL"),
+        (4, b"jP  \r\n", "JPEG 2000"),
+        (0, b"\xff\x4f\xff\x51", "JPEG 2000"),
+        (128, b"DICM", "DICOM"),
+        (0, b"v/1\x01", "OpenEXR"),
+        (0, b"#?RADIANCE", "Radiance HDR"),
+        (0, b"8BPS", "Photoshop"),
+        (0, b"qoif", "QOI"),
+        (0, b"SIMPLE  =", "FITS"),
+    ];
+    let is_at = |offset: usize, signature| head.get(offset..).is_some_and(|rest| rest.starts_with(signature));
+    SIGNATURES.into_iter().find(|&(offset, signature, _)| is_at(offset, signature)).map(|(.., name)| name)
 }
 
 /// A zeroed buffer for a stored image, unless no allowed image can be that long.
@@ -59,7 +98,10 @@ pub(super) fn bytes(encoded: &[u8]) -> Result<Image> {
     if encoded.is_empty() {
         return Err(Error::input("the file is empty"));
     }
-    let format = format_of(encoded).ok_or_else(|| Error::input("not a JPEG, PNG, WebP, BMP or TIFF image"))?;
+    let format = format_of(encoded).ok_or_else(|| match unread_format(encoded) {
+        Some(name) => Error::input(format!("{name} files are not read")).advise("Convert it to PNG"),
+        None => Error::input("not a JPEG, PNG, WebP, BMP, TIFF or Netpbm image"),
+    })?;
     if format == ImageFormat::Jpeg && !jpeg_is_whole(encoded) {
         return Err(Error::input("the JPEG is truncated: its end marker is missing"));
     }
@@ -82,7 +124,19 @@ fn decode_usual(encoded: &[u8], format: ImageFormat) -> Result<(DynamicImage, Or
     Image::check_size(width as usize, height as usize)?;
     // Viewers show a picture whose EXIF block is unreadable as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
+    let picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    let Some(samples) = Samples::of(&picture) else { return Ok((picture, orientation)) };
+    let full = Range::up_to(u16::MAX.into());
+    let stated = match format {
+        ImageFormat::Png => range::significant_bits(encoded).and_then(|bits| samples.range_of_bits(bits)),
+        // The decoder has scaled a smaller maximum up. The largest is what writers put there without looking.
+        ImageFormat::Pnm => {
+            let maximum = PnmDecoder::new(encoded).map_err(damaged)?.header().maximal_sample();
+            (maximum < u32::from(u16::MAX)).then_some(full)
+        }
+        _ => Some(full),
+    };
+    Ok((samples.narrow(stated)?, orientation))
 }
 
 fn damaged(cause: impl Display) -> Error {

@@ -1,7 +1,9 @@
-//! The common kinds of TIFF that the image crate refuses: palette, grey with alpha, and YCbCr, which is how most
-//! JPEG-compressed ones are stored.
+//! The common kinds of TIFF that the image crate refuses or misreads: deep samples, palette, grey with alpha, and
+//! YCbCr, which is how most JPEG-compressed ones are stored.
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{BufReader, Cursor};
+use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
@@ -10,18 +12,28 @@ use tiff::decoder::{Decoder, Limits};
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffResult};
 
-use super::damaged;
+use super::{MAX_BYTES, contained, damaged, deep_tiff};
 use crate::data::Image;
 
 const GREY: u8 = 1;
 const PALETTE: u8 = 3;
 
-type Reader<'a> = Decoder<Cursor<&'a [u8]>>;
+pub(super) type Reader<'a> = Decoder<Cursor<&'a [u8]>>;
 
 fn open(encoded: &[u8]) -> TiffResult<Reader<'_>> {
     let mut limits = Limits::default();
     limits.intermediate_buffer_size = encoded.len();
+    limits.decoding_buffer_size = 2 * MAX_BYTES as usize;
     Ok(Decoder::new(Cursor::new(encoded))?.with_limits(limits))
+}
+
+/// Whether the file is a TIFF with pictures after its first.
+pub(in crate::data) fn has_more_pages(path: &Path) -> bool {
+    let look = || {
+        let file = BufReader::new(File::open(path).map_err(damaged)?);
+        Ok(Decoder::new(file).map_err(damaged)?.more_images())
+    };
+    contained(look).unwrap_or(false)
 }
 
 /// The picture and its orientation, or `None` if it is of any other kind.
@@ -30,12 +42,16 @@ pub(super) fn decode_unusual(encoded: &[u8]) -> Result<Option<(DynamicImage, Ori
     let (width, height) = reader.dimensions().map_err(damaged)?;
     Image::check_size(width as usize, height as usize)?;
     let orientation = small_tag(&mut reader, Tag::Orientation).and_then(Orientation::from_exif);
+    let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+    if let Some(picture) = deep_tiff::decode(encoded, &mut reader, width, height)? {
+        return Ok(Some((picture, orientation)));
+    }
     let pixels = rgb(encoded, &mut reader, width as usize, height as usize).map_err(damaged)?;
     let picture = pixels.and_then(|pixels| RgbImage::from_raw(width, height, pixels));
-    Ok(picture.map(|picture| (picture.into(), orientation.unwrap_or(Orientation::NoTransforms))))
+    Ok(picture.map(|picture| (picture.into(), orientation)))
 }
 
-fn small_tag(reader: &mut Reader, tag: Tag) -> Option<u8> {
+pub(super) fn small_tag(reader: &mut Reader, tag: Tag) -> Option<u8> {
     reader.find_tag_unsigned(tag).ok().flatten()
 }
 
@@ -64,15 +80,19 @@ fn rgb(encoded: &[u8], reader: &mut Reader, width: usize, height: usize) -> Tiff
 
 /// A copy that declares its palette indices to be grey levels, which the tiff crate is willing to read.
 fn relabel_as_grey(encoded: &[u8]) -> Option<Vec<u8>> {
-    // Where the directory starts, and its entry for the photometric interpretation: tag 262, one short.
-    let offset = *encoded.get(4..)?.first_chunk()?;
-    let (directory, entry, value_at) = match encoded.starts_with(b"II") {
-        true => (u32::from_le_bytes(offset), [6, 1, 3, 0, 1, 0, 0, 0, PALETTE, 0], 8),
-        false => (u32::from_be_bytes(offset), [1, 6, 0, 3, 0, 0, 0, 1, 0, PALETTE], 9),
+    let is_little_endian = encoded.starts_with(b"II");
+    let number = |bytes: &[u8]| {
+        let push = |number: usize, byte: &u8| (number << 8) | usize::from(*byte);
+        if is_little_endian { bytes.iter().rev().fold(0, push) } else { bytes.iter().fold(0, push) }
     };
+    // BigTIFF has wider offsets and counts.
+    let (word, count_bytes) = if number(encoded.get(2..4)?) == 43 { (8, 8) } else { (4, 2) };
+    let directory = number(encoded.get(word..2 * word)?);
     let mut copy = encoded.to_vec();
-    let mut entries = copy.get_mut(directory as usize + 2..)?.chunks_exact_mut(12);
-    entries.find(|bytes| bytes.starts_with(&entry))?[value_at] = GREY;
+    // An entry is a tag, a type, a count and a value, which here is one short.
+    let mut entries = copy.get_mut(directory..)?.get_mut(count_bytes..)?.chunks_exact_mut(4 + 2 * word);
+    let entry = entries.find(|entry| number(&entry[..2]) == usize::from(Tag::PhotometricInterpretation.to_u16()))?;
+    entry[4 + word + usize::from(!is_little_endian)] = GREY;
     Some(copy)
 }
 

@@ -1,14 +1,15 @@
 //! Decoded images in a NumPy array. `.npy` and stored `.npz` are read in place; deflated `.npz` is unpacked once.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::io::BufReader;
+use std::path::Path;
 use std::sync::Arc;
 
 use sconce_runtime::{Error, Result};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::storage::{self, Extent, Scratch};
+use super::scratch::Scratch;
+use super::storage::{Extent, Place};
 use super::{Contents, Source};
 use crate::data::Image;
 use crate::data::npy::{Element, Header};
@@ -52,11 +53,6 @@ impl Layout {
     }
 }
 
-enum Place {
-    File(PathBuf),
-    Scratch(Arc<Scratch>),
-}
-
 struct Array {
     layout: Layout,
     element: Element,
@@ -75,7 +71,7 @@ pub(super) fn open_npy(path: &Path) -> Result<Contents> {
     Array { layout, element, place: Place::File(path.to_owned()), start: header.data_start }.into_contents()
 }
 
-pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>) -> Result<Contents> {
+pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>, remarks: &mut Vec<String>) -> Result<Contents> {
     let mut archive = ZipArchive::new(BufReader::new(File::open(path).map_err(Error::input)?)).map_err(Error::input)?;
     let (mut candidates, mut others) = (Vec::new(), Vec::new());
     for index in 0..archive.len() {
@@ -88,7 +84,7 @@ pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>) -> Result<Contents> 
         }
     }
     let usual = candidates.iter().find(|(name, ..)| USUAL_NAMES.contains(&name.as_str()));
-    let &(_, index, layout) = match (usual, candidates.as_slice()) {
+    let &(ref name, index, layout) = match (usual, candidates.as_slice()) {
         (Some(chosen), _) | (None, [chosen]) => chosen,
         (None, []) => return Ok(Contents::Other(format!("the arrays are {{{}}}. {SHAPES}", others.join(", ")))),
         (None, several) => {
@@ -97,30 +93,22 @@ pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>) -> Result<Contents> 
                 .advise("Name the right one `arr_0` or `images`"));
         }
     };
+    let unread: Vec<&str> = candidates.iter().map(|(other, ..)| other.as_str()).filter(|other| other != name).collect();
+    if !unread.is_empty() {
+        remarks.push(format!("the array `{name}` is read, and not `{}`", unread.join("`, `")));
+    }
     let mut member = archive.by_index(index).map_err(Error::input)?;
     let header = Header::read(&mut member)?;
     let element = check(&header, layout, member.size())?;
     let (place, start) = match member.data_start().filter(|_| member.compression() == CompressionMethod::Stored) {
         Some(start) => (Place::File(path.to_owned()), start + header.data_start),
         None => {
-            let start = scratch.reserve(member.size());
-            unpack(member, scratch, start)?;
-            (Place::Scratch(Arc::clone(scratch)), start)
+            let values = scratch.append(member)?;
+            header.data_bytes(element, header.data_start + values.length)?;
+            (Place::Scratch(Arc::clone(scratch)), values.start)
         }
     };
     Array { layout, element, place, start }.into_contents()
-}
-
-fn unpack(mut values: impl Read, scratch: &Scratch, mut position: u64) -> Result<()> {
-    let mut piece = vec![0; 1 << 18];
-    loop {
-        let length = values.read(&mut piece).map_err(Error::input)?;
-        if length == 0 {
-            return Ok(());
-        }
-        scratch.write(position, &piece[..length])?;
-        position += length as u64;
-    }
 }
 
 /// The type of the values, if an array that is shaped as images can be read as such.
@@ -141,6 +129,12 @@ fn check(header: &Header, layout: Layout, file_bytes: u64) -> Result<Element> {
 }
 
 impl Array {
+    fn extent(&self, index: usize) -> Extent {
+        let Layout { height, width, channels, .. } = self.layout;
+        let length = (height * width * channels * self.element.bytes()) as u64;
+        Extent { start: self.start + index as u64 * length, length }
+    }
+
     fn into_contents(self) -> Result<Contents> {
         // Floats on another scale are a mistake in the whole array, and should not pass as damaged images.
         if self.layout.images > 0 {
@@ -168,21 +162,19 @@ impl Source for Array {
     }
 
     fn load(&self, index: usize) -> Result<Image> {
-        let Layout { height, width, channels, .. } = self.layout;
-        let length = (height * width * channels * self.element.bytes()) as u64;
-        let extent = Extent { start: self.start + index as u64 * length, length };
-        let bytes = match &self.place {
-            Place::File(path) => storage::read(path, extent),
-            Place::Scratch(scratch) => scratch.read(extent),
-        }?;
+        let bytes = self.place.read(self.extent(index))?;
         let values = match self.element {
             Element::U8 => bytes,
             float => float.to_f32(&bytes).into_iter().map(to_level).collect::<Result<_>>()?,
         };
-        Image::new(width, height, self.layout.to_rgb(values))
+        Image::new(self.layout.width, self.layout.height, self.layout.to_rgb(values))
     }
 
-    fn stored_size(&self, _index: usize) -> u64 {
-        (self.layout.height * self.layout.width * self.layout.channels * self.element.bytes()) as u64
+    fn stored_size(&self, index: usize) -> u64 {
+        self.extent(index).length
+    }
+
+    fn excerpt(&self, index: usize) -> Vec<u8> {
+        self.place.excerpt(self.extent(index))
     }
 }

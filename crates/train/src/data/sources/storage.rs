@@ -1,14 +1,17 @@
-//! Positioned reads from a data file, or from a temporary file of what had to be unpacked.
+//! Positioned reads from a data file, or from the scratch file that it was unpacked into.
 
 use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use sconce_runtime::{Error, Result};
 
+use super::scratch::Scratch;
 use crate::data::decode;
+
+const EXCERPT_BYTES: u64 = 1 << 14;
 
 /// A run of bytes in a file.
 #[derive(Clone, Copy, Debug)]
@@ -17,48 +20,66 @@ pub(super) struct Extent {
     pub length: u64,
 }
 
-/// Opens the file anew each time: a data set can have more shards than a process may keep open.
-pub(super) fn read(path: &Path, extent: Extent) -> Result<Vec<u8>> {
+pub(super) enum Place {
+    File(PathBuf),
+    Scratch(Arc<Scratch>),
+}
+
+impl Place {
+    /// Opens a file anew each time: a data set can have more shards than a process may keep open.
+    pub fn read(&self, extent: Extent) -> Result<Vec<u8>> {
+        match self {
+            Self::File(path) => read(&File::open(path).map_err(Error::input)?, extent),
+            Self::Scratch(scratch) => scratch.read(extent),
+        }
+    }
+
+    /// The middle of `extent`, where images differ most, or nothing if it cannot be read.
+    pub fn excerpt(&self, extent: Extent) -> Vec<u8> {
+        let length = extent.length.min(EXCERPT_BYTES);
+        if length == 0 {
+            return Vec::new();
+        }
+        self.read(Extent { start: extent.start + (extent.length - length) / 2, length }).unwrap_or_default()
+    }
+}
+
+pub(super) fn read(file: &File, extent: Extent) -> Result<Vec<u8>> {
     let mut bytes = decode::buffer(extent.length)?;
-    File::open(path).and_then(|file| file.read_exact_at(&mut bytes, extent.start)).map_err(Error::input)?;
+    file.read_exact_at(&mut bytes, extent.start).map_err(Error::input)?;
     Ok(bytes)
 }
 
-/// A nameless temporary file, made at first use. The system frees it however the process ends.
-#[derive(Default)]
-pub(super) struct Scratch {
-    file: OnceLock<Result<File>>,
-    end: AtomicU64,
+/// A part of a file, read as if it were the whole.
+pub(super) struct Window<'a> {
+    file: &'a File,
+    extent: Extent,
+    position: u64,
 }
 
-impl Scratch {
-    /// The start of `length` bytes that no other caller gets.
-    pub fn reserve(&self, length: u64) -> u64 {
-        self.end.fetch_add(length, Ordering::Relaxed)
-    }
-
-    pub fn write(&self, start: u64, bytes: &[u8]) -> Result<()> {
-        self.file()?.write_all_at(bytes, start).map_err(failure)
-    }
-
-    pub fn read(&self, extent: Extent) -> Result<Vec<u8>> {
-        let mut bytes = decode::buffer(extent.length)?;
-        self.file()?.read_exact_at(&mut bytes, extent.start).map_err(failure)?;
-        Ok(bytes)
-    }
-
-    fn file(&self) -> Result<&File> {
-        self.file.get_or_init(|| tempfile::tempfile_in(folder()).map_err(failure)).as_ref().map_err(Error::clone)
+impl<'a> Window<'a> {
+    pub fn new(file: &'a File, extent: Extent) -> Self {
+        Self { file, extent, position: 0 }
     }
 }
 
-/// `/var/tmp` comes before `/tmp`, which is often kept in memory.
-fn folder() -> PathBuf {
-    let on_disk = Path::new("/var/tmp");
-    if std::env::var_os("TMPDIR").is_none() && on_disk.is_dir() { on_disk.into() } else { std::env::temp_dir() }
+impl Read for Window<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = self.extent.length.saturating_sub(self.position).min(buffer.len() as u64) as usize;
+        let length = self.file.read_at(&mut buffer[..wanted], self.extent.start.saturating_add(self.position))?;
+        self.position += length as u64;
+        Ok(length)
+    }
 }
 
-fn failure(cause: std::io::Error) -> Error {
-    Error::failed(format!("cannot unpack the data set into {}: {cause}", folder().display()))
-        .advise("Set TMPDIR to a folder with room for it")
+impl Seek for Window<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(step) => self.position.checked_add_signed(step),
+            SeekFrom::End(step) => self.extent.length.checked_add_signed(step),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
 }

@@ -139,3 +139,52 @@ fn a_truncated_container_is_refused_by_name() {
         assert!(input_error(Dataset::open(&path)).contains(name));
     }
 }
+
+#[test]
+fn the_content_fingerprint_follows_the_pixels_and_not_the_place() {
+    let mut files = vec!["sources/nhwc.npy", "sources/shard.tar", "formats/rgb.bmp", "../datasets/packed/legacy.arrow"];
+    if cfg!(feature = "parquet") {
+        files.push("../datasets/packed/none.parquet");
+    }
+    for name in files {
+        let folder = tempfile::tempdir().unwrap();
+        copy_into(&folder, &[name]);
+        let path = folder.path().join(Path::new(name).file_name().unwrap());
+        let of = |path: &Path| Dataset::open(path).unwrap().content_fingerprint();
+        assert_eq!(of(&path), of(&fixture(name)), "{name}");
+        // One byte of the first image, so that no size changes.
+        let mut bytes = fs::read(&path).unwrap();
+        let position = bytes.windows(4).position(|chunk| chunk == b"IDAT").map_or(200, |start| start + 20);
+        bytes[position] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        assert_ne!(of(&path), of(&fixture(name)), "{name}");
+    }
+}
+
+#[test]
+#[cfg(feature = "parquet")]
+fn repeated_parquet_rows_may_outgrow_their_stated_size() {
+    let four = load_all(&Dataset::open(fixture("../datasets/twins/four")).unwrap());
+    let twins = [(); 2].map(|()| Dataset::open(fixture("../datasets/odd/repeats.parquet")).unwrap());
+    for repeats in &twins {
+        assert_eq!(load_all(repeats), [&four[..]; 3].concat());
+    }
+}
+
+#[test]
+fn a_damaged_arrow_file_never_panics_and_a_cut_one_is_noticed() {
+    let whole = fs::read(fixture("../datasets/packed/every_type.arrow")).unwrap();
+    let file = tempfile::Builder::new().suffix(".arrow").tempfile().unwrap();
+    for position in 0..whole.len() {
+        let mut damaged = whole.clone();
+        damaged[position] ^= 0xff;
+        fs::write(&file, damaged).unwrap();
+        // Not through `Dataset`, which would catch a panic.
+        super::arrow::open(file.path(), &mut Vec::new()).ok();
+    }
+    let whole = fs::read(fixture("../datasets/packed/legacy.arrow")).unwrap();
+    for length in 0..whole.len() {
+        fs::write(&file, &whole[..length]).unwrap();
+        assert!(!Dataset::open(&file).is_ok_and(|images| images.notes().is_empty()), "cut to {length} bytes");
+    }
+}

@@ -1,1 +1,0 @@
-//! Data sets as people keep them.
