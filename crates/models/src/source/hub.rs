@@ -24,21 +24,46 @@ pub struct Download {
 }
 
 type OnProgress = Arc<dyn Fn(&Download) + Send + Sync>;
+type OnNotice = Arc<dyn Fn(&str) + Send + Sync>;
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+pub(super) struct Proxies {
+    pub http: Option<String>,
+    pub https: Option<String>,
+    /// The hosts that are reached directly, with commas between them.
+    pub exempt: Option<String>,
+}
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+enum Token {
+    Withheld,
+    Given(String),
+    InFile(PathBuf),
+}
 
 /// How to reach the Hugging Face Hub, and where its files are cached. Making one does no I/O.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "hub"), allow(dead_code))]
 pub struct Hub {
     pub(super) cache: PathBuf,
+    /// Where verified files are recorded if the cache is read-only.
+    pub(super) own_stamps: PathBuf,
     pub(super) endpoint: String,
+    pub(super) proxies: Proxies,
+    token: Token,
     pub(super) offline: bool,
     pub(super) patience: Duration,
+    /// An `HF_HUB_DOWNLOAD_TIMEOUT` that is no number, which a download refuses.
+    pub(super) invalid_timeout: Option<String>,
     pub(super) on_progress: Option<OnProgress>,
+    on_notice: Option<OnNotice>,
     pub(super) stop: Arc<AtomicBool>,
 }
 
 impl Hub {
-    /// Follows `HF_HUB_CACHE`, `HF_HOME`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and `HF_HUB_DOWNLOAD_TIMEOUT`.
+    /// Follows `HF_HUB_CACHE`, `HF_HOME`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_DOWNLOAD_TIMEOUT` and the proxies.
     ///
     /// Downloads are authorised with `HF_TOKEN`, or else with the token that `hf auth login` stored.
     pub fn from_env() -> Self {
@@ -48,20 +73,62 @@ impl Hub {
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let variable = |name| lookup(name).filter(|value| !value.is_empty());
         let folder = |name, inside| variable(name).map(|value| Path::new(&value).join(inside));
-        let cache = folder("HF_HUB_CACHE", "")
-            .or_else(|| folder("HUGGINGFACE_HUB_CACHE", ""))
-            .or_else(|| folder("HF_HOME", "hub"))
-            .or_else(|| folder("XDG_CACHE_HOME", "huggingface/hub"))
-            .unwrap_or_else(|| "~/.cache/huggingface/hub".into());
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
-        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+        let caches = folder("XDG_CACHE_HOME", "").unwrap_or_else(|| "~/.cache".into());
+        let home = folder("HF_HOME", "").unwrap_or_else(|| caches.join("huggingface"));
+        let cache = folder("HF_HUB_CACHE", "").or_else(|| folder("HUGGINGFACE_HUB_CACHE", ""));
+
+        let token = if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true) {
+            Token::Withheld
+        } else if let Some(token) = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")) {
+            Token::Given(token)
+        } else {
+            Token::InFile(expand_home(&variable("HF_TOKEN_PATH").map_or_else(|| home.join("token"), PathBuf::from)))
+        };
+        let either = |lower, upper| variable(lower).or_else(|| variable(upper));
+        let proxies = Proxies {
+            http: either("http_proxy", "HTTP_PROXY").or_else(|| either("all_proxy", "ALL_PROXY")),
+            https: either("https_proxy", "HTTPS_PROXY").or_else(|| either("all_proxy", "ALL_PROXY")),
+            exempt: either("no_proxy", "NO_PROXY"),
+        };
+        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT");
+        let patience = timeout.as_ref().and_then(|text| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok());
         Self {
-            cache: expand_home(&cache),
+            cache: expand_home(&cache.unwrap_or_else(|| home.join("hub"))),
+            own_stamps: expand_home(&caches.join("sconce/verified")),
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
-            patience: timeout.map_or(PATIENCE, Duration::from_secs).max(PATIENCE),
+            proxies,
+            token,
+            offline: either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE").is_some_and(is_true),
+            patience: patience.unwrap_or(PATIENCE).max(PATIENCE),
+            invalid_timeout: timeout.filter(|_| patience.is_none()),
             on_progress: None,
+            on_notice: None,
             stop: Arc::default(),
+        }
+    }
+
+    #[cfg(feature = "hub")]
+    pub(super) fn token(&self) -> Option<String> {
+        let token = match &self.token {
+            Token::Withheld => return None,
+            Token::Given(token) => token.clone(),
+            Token::InFile(path) if !path.exists() => return None,
+            Token::InFile(path) => {
+                let unreadable = |error: &_| self.notify(format!("the Hub is asked without a token: {error}"));
+                super::read_text(path).inspect_err(unreadable).ok()?
+            }
+        };
+        Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+    }
+
+    pub(super) fn can_download(&self) -> bool {
+        cfg!(feature = "hub") && !self.offline
+    }
+
+    pub(super) fn notify(&self, notice: String) {
+        if let Some(handler) = &self.on_notice {
+            handler(&notice);
         }
     }
 
@@ -76,6 +143,14 @@ impl Hub {
     #[must_use]
     pub fn on_progress(mut self, report: impl Fn(&Download) + Send + Sync + 'static) -> Self {
         self.on_progress = Some(Arc::new(report));
+        self
+    }
+
+    /// Calls `handler` with a sentence about a long wait, a damaged file in the cache or a file without a checksum, on the
+    /// thread that asked for the file.
+    #[must_use]
+    pub fn on_notice(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.on_notice = Some(Arc::new(handler));
         self
     }
 

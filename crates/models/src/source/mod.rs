@@ -1,7 +1,8 @@
 //! Where a model's files come from: a local folder, or the Hugging Face Hub through the cache that Python uses too.
 //!
 //! The cache comes first. A model that is in it opens without the network, and all its files come from the commit
-//! that was cached, so a run gives the same result after the repository has changed.
+//! that was cached, so a run gives the same result after the repository has changed. Every file is checked against the
+//! Hub's checksum, when it arrives and again whenever it has changed on disk.
 //!
 //! ```no_run
 //! use sconce_models::source::{Hub, ModelSource};
@@ -11,6 +12,8 @@
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 
+mod cache;
+mod checksum;
 #[cfg(feature = "hub")]
 mod download;
 mod hub;

@@ -1,21 +1,19 @@
 //! One commit of a Hub repository, seen through the cache.
-//!
-//! The layout is `huggingface_hub`'s. In `models--OWNER--NAME`, `refs/REVISION` holds a commit's hash,
-//! `snapshots/COMMIT/` has its files, `.no_exist/COMMIT/` marks those it lacks, and `trees/COMMIT.json` may list them.
 
 use std::fmt;
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use sconce_runtime::weights::{FOLDER_FILES, shard_names};
-use sconce_runtime::{Error, Result};
+use sconce_runtime::{Error, ErrorKind, Result};
 
 use super::Hub;
+use super::cache::Cache;
+use super::checksum::{Checksum, Stamp};
 
-/// How long a cached model waits to hear whether it has an optional file.
-const BRIEF_WAIT: Duration = Duration::from_secs(3);
+/// Hashing a file of this size takes long enough to be explained.
+const SLOW_TO_HASH: u64 = 1 << 29;
 const DEFAULT_REVISION: &str = "main";
 /// Endings that make `a/b` a mistyped path and not a Hub id.
 const FILE_ENDINGS: [&str; 10] =
@@ -42,18 +40,9 @@ impl RepositoryId {
         valid.then(|| Self { owner: owner.into(), name: name.into(), revision: revision.into() })
     }
 
-    fn folder(&self, hub: &Hub) -> PathBuf {
-        hub.cache.join(format!("models--{}--{}", self.owner, self.name))
-    }
-
     /// The commit that the revision stood for when it was cached.
     pub fn cached_commit(&self, hub: &Hub) -> Option<String> {
-        let folder = self.folder(hub);
-        let commit = fs::read_to_string(folder.join("refs").join(&self.revision));
-        let commit = commit.as_deref().unwrap_or(&self.revision).trim();
-        let is_hash = commit.len() == 40 && commit.bytes().all(|b| b.is_ascii_hexdigit());
-        let known = is_hash && ["snapshots", ".no_exist"].iter().any(|kind| folder.join(kind).join(commit).is_dir());
-        known.then(|| commit.to_owned())
+        Cache::of(hub, self).commit(&self.revision)
     }
 }
 
@@ -62,6 +51,14 @@ impl fmt::Display for RepositoryId {
         write!(f, "{}/{}", self.owner, self.name)?;
         if self.revision == DEFAULT_REVISION { Ok(()) } else { write!(f, "@{}", self.revision) }
     }
+}
+
+/// How long to wait for the Hub to say whether it has a file.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wait {
+    /// A few seconds and one attempt, for a cached model's optional file.
+    Brief,
+    Full,
 }
 
 /// What came of asking the Hub for a file.
@@ -77,6 +74,7 @@ pub(super) enum Answer {
 pub(super) struct Repository {
     pub id: RepositoryId,
     hub: Hub,
+    cache: Cache,
     commit: String,
     /// The names in Python's listing of the commit, if it cached one.
     listing: Option<Arc<[String]>>,
@@ -89,7 +87,7 @@ impl Repository {
         let reachable = Arc::new(OnceLock::new());
         if id.cached_commit(hub).is_none() {
             // Either answer records the revision's commit in the cache, if the repository exists.
-            match ask(hub, &id, &id.revision, "config.json", hub.patience)? {
+            match ask(hub, &id, &id.revision, "config.json", Wait::Full)? {
                 Answer::Found(_) => _ = reachable.set(true),
                 Answer::Absent => {}
                 Answer::Unknown(error) => return Err(error),
@@ -99,16 +97,13 @@ impl Repository {
             Error::input(format!("{id} is neither a folder nor a model on the Hub"))
                 .advise("Check the spelling and the revision, and set HF_TOKEN if the model is private")
         })?;
-        let listing = read_listing(&id.folder(hub).join("trees").join(format!("{commit}.json")));
-        Ok(Self { id, hub: hub.clone(), commit, listing, reachable })
-    }
-
-    fn in_cache(&self, kind: &str, name: &str) -> PathBuf {
-        self.id.folder(&self.hub).join(kind).join(&self.commit).join(name)
+        let cache = Cache::of(hub, &id);
+        let listing = cache.listing(&commit).map(Arc::from);
+        Ok(Self { id, hub: hub.clone(), cache, commit, listing, reachable })
     }
 
     fn cached(&self, name: &str) -> Option<PathBuf> {
-        Some(self.in_cache("snapshots", name)).filter(|path| path.exists())
+        Some(self.cache.snapshot(&self.commit, name)).filter(|path| path.exists())
     }
 
     /// Whether the commit has the file, if the cache can tell.
@@ -117,26 +112,55 @@ impl Repository {
             return Some(true);
         }
         let listed = self.listing.as_ref().map(|names| names.iter().any(|listed| listed == name));
-        listed.or_else(|| self.in_cache(".no_exist", name).is_file().then_some(false))
+        listed.or_else(|| self.cache.is_absent(&self.commit, name).then_some(false))
     }
 
-    fn find(&self, name: &str, wait: Duration) -> Result<Answer> {
+    /// The cached file at `path` if it matches its checksum, and otherwise a fresh download.
+    fn verified(&self, name: &str, path: PathBuf) -> Result<PathBuf> {
+        if self.is_intact(name, &path)? {
+            return Ok(path);
+        }
+        let damaged = format!("{} does not match the Hub's checksum, so it is damaged or edited", path.display());
+        if !self.hub.can_download() {
+            let advice = "Run once online to download it again. To use an edited model, give its folder";
+            return Err(Error::input(damaged).advise(advice));
+        }
+        self.hub.notify(format!("{damaged}. Downloading it again"));
+        match ask(&self.hub, &self.id, &self.commit, name, Wait::Full) {
+            Ok(Answer::Found(path)) => Ok(path),
+            Ok(Answer::Absent) => Err(Error::input(format!("{damaged}, and the Hub no longer has it"))),
+            Ok(Answer::Unknown(error)) | Err(error) => Err(error.within(damaged)),
+        }
+    }
+
+    fn is_intact(&self, name: &str, path: &Path) -> Result<bool> {
+        let Some(checksum) = Checksum::of_link(path) else { return Ok(true) };
+        let stamp = Stamp::new(&self.hub, &self.cache, checksum);
+        if path.metadata().is_ok_and(|file| file.len() >= SLOW_TO_HASH && !stamp.is_current(&file)) {
+            self.hub.notify(format!("checking the cached {name} of {} against its checksum, once", self.id));
+        }
+        stamp.verify(path, &self.hub.stop).map_err(|cause| match cause.kind() {
+            io::ErrorKind::Interrupted => {
+                Error::new(ErrorKind::Cancelled, format!("the check of {name} of {} was cancelled", self.id))
+            }
+            _ => Error::reading(path, cause),
+        })
+    }
+
+    fn find(&self, name: &str, wait: Wait) -> Result<Answer> {
         if self.has(name) == Some(false) {
             return Ok(Answer::Absent);
         }
         if let Some(path) = self.cached(name) {
-            return Ok(Answer::Found(path));
+            return self.verified(name, path).map(Answer::Found);
         }
         let answer = ask(&self.hub, &self.id, &self.commit, name, wait)?;
         match answer {
             Answer::Found(_) => _ = self.reachable.set(true),
             Answer::Unknown(_) => _ = self.reachable.set(false),
-            // hf-hub leaves no mark when a mirror's 404 names no commit. Such a 404 may also mean "no access", so it is
-            // believed for good only after a download has succeeded. Without the mark, the Hub is merely asked again.
-            Answer::Absent if self.reachable.get() == Some(&true) => {
-                let mark = self.in_cache(".no_exist", name);
-                let _ = mark.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&mark, ""));
-            }
+            // A mirror's 404 that names no commit has left no mark. It may also mean "no access", so it is believed for
+            // good only after a download has succeeded. Without the mark, the Hub is merely asked again.
+            Answer::Absent if self.reachable.get() == Some(&true) => _ = self.cache.mark_absent(&self.commit, name),
             Answer::Absent => {}
         }
         Ok(answer)
@@ -144,7 +168,7 @@ impl Repository {
 
     /// `None` only if the commit is known to lack the file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self.find(name, self.hub.patience)? {
+        match self.find(name, Wait::Full)? {
             Answer::Found(path) => Ok(Some(path)),
             Answer::Absent => Ok(None),
             Answer::Unknown(error) => Err(error),
@@ -153,27 +177,34 @@ impl Repository {
 
     pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
         // Whatever fetched the weights has most likely fetched the small files that go with them.
-        let offline = self.hub.offline || !cfg!(feature = "hub");
+        let offline = !self.hub.can_download();
         let likely_absent = self.has(name).is_none() && (offline || self.cached_weights().is_some());
         match self.reachable.get() {
             Some(false) if likely_absent => Ok(None),
-            None if likely_absent => match self.find(name, BRIEF_WAIT.min(self.hub.patience))? {
+            None if likely_absent => match self.find(name, Wait::Brief)? {
                 Answer::Found(path) => Ok(Some(path)),
+                Answer::Unknown(_) if !offline => {
+                    let id = &self.id;
+                    self.hub.notify(format!(
+                        "the Hub did not say whether {id} has {name}, so only its cached files are used"
+                    ));
+                    Ok(None)
+                }
                 Answer::Absent | Answer::Unknown(_) => Ok(None),
             },
             _ => self.file(name),
         }
     }
 
-    fn cached_weights(&self) -> Option<PathBuf> {
-        FOLDER_FILES.iter().find_map(|name| self.cached(name))
+    fn cached_weights(&self) -> Option<&'static str> {
+        FOLDER_FILES.iter().copied().find(|name| self.cached(name).is_some())
     }
 
     /// The weight file or shard index, with all its shards beside it. A cached one is taken before a better one.
     pub fn weights(&self) -> Result<PathBuf> {
-        let downloaded = || FOLDER_FILES.iter().find_map(|name| self.file(name).transpose());
+        let mut names = self.cached_weights().into_iter().chain(FOLDER_FILES.iter().copied());
         let none = || Error::input(format!("{} has no weights: none of {}", self.id, FOLDER_FILES.join(", ")));
-        let path = self.cached_weights().map(Ok).or_else(downloaded).ok_or_else(none)??;
+        let path = names.find_map(|name| self.file(name).transpose()).ok_or_else(none)??;
         if path.extension().is_some_and(|extension| extension == "json") {
             for shard in shard_names(&path)? {
                 self.file(&shard)?.ok_or_else(|| Error::input(format!("{} lacks its shard {shard}", self.id)))?;
@@ -183,15 +214,9 @@ impl Repository {
     }
 }
 
-/// A listing only saves requests, so one that cannot be read is the same as none.
-fn read_listing(path: &Path) -> Option<Arc<[String]>> {
-    let listing = super::text::read_json(path).ok().filter(|listing| listing["format_version"] == 1)?;
-    Some(listing["files"].as_object()?.keys().cloned().collect())
-}
-
-/// Downloads a file into the cache, waiting at most `wait` for the Hub's first answer.
+/// Downloads a file into the cache.
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-fn ask(hub: &Hub, id: &RepositoryId, revision: &str, name: &str, wait: Duration) -> Result<Answer> {
+fn ask(hub: &Hub, id: &RepositoryId, revision: &str, name: &str, wait: Wait) -> Result<Answer> {
     #[cfg(feature = "hub")]
     if !hub.offline {
         return super::download::download(hub, id, revision, name, wait);

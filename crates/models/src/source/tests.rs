@@ -101,6 +101,37 @@ fn a_cached_model_opens_offline() {
     assert_fails(source.weights(), ErrorKind::Input, "b.st of owner/model is not in the cache");
 }
 
+#[cfg(unix)]
+#[test]
+fn a_cached_blob_is_hashed_only_until_it_is_stamped() {
+    // `git hash-object` and `sha256sum` of "abc".
+    let git = "f2ba8f84ab5c1bce84a7b441cb1959cfc7093b7f";
+    let sha256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+    for (etag, is_read_only) in [(git, false), (sha256, true)] {
+        let (cache, own) = (tempdir().unwrap(), tempdir().unwrap());
+        let folder = cache_model(cache.path());
+        let blob = folder.join(etag);
+        fs::write(&blob, "abc").unwrap();
+        std::os::unix::fs::symlink(&blob, folder.join("snapshots").join(COMMIT).join("merges.txt")).unwrap();
+        if is_read_only {
+            // Permissions do not stop root, and a file in the folder's place does.
+            fs::write(folder.join(".verified"), "").unwrap();
+        }
+        let mut hub = offline(cache.path());
+        hub.own_stamps = own.path().into();
+        let open = |hub: &Hub| ModelSource::resolve("owner/model", hub)?.optional_file("merges.txt");
+        // Hashing is the only thing here that can be cancelled.
+        let stopped = hub.clone().stop_when(std::sync::Arc::new(true.into()));
+        assert_fails(open(&stopped), ErrorKind::Cancelled, "merges.txt");
+        assert!(open(&hub).unwrap().is_some());
+        assert!(open(&stopped).unwrap().is_some());
+        assert_eq!(own.path().join(etag).exists(), is_read_only);
+
+        fs::write(&blob, "abcd").unwrap();
+        assert_fails(open(&hub), ErrorKind::Input, "checksum");
+    }
+}
+
 #[test]
 fn the_environment_is_read_as_python_reads_it() {
     let all = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c"), ("HF_HOME", "")];
@@ -180,17 +211,68 @@ mod online {
         assert_fails(ModelSource::resolve("owner/gated", &hub), ErrorKind::Input, "HF_TOKEN");
         let source = ModelSource::resolve("owner/model", &hub).unwrap();
         for _ in 0..2 {
-            assert_fails(source.optional_file("flaky.json"), ErrorKind::Failed, "4 bytes arrived where 2");
+            assert_fails(source.optional_file("flaky.json"), ErrorKind::Failed, "400 Bad Request");
         }
     }
 
     #[test]
     fn a_silent_hub_does_not_hold_up_a_cached_model() {
         let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempdir().unwrap());
-        let hub = Hub { patience: Duration::from_millis(200), ..hub_at(&listener, cache.path()) };
+        let mut hub = hub_at(&listener, cache.path());
+        hub.patience = Duration::from_millis(200);
         assert_fails(ModelSource::resolve("owner/model", &hub), ErrorKind::Failed, "was silent");
         cache_model(cache.path());
         assert_is_the_model(&ModelSource::resolve("owner/model", &hub).unwrap());
+    }
+
+    #[test]
+    fn a_transfer_that_stalls_is_given_up_and_keeps_what_arrived() {
+        let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempdir().unwrap());
+        let mut hub = hub_at(&listener, cache.path());
+        hub.patience = Duration::from_secs(2);
+        std::thread::spawn(move || {
+            let mut open = Vec::new();
+            for mut stream in listener.incoming().map(Result::unwrap) {
+                let head: Vec<_> =
+                    BufReader::new(&stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
+                let body = if head[0].starts_with("GET") { "half" } else { "" };
+                let headers = format!("etag: e\r\nx-xet-hash: x\r\nx-repo-commit: {COMMIT}\r\ncontent-length: 8");
+                write!(stream, "HTTP/1.1 200 OK\r\n{headers}\r\n\r\n{body}").unwrap();
+                open.push(stream);
+            }
+        });
+        assert_fails(ModelSource::resolve("owner/model", &hub), ErrorKind::Failed, "was silent for 2s");
+        assert_eq!(fs::read(cache.path().join("models--owner--model/blobs/e.incomplete")).unwrap(), b"half");
+    }
+
+    #[test]
+    fn a_stalled_holder_of_the_lock_is_not_waited_for_past_the_limit() {
+        let (remote, cache) = (tempdir().unwrap(), tempdir().unwrap());
+        write_model(remote.path());
+        let (mut hub, _) = serve(remote.path(), cache.path());
+        hub.patience = Duration::from_secs(2);
+        let locks = cache.path().join(".locks/models--owner--model");
+        fs::create_dir_all(&locks).unwrap();
+        let lock = fs::File::create(locks.join("a.st.lock")).unwrap();
+        lock.lock().unwrap();
+        let start = Instant::now();
+        assert_is_the_model(&ModelSource::resolve("owner/model", &hub).unwrap());
+        assert!(start.elapsed() >= hub.patience);
+    }
+
+    #[test]
+    fn any_file_can_be_fetched_and_one_without_a_checksum_is_named() {
+        let (remote, cache) = (tempdir().unwrap(), tempdir().unwrap());
+        write_model(remote.path());
+        fs::write(remote.path().join("merges.txt"), "a b").unwrap();
+        let notices = Arc::new(Mutex::new(String::new()));
+        let log = Arc::clone(&notices);
+        let hub = serve(remote.path(), cache.path()).0.on_notice(move |notice| log.lock().unwrap().push_str(notice));
+        let source = ModelSource::resolve("owner/model", &hub).unwrap();
+        for name in ["merges.txt", "a folder/merges.txt"] {
+            assert_eq!(fs::read(source.optional_file(name).unwrap().unwrap()).unwrap(), b"a b");
+        }
+        assert!(notices.lock().unwrap().contains("merges.txt of owner/model: the Hub gives no checksum"));
     }
 
     #[test]
@@ -210,7 +292,9 @@ mod online {
     #[ignore = "needs the Hub"]
     fn a_real_model_downloads_into_an_empty_cache() {
         let cache = tempdir().unwrap();
-        for hub in [Hub { cache: cache.path().into(), ..Hub::from_env() }, offline(cache.path())] {
+        let mut online = Hub::from_env();
+        online.cache = cache.path().into();
+        for hub in [online, offline(cache.path())] {
             let source = ModelSource::resolve("facebook/dinov2-small", &hub).unwrap();
             assert_eq!(source.json("config.json").unwrap()["hidden_size"], 384);
             assert_eq!(source.optional_file("generation_config.json").unwrap(), None);

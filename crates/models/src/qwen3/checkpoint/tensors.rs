@@ -25,7 +25,7 @@ impl Tensors {
     }
 
     #[cfg(test)]
-    pub fn as_stored(file: WeightFile) -> Self {
+    pub fn with_stored_names(file: WeightFile) -> Self {
         let names = file.tensors().iter().map(|tensor| (tensor.name.clone(), tensor.name.clone())).collect();
         Self { file, names }
     }

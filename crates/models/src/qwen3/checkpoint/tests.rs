@@ -12,7 +12,7 @@ fn dequantising_and_quantising_equal_bitsandbytes() -> Result<()> {
         WeightFile::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/qwen3/bitsandbytes.safetensors"))?;
     let (runtime, shape) = (Runtime::options().open()?, [130, 128]);
     let (site, rows) = (runtime.site("layer"), file.load("rows", runtime.device())?.to_dtype(DType::U32)?);
-    let file = Tensors::as_stored(file);
+    let file = Tensors::with_stored_names(file);
     let values = |matrix: &Matrix, rows| {
         site.download(&site.unpack(&site.place(vec![matrix.clone()])?[0], rows, Precision::F32)?)
     };

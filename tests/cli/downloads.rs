@@ -1,1 +1,0 @@
-//! Downloads, from a mock of the Hub.
