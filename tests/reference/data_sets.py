@@ -137,8 +137,8 @@ def write_packed_tiff(name: str, values: np.ndarray, bits: int) -> None:
 
 def write_pictures() -> None:
     def tiff(name: str, values: np.ndarray, **options: Any) -> None:
-        photometric = "rgb" if values.ndim == 3 else "minisblack"
-        tifffile.imwrite(out(name), values, metadata=None, **({"photometric": photometric} | options))
+        options.setdefault("photometric", "rgb" if values.ndim == 3 else "minisblack")
+        tifffile.imwrite(out(name), values, metadata=None, **options)
 
     twelve = np.rint(GREY / 255 * 4095).astype(np.uint16)
     Image.fromarray(RGB).save(out("pictures/rgb.ppm"))

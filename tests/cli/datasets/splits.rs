@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{EVAL, TRAIN, copy};
-use crate::harness::Sandbox;
+use crate::harness::{Sandbox, fixture};
 
 fn with_images(names: &str) -> Sandbox {
     let sandbox = Sandbox::new();
@@ -69,6 +69,17 @@ fn classes_named_like_splits_are_trained_on_and_named() {
     copy(&sandbox, "twins/rgb.png", "data/test/0.png");
     sandbox.says(&format!("{TRAIN} data --out run"), 2, &["splits or classes", "--split all"]);
     assert_trains_on(&sandbox, "data --split all", 4, &["training on all of"]);
+}
+
+#[test]
+fn lists_of_labels_are_not_splits_and_are_named() {
+    let sandbox = with_images("data/images/0.png data/images/1.png data/images/2.png");
+    let labels = std::fs::read(fixture("images/odd/captions.parquet")).unwrap();
+    sandbox.write("data/train.parquet", &labels);
+    sandbox.write("data/test.parquet", &labels);
+    sandbox.write("data/meta/train_val_split.txt", "images/2.png val");
+    sandbox.write("data/README.md", "---\nconfigs:\n- data_files:\n  - split: test\n    path: images/2.png\n---\n");
+    assert_trains_on(&sandbox, "data", 3, &["trained on: README.md, meta/train_val_split.txt, test.parquet"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use sconce_runtime::{Error, Result};
 
 use super::Dataset;
+use super::notes::some_of;
 use super::sources::{Container, Listing};
 use super::splits::{Item, Part, Splits, describe};
 
@@ -108,6 +109,18 @@ impl Catalog {
         let is_table =
             |index: usize| matches!(self.listing.files[index].container, Some(Container::Parquet | Container::Arrow));
         !self.in_archives && part.items.iter().all(|&index| is_table(index))
+    }
+
+    /// A warning, if no split is held out and yet some files may say that images are.
+    pub fn describe_split_lists(&self) -> Option<String> {
+        let lists = &self.listing.split_lists;
+        if lists.is_empty() || self.splits.hold_out() {
+            return None;
+        }
+        Some(format!(
+            "lists of splits are not read, so any held-out images that these name are trained on: {}",
+            some_of(lists)
+        ))
     }
 
     /// The split `name`, or without one every image, with a note of what was taken.

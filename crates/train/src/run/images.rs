@@ -125,6 +125,7 @@ fn open_splits(path: &Path, config: &DataConfig, notes: &mut Vec<String>) -> Res
         Some(name) => Some(catalog.named(name)?),
         None => training_parts(&catalog, path)?,
     };
+    notes.extend(catalog.describe_split_lists());
     let Some(training) = training else {
         if splits.divide() || splits.hold_out() {
             let all = describe_splits(&splits.select(|_| true));

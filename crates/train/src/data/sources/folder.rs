@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use sconce_runtime::{Error, Result};
 
 use crate::data::notes::Notes;
-use crate::data::splits::has_split_word;
+use crate::data::splits::role_in;
 
 /// A file or folder, relative to the folder that is walked.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,7 +24,7 @@ pub(super) fn is_hidden(name: &OsStr) -> bool {
 
 /// The outermost folder on `path` that may be a split.
 fn split_folder(path: &Path) -> Option<PathBuf> {
-    let depth = path.iter().position(|name| has_split_word(&name.to_string_lossy()))?;
+    let depth = path.iter().position(|name| role_in(&name.to_string_lossy()).is_some())?;
     Some(path.iter().take(depth + 1).collect())
 }
 

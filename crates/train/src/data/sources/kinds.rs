@@ -11,17 +11,20 @@ const IMAGES: [&str; 9] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "
 const UNREAD_IMAGES: [&str; 5] = ["gif", "heic", "heif", "avif", "jxl"];
 
 /// Images of both sorts that release 0.1.0 passed over, and that its runs therefore resume without.
-const LATER_IMAGES: [&str; 25] = [
-    "ppm", "pgm", "pbm", "pnm", "pam", "btf", "tf8", "dcm", "dicom", "jp2", "j2k", "jpx", "jxr", "exr", "hdr", "pfm",
-    "tga", "psd", "qoi", "pcx", "dds", "fits", "sgi", "ras", "hif",
+const LATER_IMAGES: &[&str] = &[
+    "ppm", "pgm", "pbm", "pnm", "pam", "btf", "tf8", "dcm", "dicom", "jp2", "j2k", "jpx", "jxr", "tga", "qoi", "pcx",
+    "fits", "sgi", "ras", "hif",
 ];
 
-/// Camera raw files start as TIFF does, but would decode to a thumbnail or to sensor data. Each usually has a JPEG
-/// twin, so they are not counted as damaged images.
-const RAW: [&str; 13] = ["arw", "cr2", "cr3", "dng", "nef", "nrw", "orf", "pef", "raf", "raw", "rw2", "sr2", "srw"];
+/// Raw files, depth maps and editors' files usually lie beside a JPEG or PNG, so they are not counted as damaged images.
+/// Many raw files start as TIFF does, but would decode to a thumbnail or to sensor data.
+const COMPANIONS: &[&str] = &[
+    "arw", "cr2", "cr3", "dng", "nef", "nrw", "orf", "pef", "raf", "raw", "rw2", "sr2", "srw", "exr", "hdr", "pfm",
+    "psd", "xcf", "dds",
+];
 
 /// Archives, databases, volumes, drawings, films and unfinished downloads.
-const MAY_HOLD_IMAGES: [&str; 36] = [
+const MAY_HOLD_IMAGES: &[&str] = &[
     "zip",
     "7z",
     "rar",
@@ -95,7 +98,7 @@ pub(super) fn kind_of<R: Read>(path: &Path, contents: impl FnOnce() -> Option<R>
     if IMAGES.contains(&extension) || UNREAD_IMAGES.contains(&extension) || LATER_IMAGES.contains(&extension) {
         return Kind::Image;
     }
-    if RAW.contains(&extension) {
+    if COMPANIONS.contains(&extension) {
         return Kind::Unread;
     }
     let mut head = Vec::new();

@@ -2,23 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use sconce_runtime::{Error, Result};
 
 use super::folder::{self, Found};
 use super::kinds::{self, Container, Kind};
-use super::shards::Shards;
+use super::shards::{NO_IMAGES, Shards};
 use super::{Files, Source};
 use crate::data::decode;
 use crate::data::notes::Notes;
-use crate::data::splits::HubShard;
+use crate::data::splits::{HubShard, Role, role_in};
 
 const WHAT_IS_READ: &str = "Sconce reads JPEG, PNG, WebP, BMP, TIFF and Netpbm images, and .tar, .tar.gz, .parquet, .arrow, .npy and .npz files";
 
 /// How many of a folder's TIFF files are opened to see whether they have several pages.
 const TIFFS_EXAMINED: usize = 256;
+
+/// How much of a `README.md` is searched for splits.
+const CARD_BYTES: u64 = 1 << 20;
 
 pub(in crate::data) struct Listed {
     /// Relative to the listing's root.
@@ -32,6 +35,8 @@ pub(in crate::data) struct Listed {
 pub(in crate::data) struct Listing {
     pub root: PathBuf,
     pub files: Vec<Listed>,
+    /// Files such as `val.txt` that may say which images are held out.
+    pub split_lists: Vec<String>,
     notes: Notes,
 }
 
@@ -57,6 +62,7 @@ impl Listing {
             _ => (path, folder::walk(path, &mut notes)?),
         };
         let mut files = Vec::new();
+        let mut split_lists = Vec::new();
         for Found { path, is_repeat } in found {
             let full_path = root.join(&path);
             match kinds::kind_of(&path, || File::open(&full_path).ok()) {
@@ -69,13 +75,37 @@ impl Listing {
                     notes.add("passed over, as it cannot be opened", path.display());
                 }
                 Kind::Unread => notes.add("passed over, as a kind of file that is not read", path.display()),
+                Kind::Other if may_list_held_out(&full_path) => split_lists.push(path.display().to_string()),
                 Kind::Other => {}
             }
         }
         if metadata.is_dir() {
             note_missing_shards(&files, &mut notes);
         }
-        Ok(Self { root: root.to_owned(), files, notes })
+        let mut listing = Self { root: root.to_owned(), files, split_lists, notes };
+        listing.drop_label_files();
+        Ok(listing)
+    }
+
+    /// A `test.parquet` among loose images may hold their labels, and must not be taken for a split.
+    fn drop_label_files(&mut self) {
+        let containers = self.files.iter().filter(|file| file.container.is_some()).count();
+        if self.files.len() <= 2 * containers {
+            return;
+        }
+        self.files.retain(|file| {
+            let Some(container) = file.container.filter(|&container| container != Container::Tar) else { return true };
+            let Some(role) = role_of_file(&file.path) else { return true };
+            let alone = Shards::open(&self.root, &[(file.path.clone(), container)], &mut Notes::default());
+            if alone.is_ok_and(|(shards, _)| shards.len() > 0) {
+                return true;
+            }
+            self.notes.add(NO_IMAGES, file.path.display());
+            if role != Role::Training {
+                self.split_lists.push(file.path.display().to_string());
+            }
+            false
+        });
     }
 
     /// Opens `files`, which errors call `place`. Loose images that are all in one of `folders` are named from there,
@@ -118,6 +148,25 @@ impl Listing {
         };
         Ok(Opened { root, source, notes: notes.sentences() })
     }
+}
+
+fn role_of_file(path: &Path) -> Option<Role> {
+    role_in(&path.file_stem()?.to_string_lossy())
+}
+
+fn may_list_held_out(path: &Path) -> bool {
+    let is_held_out = |name: &str| name.split(['_', '-', ' ']).filter_map(role_in).any(|role| role != Role::Training);
+    if path.ends_with("README.md") {
+        // A data set card can give any files to a split.
+        let mut card = Vec::new();
+        File::open(path).and_then(|file| file.take(CARD_BYTES).read_to_end(&mut card)).ok();
+        return String::from_utf8_lossy(&card)
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("- split:"))
+            .any(is_held_out);
+    }
+    let is_list = matches!(kinds::extension(path).as_str(), "txt" | "csv" | "tsv" | "json" | "jsonl" | "lst" | "list");
+    is_list && is_held_out(&path.file_stem().unwrap_or_default().to_string_lossy())
 }
 
 /// `map` and `shuffle` leave these beside the files that they read.

@@ -11,6 +11,8 @@ use super::{Contents, Source, arrays, arrow, tar};
 use crate::data::notes::Notes;
 use crate::data::{Image, decode};
 
+pub(super) const NO_IMAGES: &str = "passed over, as holding no images that are read";
+
 struct Shard {
     name: String,
     /// The index of its first image.
@@ -59,7 +61,7 @@ impl Shards {
                 Contents::Images(_) => notes.add("passed over, as empty", name),
                 Contents::Other(reason) => {
                     first_without_images.get_or_insert_with(|| format!("In {name}, {reason}"));
-                    notes.add("passed over, as holding no images that are read", name);
+                    notes.add(NO_IMAGES, name);
                 }
             }
         }

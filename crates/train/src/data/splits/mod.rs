@@ -55,9 +55,9 @@ fn is_held_out(role: Option<Role>) -> bool {
     matches!(role, Some(Role::Validation | Role::Test))
 }
 
-/// Whether a folder of this name may be a split.
-pub(super) fn has_split_word(name: &str) -> bool {
-    Name::parse(name).split.is_some()
+/// The role that a name suggests, before its neighbours are considered.
+pub(super) fn role_in(name: &str) -> Option<Role> {
+    Name::parse(name).role()
 }
 
 /// Every item of a data set, in exactly one part.
