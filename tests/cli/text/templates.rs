@@ -28,6 +28,7 @@ fn a_templates_work_memory_depth_and_output_are_bounded() {
         ("{% for i in range(3000) %}{% for j in range(3000) %}{% endfor %}{% endfor %}a".into(), "steps"),
         (repeated("'a'", "n.x ~ n.x", 29, "a"), "MB"),
         ("{{ range(1000) | list | tojson(indent=' ' * 400000) | length }}".into(), "MB"),
+        ("{{ '{:300000000}'.format(1) | length }}".into(), "MB"),
         ("{{ ' ' * 40000000 }}".into(), "32 MiB"),
         (repeated("[]", "[n.x]", 100_000, "a"), "nested"),
         (repeated("1", "n", 1, "{{ n }}"), "nested"),

@@ -10,7 +10,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::tojson::tojson;
 
-/// One unit pays for an instruction, or for 64 bytes that are made. Qwen3's template takes about 100 for a message.
+/// One unit pays for an instruction, or for 64 bytes that are made. Qwen3's template takes under 100 for a message.
 pub(super) const FUEL: u64 = 4_000_000;
 /// A call of a macro counts about six.
 const MAX_RECURSION: usize = 250;
@@ -26,7 +26,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_recursion_limit(MAX_RECURSION);
     // An error would otherwise keep a copy of the variables.
     environment.set_debug(false);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", tojson);
     environment.add_test("iterable", is_iterable);
     environment.add_test("sequence", is_iterable);
@@ -37,6 +37,18 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
 
 pub(super) fn invalid(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.into())
+}
+
+fn python_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    // The engine charges for `format` only once its text is made, and a width or a repeated field can make gigabytes.
+    if let Some(format) = value.as_str().filter(|_| method == "format") {
+        let longest = arguments.iter().map(|argument| argument.to_string().len()).max().unwrap_or(0);
+        for field in format.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)) {
+            let numbers = field.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+            state.consume_fuel(numbers.fold(longest as u64, u64::max) / 64)?;
+        }
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
 }
 
 /// In Jinja2 `none` is not iterable, and strings and dictionaries are sequences too.
