@@ -26,8 +26,10 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let (path, window) = (expand_home(&args.text_file), args.window as usize);
     let text = read_text(&path)?;
     let files = args.model.open(common, console)?;
+    return_freed_memory();
     let tokens = files.tokenizer().encode(&text).map_err(|error| error.within(path.display()))?;
     drop(text);
+    return_freed_memory();
     if tokens.len() < 2 {
         return Err(Error::reading(&path, "it is empty or a single token, so there is nothing to score"));
     }
@@ -40,4 +42,13 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         format_args!("perplexity {:.4} over {} tokens, in windows of {window}", score.perplexity, score.scored),
     );
     Ok(0)
+}
+
+/// Reading the text and the tokenizer leaves over 100 MB in holes that are too small for the ids and the logits.
+fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: this only gives back pages that are free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

@@ -21,7 +21,11 @@ use sconce_models::source::read_text;
 use sconce_runtime::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::{AddedToken, AddedVocabulary, Encoding};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
+};
 
 pub(crate) use self::config::TokenizerConfig;
 pub(crate) use self::special::SpecialTokens;
@@ -132,7 +136,9 @@ impl fmt::Debug for Tokenizer {
 
 fn encoder_from_json(json: &Value) -> Result<tokenizers::Tokenizer> {
     check_byte_level_bpe(json)?;
-    let mut encoder = tokenizers::Tokenizer::deserialize(json).map_err(Error::input)?;
+    // Naming the model's type spares two copies of the vocabulary, which are 100 MB for Qwen3.
+    type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    let mut encoder = tokenizers::Tokenizer::from(Bpe::deserialize(json).map_err(Error::input)?);
     encoder.with_padding(None).with_truncation(None).map_err(Error::input)?;
     Ok(encoder)
 }
