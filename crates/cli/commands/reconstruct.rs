@@ -39,6 +39,9 @@ impl Args {
         if let [only] = inputs {
             return self.data_args.open(only, console);
         }
+        if self.data_args.split.is_some() {
+            return Err(Error::input("`--split` chooses within one data set: give its folder, not several files"));
+        }
         if let Some(folder) = inputs.iter().find(|path| path.is_dir()) {
             return Err(Error::input(format!("{} is a folder: give image files, or one folder", folder.display())));
         }

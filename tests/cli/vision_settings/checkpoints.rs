@@ -122,6 +122,17 @@ fn guesses_about_a_checkpoint_are_named() {
 }
 
 #[test]
+fn a_layer_that_another_vit_has_before_its_blocks_is_not_passed_over() {
+    let sandbox = Sandbox::new();
+    let mut all = tensors("vision-settings/checkpoint.pth", "", 1.0);
+    all.push(("model.norm_pre.weight".into(), Tensor::new(&[1f32; 8], &Device::Cpu).unwrap()));
+    write_torch(sandbox.path("other.pth"), &all).unwrap();
+    let decoder = "decoder = { width = 16, layers = 1, heads = 2 }";
+    sandbox.write("run.toml", format!("train.steps = 1\n[model]\nkind = 'mae'\nencoder.from = 'other.pth'\n{decoder}"));
+    sandbox.says("train run.toml --data @vision/images --out run", 2, &["norm_pre.weight is not part of it"]);
+}
+
+#[test]
 fn no_ema_takes_a_finished_runs_trained_weights() {
     for kind in ["mae", "rae"] {
         let sandbox = Sandbox::new();
@@ -173,4 +184,6 @@ fn flags_that_cannot_be_honoured_are_refused() {
     assert!(!sandbox.path("out").exists());
     sandbox.says(&format!("{EVAL} --csv both --worst ./both"), 2, &["two outputs"]);
     sandbox.says("reconstruct @vision/mae @vision/images @vision/images/0.png --out out", 2, &["is a folder"]);
+    let files = "@vision/images/0.png @vision/images/1.png";
+    sandbox.says(&format!("reconstruct @vision/mae {files} --split val --out out"), 2, &["`--split` chooses"]);
 }

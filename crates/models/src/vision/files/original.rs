@@ -83,7 +83,7 @@ pub(super) fn encoder(file: &WeightFile, notes: &mut Vec<String>) -> Result<Enco
     let EncoderConfig { stack: Stack { width, .. }, patch, size, .. } = encoder;
     if args.side("input_size", size)? != size {
         let error = args.refuse("input_size", format!("the position table is for {size} pixels"));
-        return Err(error.advise(format!("To run it at that size, {WITH_A_CONFIG}")));
+        return Err(error.advise(format!("To run it at {size}, {WITH_A_CONFIG}")));
     }
     let is_released = RELEASED.iter().any(|(_, released, _)| *released == width);
     set_heads(&mut encoder.stack, &args, "num_heads", is_released, notes)?;
@@ -110,7 +110,7 @@ pub(super) fn architecture(file: &WeightFile, notes: &mut Vec<String>) -> Result
         *normalised_targets = args.get("norm_pix_loss", *normalised_targets)?;
     }
     if !args.has("norm_pix_loss") {
-        let guess = format!("it is taken to be false. If that is wrong, {WITH_A_CONFIG}");
+        let guess = "it is taken to be false. If that is wrong, `sconce export` it and correct its config.json";
         notes.push(args.describe("norm_pix_loss", guess));
     }
     Ok(architecture)
