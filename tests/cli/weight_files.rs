@@ -102,6 +102,7 @@ fn a_file_saved_under_a_name_of_any_length_opens() {
 #[test]
 fn a_whole_module_gives_its_state_dict() {
     assert_converts("module", &["legacy2", "zip2", "zip4"], &["frequencies", "cache"]);
+    assert_converts("compiled", &["zip2"], &[]);
 }
 
 #[test]

@@ -74,6 +74,7 @@ def write_modules() -> None:
     save_family(Network(), "module", ["legacy2", "zip2", "zip4"])
     model = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    save_family(torch.compile(model, backend="eager"), "compiled", ["zip2"])
     model(torch.randn(3, 2)).sum().backward()
     optimizer.step()
     args = argparse.Namespace(norm_pix_loss=True, mask_ratio=0.5, betas=(0.9, 0.95), resume=None)

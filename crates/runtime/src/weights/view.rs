@@ -240,10 +240,11 @@ fn gather(source: &[u8], axes: &[(usize, usize)], run: usize, out: &mut Vec<u8>)
     }
 }
 
-/// The length of [`decode_latin1`], or `None` if a character is past U+00FF.
+/// The length of [`decode_latin1`], or `None` if the characters cannot all be below U+0100.
 fn latin1_length(text: &[u8]) -> Option<usize> {
     let highest = text.iter().copied().max().unwrap_or(0);
-    (highest <= 0xc3).then(|| text.iter().filter(|&&byte| byte < 0xc0).count())
+    let length = text.iter().filter(|&&byte| byte < 0xc0).count();
+    (highest <= 0xc3 && text.len() <= 2 * length).then_some(length)
 }
 
 /// UTF-8 writes the characters from U+0080 to U+00FF as `110000hh 10llllll`.

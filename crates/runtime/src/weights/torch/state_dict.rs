@@ -67,7 +67,7 @@ impl<'a> Walk<'_, 'a> {
         let class = pickle.class(value);
         if class.is_some_and(makes_tensor) {
             self.add(|reader| reader.tensor(value, 0))?;
-            return self.pass_over(value, || "the attributes of a tensor".into());
+            return self.pass_over(value, || "only the tensors in its attributes".into());
         }
         if numpy::is_array(pickle, value) {
             // Arrays in lists are histories and the states of random generators.
@@ -100,6 +100,10 @@ impl<'a> Walk<'_, 'a> {
     /// Follows `nn.Module.state_dict`, if `value` is a module. Any class can be one, so its attributes tell.
     fn visit_module(&mut self, value: Value<'a>, depth: usize) -> Result<()> {
         let pickle = self.pickle;
+        // What `torch.compile` returns is saved as a call with the original module.
+        if let (Some((_, "OptimizedModule")), Some(&[original, _])) = (pickle.class(value), pickle.arguments(value)) {
+            return self.under(Value::Text("_orig_mod"), 0, |walk| walk.visit(original, depth + 1));
+        }
         let attributes = pickle.attributes(pickle.state(value))?;
         let registries = ["_parameters", "_buffers", "_modules"].map(|name| find(&attributes, name));
         let [Some(parameters), Some(buffers), Some(children)] = registries else { return Ok(()) };
