@@ -44,6 +44,8 @@ use sha2::{Digest, Sha256};
 
 pub use self::detect::Format;
 pub use self::dtype::StoredType;
+#[doc(hidden)]
+pub use self::output::{StagedFile, StagedFolder, discard_staged};
 pub use self::safetensors::write_safetensors;
 #[doc(hidden)]
 pub use self::shards::{FOLDER_FILES, shard_names};

@@ -1,93 +1,206 @@
-//! What the writers share: a file that appears whole or not at all, and tensors as bytes.
+//! Files and folders that appear whole or not at all. Each is written under a hidden name and then renamed.
 
-use std::collections::HashSet;
+mod tensors;
+
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use candle_core::{Device, Tensor};
-
-use super::{StoredType, TensorInfo};
+pub(super) use self::tensors::{Output, describe, with_bytes};
 use crate::{Error, Result};
 
+/// The hidden names in use. They are made, renamed and removed only under this lock.
+static STAGED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+fn staged() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+    STAGED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Removes all that is staged, for a process that is about to end without unwinding. Later staging blocks for ever.
+pub fn discard_staged() {
+    let staged = staged();
+    for path in staged.iter() {
+        remove(path);
+    }
+    std::mem::forget(staged);
+}
+
+fn remove(path: &Path) {
+    let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+}
+
+/// One of [`STAGED`]. Dropping it removes whatever still has that name.
+#[derive(Debug)]
+struct HiddenName {
+    path: PathBuf,
+    is_renamed: bool,
+}
+
+impl HiddenName {
+    fn create<T>(path: &Path, create: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<(Self, T)> {
+        let mut staged = staged();
+        let created = create(path)?;
+        staged.insert(path.into());
+        Ok((Self { path: path.into(), is_renamed: false }, created))
+    }
+
+    fn rename(&mut self, destination: &Path) -> io::Result<()> {
+        let mut staged = staged();
+        fs::rename(&self.path, destination)?;
+        staged.remove(&self.path);
+        self.is_renamed = true;
+        Ok(())
+    }
+}
+
+impl Drop for HiddenName {
+    fn drop(&mut self) {
+        // After a rename, another writer may have taken the name.
+        if !self.is_renamed {
+            let mut staged = staged();
+            remove(&self.path);
+            staged.remove(&self.path);
+        }
+    }
+}
+
 /// What to do about a file that is already at the destination.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Existing {
     Replace,
     Refuse,
 }
 
-/// A hidden file beside its destination, which is renamed by [`Self::commit`] and otherwise removed.
-pub(super) struct Output {
+/// A hidden file beside its destination. Dropping it unpublished removes it and leaves an earlier file untouched.
+#[derive(Debug)]
+pub struct StagedFile {
     file: BufWriter<File>,
-    written: u64,
-    partial: PathBuf,
-    path: PathBuf,
+    hidden: HiddenName,
+    destination: PathBuf,
     existing: Existing,
 }
 
-impl Output {
-    pub fn create(path: &Path, existing: Existing) -> Result<Self> {
-        if existing == Existing::Refuse && path.symlink_metadata().is_ok() {
-            return Err(already_exists(path));
+impl StagedFile {
+    /// Starts a file that will replace `destination`, or what that links to. It makes any missing folders.
+    pub fn create(destination: &Path) -> Result<Self> {
+        let failed = |cause| Error::writing(destination, cause);
+        require_plain(destination)?;
+        if destination.is_symlink() {
+            return Self::beside(&destination.canonicalize().map_err(failed)?, Existing::Replace);
         }
-        if path.file_name().is_none() || path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(refused(path, "it is not a regular file"));
+        // Under the lock, or this could bring back a staged folder that was just discarded.
+        let lock = staged();
+        fs::create_dir_all(folder_of(destination)).map_err(failed)?;
+        drop(lock);
+        Self::beside(destination, Existing::Replace)
+    }
+
+    /// Starts a file that will have exactly the name `destination`, in a folder that exists.
+    fn beside(destination: &Path, existing: Existing) -> Result<Self> {
+        if existing == Existing::Refuse && destination.symlink_metadata().is_ok() {
+            return Err(already_exists(destination));
         }
-        if !folder_of(path).is_dir() {
-            return Err(refused(path, "its folder does not exist"));
+        require_plain(destination)?;
+        if !folder_of(destination).is_dir() {
+            return Err(refused(destination, "its folder does not exist"));
         }
         // Another thread may be writing beside it, or a killed process with the same id may have left its file.
         let mut attempt = 0;
         loop {
-            let partial = path.with_file_name(format!(".sconce-{}-{attempt}.partial", std::process::id()));
-            match File::create_new(&partial) {
-                Ok(file) => {
-                    return Ok(Self { file: BufWriter::new(file), written: 0, partial, path: path.into(), existing });
+            let path = destination.with_file_name(format!(".sconce-{}-{attempt}.partial", std::process::id()));
+            match HiddenName::create(&path, |path| File::create_new(path)) {
+                Ok((hidden, file)) => {
+                    return Ok(Self { file: BufWriter::new(file), hidden, destination: destination.into(), existing });
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => attempt += 1,
-                Err(cause) => return Err(Error::writing(path, cause)),
+                Err(cause) => return Err(Error::writing(destination, cause)),
             }
         }
     }
 
-    pub fn put(&mut self, bytes: &[u8]) -> Result<()> {
-        self.written += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(|cause| Error::writing(&self.path, cause))
+    /// Writes a whole small file at once.
+    pub fn replace(destination: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        let mut file = Self::create(destination)?;
+        file.write(write)?;
+        file.publish()
     }
 
-    pub fn written(&self) -> u64 {
-        self.written
+    /// Runs `write`, and names the destination if it fails.
+    pub fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        write(&mut self.file).map_err(|cause| Error::writing(&self.destination, cause))
     }
 
-    pub fn commit(mut self) -> Result<()> {
-        let failed = |cause| Error::writing(&self.path, cause);
-        self.file.flush().and_then(|()| self.file.get_ref().sync_all()).map_err(failed)?;
+    /// Puts the file on the disk, and then in its place.
+    pub fn publish(mut self) -> Result<()> {
+        let failed = |cause| Error::writing(&self.destination, cause);
+        self.file.flush().map_err(failed)?;
+        self.file.get_ref().sync_all().map_err(failed)?;
         // A link, unlike a rename, fails if the name was taken meanwhile. Some file systems have no links.
-        let linked = self.existing == Existing::Refuse && fs::hard_link(&self.partial, &self.path).is_ok();
+        let linked = self.existing == Existing::Refuse && fs::hard_link(&self.hidden.path, &self.destination).is_ok();
         if !linked {
-            if self.existing == Existing::Refuse && self.path.symlink_metadata().is_ok() {
-                return Err(already_exists(&self.path));
+            if self.existing == Existing::Refuse && self.destination.symlink_metadata().is_ok() {
+                return Err(already_exists(&self.destination));
             }
-            fs::rename(&self.partial, &self.path).map_err(failed)?;
-            self.partial.clear();
+            self.hidden.rename(&self.destination).map_err(failed)?;
         }
-        // This makes the new name durable. Not every system can sync a folder, and the file is whole either way.
-        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+        sync_names(folder_of(&self.destination));
+        Ok(())
+    }
+
+    /// Removes what killed processes had staged in `folder`. The caller must know that nobody is writing there.
+    pub fn remove_abandoned(folder: &Path) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if name.to_str().is_some_and(|name| name.starts_with(".sconce-") && name.ends_with(".partial")) {
+                remove(&entry.path());
+            }
+        }
+    }
+}
+
+/// A hidden folder to fill. Dropping it unpublished removes it.
+#[derive(Debug)]
+pub struct StagedFolder(HiddenName);
+
+impl StagedFolder {
+    /// Makes the folder `hidden` and any above it, in place of one that a killed process left.
+    pub fn create(hidden: &Path) -> Result<Self> {
+        remove(hidden);
+        let created = HiddenName::create(hidden, |path| fs::create_dir_all(path));
+        created.map(|(name, ())| Self(name)).map_err(|cause| Error::writing(hidden, cause))
+    }
+
+    /// Where to write.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// Renames it to `destination`, which must be absent or empty.
+    pub fn publish(mut self, destination: &Path) -> Result<()> {
+        sync_names(self.path());
+        self.0.rename(destination).map_err(|cause| Error::writing(destination, cause))?;
+        sync_names(folder_of(destination));
         Ok(())
     }
 }
 
-impl Drop for Output {
-    fn drop(&mut self) {
-        // After a rename the path is empty, and there is nothing to remove.
-        let _ = fs::remove_file(&self.partial);
-    }
+/// Makes the names in `folder` durable. Not every system can sync a folder, and the files are whole either way.
+fn sync_names(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn require_plain(path: &Path) -> Result<()> {
+    if path.file_name().is_none() || path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(refused(path, "it is not a regular file"));
+    }
+    Ok(())
 }
 
 /// The error for an output that the caller should not have asked for.
@@ -99,46 +212,22 @@ fn already_exists(path: &Path) -> Error {
     refused(path, "it already exists. Remove it or choose another name")
 }
 
-/// Checks that `tensors` can be written to `path`, and describes them.
-pub(super) fn describe(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<TensorInfo>> {
-    let mut names = HashSet::new();
-    let mut infos = Vec::with_capacity(tensors.len());
-    for (name, tensor) in tensors {
-        if !names.insert(name) {
-            return Err(refused(path, format!("two tensors are named {name:?}")));
-        }
-        let unsupported = || refused(path, format!("{name}: the type {:?} is not supported", tensor.dtype()));
-        let dtype = StoredType::from_candle(tensor.dtype()).ok_or_else(unsupported)?;
-        infos.push(TensorInfo { name: name.clone(), dtype, shape: tensor.dims().to_vec(), saved_on: None });
-    }
-    Ok(infos)
-}
-
-/// Lends the row-major bytes of a tensor that [`describe`] accepted.
-pub(super) fn with_bytes(tensor: &Tensor, put: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
-    if tensor.elem_count() == 0 {
-        return put(&[]);
-    }
-    // candle downloads the whole allocation behind a view, and parameters are views of one large buffer.
-    let host =
-        if tensor.device().is_cpu() { tensor.clone() } else { tensor.force_contiguous()?.to_device(&Device::Cpu)? };
-    put(&safetensors::View::data(&host))
-}
-
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
+    #[cfg(target_os = "linux")]
     fn a_full_disk_is_an_error_that_leaves_the_earlier_file_whole() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.safetensors");
         fs::write(&path, "earlier").unwrap();
         // A short write fails only when it is flushed, and a long one at once.
         for length in [10, 1 << 20] {
-            let mut out = Output::create(&path, Existing::Replace).unwrap();
+            let mut out = StagedFile::create(&path).unwrap();
             out.file = BufWriter::new(File::options().write(true).open("/dev/full").unwrap());
-            let error = out.put(&vec![0; length]).and_then(move |()| out.commit()).unwrap_err();
+            let written = out.write(|file| file.write_all(&vec![0; length]));
+            let error = written.and_then(move |()| out.publish()).unwrap_err();
             assert!(error.to_string().contains("No space left"), "{error}");
             assert_eq!(fs::read(&path).unwrap(), b"earlier");
             assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
@@ -149,9 +238,29 @@ mod tests {
     fn a_file_that_appears_during_the_write_is_not_overwritten() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("out");
-        let out = Output::create(&path, Existing::Refuse).unwrap();
+        let out = StagedFile::beside(&path, Existing::Refuse).unwrap();
         fs::write(&path, "theirs").unwrap();
-        assert!(out.commit().unwrap_err().to_string().contains("already exists"));
+        assert!(out.publish().unwrap_err().to_string().contains("already exists"));
         assert_eq!(fs::read(&path).unwrap(), b"theirs");
+    }
+
+    #[test]
+    fn what_is_abandoned_leaves_the_earlier_file_and_no_litter() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("scores.csv");
+        fs::write(&path, "earlier").unwrap();
+        let mut file = StagedFile::create(&path).unwrap();
+        file.write(|file| file.write_all(&[0; 20_000])).unwrap();
+        let staging = StagedFolder::create(&folder.path().join(".model.partial")).unwrap();
+        StagedFile::replace(&staging.path().join("decoder/config.json"), |file| file.write_all(b"{}")).unwrap();
+        drop((file, staging));
+        assert_eq!(fs::read_to_string(&path).unwrap(), "earlier");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_folder_is_refused_before_any_work() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(StagedFile::create(folder.path()).unwrap_err().to_string().contains("not a regular file"));
     }
 }

@@ -1,8 +1,9 @@
 //! A run's `checkpoints` folder.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use sconce_runtime::weights::StagedFolder;
 use sconce_runtime::{Error, Result};
 
 use super::{Checkpoint, Manifest, State};
@@ -57,22 +58,17 @@ impl Store {
 
     /// Writes a checkpoint, and only then deletes those that are neither among the newest nor the best.
     pub(crate) fn save(&self, state: State, snapshot: &Snapshot, trainer: &Trainer) -> Result<PathBuf> {
-        let (staging, path) = (self.0.join(STAGING), self.path(state.step));
-        let (keep, best) = (state.config.train.keep_checkpoints, state.history.best.map(|best| best.step));
-        let publish = || fs::rename(&staging, &path).and_then(|()| File::open(&self.0)?.sync_all());
-        fs::remove_dir_all(&staging).ok();
-        let written = super::write(&staging, state, snapshot, trainer).and_then(|()| {
-            File::open(&staging)
-                .and_then(|folder| folder.sync_all())
-                .and_then(|()| publish())
-                .map_err(|cause| Error::writing(&path, cause))
-        });
-        fs::remove_dir_all(&staging).ok();
-        written?;
+        let path = self.path(state.step);
+        let keep = state.config.train.keep_checkpoints;
+        let best = state.history.best.map(|best| best.step);
+        let staging = StagedFolder::create(&self.0.join(STAGING))?;
+        super::write(staging.path(), state, snapshot, trainer)?;
+        staging.publish(&path)?;
         for (_, old) in self.list().into_iter().rev().skip(keep).filter(|(step, _)| Some(*step) != best) {
             // Renamed first, so that a kill cannot leave half of one under a checkpoint's name.
-            fs::rename(&old, &staging)
-                .and_then(|()| fs::remove_dir_all(&staging))
+            let doomed = StagedFolder::create(&self.0.join(STAGING))?;
+            fs::rename(&old, doomed.path())
+                .and_then(|()| fs::remove_dir_all(doomed.path()))
                 .map_err(|cause| Error::writing(&old, cause))?;
         }
         Ok(path)

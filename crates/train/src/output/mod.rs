@@ -7,13 +7,12 @@ mod csv;
 mod evaluation_files;
 mod npz;
 mod sheet;
-mod staged;
 mod tensorboard;
 
 pub(crate) use csv::ScoresCsv;
 #[doc(hidden)]
 pub use evaluation_files::EvaluationFiles;
 pub(crate) use npz::NpzWriter;
+pub(crate) use sconce_runtime::weights::StagedFile;
 pub use sheet::sheet;
-pub(crate) use staged::StagedFile;
 pub(crate) use tensorboard::TensorBoard;
