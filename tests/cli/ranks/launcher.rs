@@ -67,7 +67,7 @@ impl<'a> Ranks<'a> {
             mpirun.args((rank > 0).then_some(":")).args(["-n", "1", "sh"]).args(shell.get_args());
             let variables = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", size), ("LOCAL_WORLD_SIZE", size)];
             shell.envs(variables.map(|(name, value)| (name, value.to_string())));
-            shell.env("MASTER_PORT", (port - 1).to_string());
+            shell.env("SCONCE_PORT", port.to_string());
             alone.push(shell);
         }
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| {

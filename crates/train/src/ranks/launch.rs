@@ -2,8 +2,14 @@
 
 use sconce_runtime::{Error, Result};
 
-/// One above PyTorch's default, which torchrun's own store listens on.
-const DEFAULT_PORT: u16 = 29_501;
+/// For ranks whose launcher says nothing that tells its job from another.
+const DEFAULT_PORT: u16 = 19_501;
+
+/// A job's port, from a number that all of its ranks know. It is below the ports that the system hands out, and thousands
+/// away from that number: jobs on one machine tend to have consecutive values of `MASTER_PORT`.
+fn port_from(number: usize) -> usize {
+    20_000 + number % 9_000
+}
 
 struct Launcher {
     name: &'static str,
@@ -62,6 +68,7 @@ const LAUNCHERS: [Launcher; 4] = [
 #[derive(Clone, Debug)]
 pub(super) struct Launch {
     launcher: &'static str,
+    size_variable: &'static str,
     pub(super) rank: usize,
     pub(super) size: usize,
     /// Its number on its own machine, and how many are known to run there.
@@ -77,7 +84,37 @@ pub(super) struct Launch {
 impl Launch {
     /// `None` for a process that is alone.
     pub(super) fn from_env() -> Result<Option<Self>> {
-        Self::read(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+        Ok(Self::read(variable)?.filter(|launch| !launch.is_typed_in_shell()))
+    }
+
+    /// Says why this process is alone, if its environment speaks of several.
+    pub(super) fn why_alone() -> Option<String> {
+        let Self { size, .. } = Self::read(variable).ok()?.filter(Self::is_typed_in_shell)?;
+        Some(format!(
+            "this was started from the shell of `srun --pty`, so it runs alone and not as one of {size} ranks. \
+             To share the work, start it with `srun` or another launcher"
+        ))
+    }
+
+    /// The shell of `srun -n4 --pty bash` is task 0 of four, and the other three never run what is typed in it.
+    fn is_typed_in_shell(&self) -> bool {
+        // A step that is started from that shell inherits SLURM_PTY_PORT, so the variable alone does not decide.
+        if self.launcher != "srun" || self.rank > 0 || variable("SLURM_PTY_PORT").is_none() {
+            return false;
+        }
+        let Some(task) = variable("SLURM_TASK_PID") else { return true };
+        // Such a step has no terminal. And only an interactive shell gives each command a process group of its own.
+        let Some(own) = Process::read("self") else { return true };
+        own.has_terminal && Process::read(&task).is_none_or(|task| task.group != own.group)
+    }
+
+    /// Says what this rank is waiting for, and how to do without the others.
+    pub(super) fn what_is_awaited(&self) -> String {
+        let Self { launcher, rank, size, size_variable, .. } = self;
+        format!(
+            "waiting for the other ranks: {size_variable} says that {launcher} started {size}, and this is rank {rank}. \
+             To run alone, unset {size_variable}"
+        )
     }
 
     pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
@@ -103,21 +140,24 @@ impl Launch {
             true => Some("127.0.0.1".into()),
             false => variable("MASTER_ADDR").or(variable("SLURM_STEP_NODELIST").filter(|_| is_slurm).map(first_node)),
         };
-        let port = match (number("SCONCE_PORT")?, number("MASTER_PORT")?, number("SLURM_JOB_ID")?) {
-            (Some(port), ..) => port,
-            (_, Some(port), _) => port.saturating_add(1),
-            // Jobs that share a node must not share a port.
-            (.., Some(job)) => 20_000 + job % 9_000,
-            _ => DEFAULT_PORT.into(),
+        let job = launcher.job.iter().filter_map(|name| variable(name)).collect::<Vec<_>>().join(".");
+        // Jobs that share a machine must not share a port.
+        let identity = variable("SLURM_JOB_ID").unwrap_or_default() + &job;
+        let port = match (number("SCONCE_PORT")?, number("MASTER_PORT")?) {
+            (Some(port), _) => port,
+            (None, Some(master)) => port_from(master),
+            (None, None) if identity.is_empty() => DEFAULT_PORT.into(),
+            (None, None) => port_from(crc32fast::hash(identity.as_bytes()) as usize),
         };
         let no_port = || Error::input(format!("the ranks cannot meet on port {port}: set SCONCE_PORT to 1 to 65535"));
         Ok(Some(Self {
             launcher: launcher.name,
+            size_variable: launcher.size,
             rank,
             size,
             local_rank: number(launcher.local_rank)?.unwrap_or(rank),
             local_size,
-            job: launcher.job.iter().filter_map(|name| variable(name)).collect::<Vec<_>>().join("."),
+            job,
             host,
             port: u16::try_from(port).ok().filter(|port| *port > 0).ok_or_else(no_port)?,
             suits_open_mpi: launcher.name == "mpirun" || (is_slurm && variable("PMIX_RANK").is_some()),
@@ -137,6 +177,25 @@ impl Launch {
         Error::input(format!(
             "{launcher} started {size} ranks, and on CPUs only Open MPI can sum their gradients: {cures}"
         ))
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// What Linux says of a process's place in job control.
+struct Process {
+    group: String,
+    has_terminal: bool,
+}
+
+impl Process {
+    fn read(id: &str) -> Option<Self> {
+        let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
+        // After the program's name: its state, parent, group, session and terminal.
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        Some(Self { group: (*fields.get(2)?).into(), has_terminal: *fields.get(4)? != "0" })
     }
 }
 
@@ -171,13 +230,26 @@ pub(super) mod tests {
         let torchrun = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=29400";
         let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2 SCONCE_PORT=7";
         for (variables, expected) in [
-            (SLURM.into(), (5, 8, 1, Some("rack2-gpu07"), 20_007)),
-            (format!("{SLURM} {torchrun}"), (3, 4, 1, Some("head"), 29_401)),
+            (format!("{SLURM} SCONCE_PORT=7"), (5, 8, 1, Some("rack2-gpu07"), 7)),
+            (format!("{SLURM} {torchrun}"), (3, 4, 1, Some("head"), 22_400)),
             (format!("{SLURM} {open_mpi}"), (1, 2, 1, Some("127.0.0.1"), 7)),
             ("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2".into(), (2, 4, 0, None, DEFAULT_PORT)),
         ] {
             let Launch { rank, size, local_rank, host, port, .. } = launch(&variables).unwrap().unwrap();
             assert_eq!((rank, size, local_rank, host.as_deref(), port), expected, "{variables}");
+        }
+    }
+
+    #[test]
+    fn jobs_that_share_a_machine_get_ports_of_their_own() {
+        let port = |variables: &str| launch(variables).unwrap().unwrap().port;
+        for master in [1024, 20_000, 22_500, 28_999, 29_500, 65_535] {
+            let port = port(&format!("RANK=0 WORLD_SIZE=2 MASTER_PORT={master}"));
+            assert!(port.abs_diff(master) >= 2000 && port < 29_000, "{master} gives {port}");
+        }
+        let open_mpi = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE";
+        for job in [format!("{SLURM} SLURM_STEP_ID"), open_mpi.into(), "RANK=0 WORLD_SIZE=2 MASTER_PORT".into()] {
+            assert_ne!(port(&format!("{job}=1")), port(&format!("{job}=2")), "{job}");
         }
     }
 
@@ -194,7 +266,7 @@ pub(super) mod tests {
             ("WORLD_SIZE=2", "RANK is not set"),
             ("WORLD_SIZE=2 RANK=2", "RANK is 2"),
             ("WORLD_SIZE=two RANK=0", "WORLD_SIZE is \"two\""),
-            ("WORLD_SIZE=2 RANK=0 MASTER_PORT=65535", "SCONCE_PORT"),
+            ("WORLD_SIZE=2 RANK=0 SCONCE_PORT=65536", "SCONCE_PORT"),
         ] {
             assert!(launch(variables).unwrap_err().to_string().contains(cause), "{variables}");
         }

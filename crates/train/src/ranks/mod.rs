@@ -83,6 +83,18 @@ impl Ranks {
         Launch::from_env().ok().flatten().map(|launch| launch.rank)
     }
 
+    /// A sentence for a process that is alone although its environment speaks of several.
+    #[doc(hidden)]
+    pub fn why_alone() -> Option<String> {
+        Launch::why_alone()
+    }
+
+    /// A sentence for a process whose [`Self::join`] takes long.
+    #[doc(hidden)]
+    pub fn what_is_awaited() -> Option<String> {
+        Launch::from_env().ok().flatten().map(|launch| launch.what_is_awaited())
+    }
+
     fn of(group: Group) -> Self {
         Self(Some(Arc::new(group)))
     }
@@ -126,6 +138,14 @@ impl Ranks {
         match work() {
             Ok(value) => self.barrier().map(|()| value),
             Err(error) => Err(group.fail(error, false)),
+        }
+    }
+
+    /// Tells the others of `error`, wherever they are, and returns the error that they get. The ranks can go on talking.
+    pub(crate) fn interrupt(&self, error: Error) -> Error {
+        match &self.0 {
+            Some(group) => group.fail(error, false),
+            None => error,
         }
     }
 

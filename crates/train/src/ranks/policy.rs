@@ -2,6 +2,7 @@
 //!
 //! Routes stay each rank's own affair. They compute the same thing in the same type.
 
+use candle_core::Device;
 use sconce_runtime::placement::DeviceId;
 use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, Guard, Precision, Result, Runtime, RuntimeOptions};
@@ -48,8 +49,12 @@ impl Ranks {
 
     /// What this rank may use of its device. Those on one machine's CPU share its memory.
     pub(crate) fn limits(&self, runtime: &Runtime) -> Result<Limits> {
-        let sharing = self.0.as_ref().filter(|_| runtime.device().is_cpu()).map_or(1, |group| group.launch.local_size);
-        let limits = Limits::of(runtime.device())?;
+        self.limits_on(runtime.device())
+    }
+
+    pub(crate) fn limits_on(&self, device: &Device) -> Result<Limits> {
+        let sharing = self.0.as_ref().filter(|_| device.is_cpu()).map_or(1, |group| group.launch.local_size);
+        let limits = Limits::of(device)?;
         Ok(limits.clone().max_free_bytes(limits.free_bytes() / sharing as u64))
     }
 
