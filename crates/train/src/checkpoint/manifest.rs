@@ -13,6 +13,7 @@ use crate::Validation;
 use crate::config::Config;
 use crate::optimizer::LossScale;
 use crate::output::StagedFile;
+use crate::run::Contents;
 
 const FORMAT: &str = "sconce-checkpoint";
 /// Every release must open every version up to its own. `tests/fixtures/checkpoint-v1` holds it to that.
@@ -39,6 +40,9 @@ pub(crate) struct State {
     pub(crate) config: Config,
     /// Of the training images' names.
     pub(crate) data_fingerprint: String,
+    /// Not every checkpoint of version 1 has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) contents: Option<Contents>,
     pub(crate) loss_scale: LossScale,
     /// If the checkpoint holds a discriminator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -58,6 +62,12 @@ pub(crate) struct History {
     pub(crate) best: Option<Validation>,
     /// Validations since the best one.
     pub(crate) stale: u64,
+    /// Whether the latest step is still to be validated, because that failed or the images have changed.
+    #[serde(default)]
+    pub(crate) validation_due: bool,
+    /// The step whose weights the moving average started from.
+    #[serde(default)]
+    pub(crate) average_from: u64,
 }
 
 /// The choices that decide the order of sums, and so the last bits of a result.

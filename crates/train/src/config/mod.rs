@@ -1,6 +1,7 @@
 //! A run's settings, read from TOML. Checkpoints store these types, so their fields only grow.
 
 mod critics;
+mod idle;
 mod model;
 mod optimizer;
 mod parse;
@@ -49,6 +50,7 @@ pub struct DataConfig {
     /// The training images. A folder with `train` and `val` inside gives both sets.
     pub train: Option<PathBuf>,
     /// The split of `train` to train on.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub split: Option<String>,
     /// The validation images.
     pub val: Option<PathBuf>,
@@ -58,11 +60,25 @@ pub struct DataConfig {
     pub augment: bool,
     /// Threads that decode images. 0 is one for each core.
     pub workers: usize,
+    /// The share of the training or the validation images that may be unreadable before the run stops. The default is a
+    /// tenth, and for a small set ten images or half of it, whichever is less.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_unreadable: Option<f64>,
 }
 
 impl Default for DataConfig {
     fn default() -> Self {
-        Self { train: None, split: None, val: None, holdout: 0, augment: true, workers: 0 }
+        Self { train: None, split: None, val: None, holdout: 0, augment: true, workers: 0, max_unreadable: None }
+    }
+}
+
+impl DataConfig {
+    /// How many of a set of so many `images` may be unreadable.
+    pub(crate) fn tolerated(&self, images: usize) -> usize {
+        match self.max_unreadable {
+            Some(share) => (share * images as f64) as usize,
+            None => (images / 10).max((images / 2).min(10)),
+        }
     }
 }
 
@@ -160,6 +176,9 @@ impl Config {
             require("runtime.rank_timeout", seconds, seconds > 0.0 && seconds <= 1e9, "above 0 and at most 1e9")?;
         }
         require("data.workers", self.data.workers, self.data.workers <= 1024, "at most 1,024")?;
+        if let Some(share) = self.data.max_unreadable {
+            require("data.max_unreadable", share, (0.0..=1.0).contains(&share), "a share from 0 to 1")?;
+        }
         require_span("train.validate_every", Some(self.train.validate_every))?;
         require_span("train.checkpoint_every", Some(self.train.checkpoint_every))?;
         self.optimizer.validate("optimizer")?;

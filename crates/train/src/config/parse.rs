@@ -23,8 +23,12 @@ fn known_keys() -> Vec<String> {
             None => keys.push(path.into()),
         }
     }
+    // These two are not written unless they are set.
+    let mut config = Config::default();
+    config.data.split = Some(String::new());
+    config.data.max_unreadable = Some(0.0);
     let mut keys = Vec::new();
-    collect(&serde_json::json!(Config::default()), "", &mut keys);
+    collect(&serde_json::json!(config), "", &mut keys);
     keys
 }
 
@@ -80,10 +84,19 @@ fn from_table(table: Table) -> Result<Config> {
     config.validate().map(|()| config)
 }
 
+fn syntax_error(text: &str, cause: &toml::de::Error) -> Error {
+    let error = Error::input(cause.message().trim());
+    let Some(before) = cause.span().and_then(|span| text.get(..span.start)) else { return error };
+    let line = before.split('\n').count();
+    let column = before.chars().rev().take_while(|letter| *letter != '\n').count() + 1;
+    let excerpt: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(120).collect();
+    Error::input(format!("TOML parse error at line {line}, column {column}: {error}\n{line} | {excerpt}"))
+}
+
 impl Config {
     /// Parses TOML text. Paths are left as they are.
     pub fn from_toml(text: &str) -> Result<Self> {
-        from_table(text.parse().map_err(|cause: toml::de::Error| Error::input(cause.to_string().trim()))?)
+        from_table(text.parse().map_err(|cause| syntax_error(text, &cause))?)
     }
 
     /// Reads a TOML file. A relative path in it is tried against the file's folder, then the working folder.
@@ -182,6 +195,16 @@ mod tests {
         ] {
             assert!(refusal(text).contains(key), "{}", refusal(text));
         }
+    }
+
+    #[test]
+    fn optional_keys_of_the_data_are_written_only_when_set() {
+        let mut config = Config::default();
+        let data = serde_json::json!(config.data);
+        assert!(data.as_object().unwrap().keys().eq(["train", "val", "holdout", "augment", "workers"]), "{data}");
+        config.set("data.split=train2017").unwrap();
+        config.set("data.max_unreadable=1").unwrap();
+        assert_eq!((config.data.split.as_deref(), config.data.max_unreadable), (Some("train2017"), Some(1.0)));
     }
 
     #[test]

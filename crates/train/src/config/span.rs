@@ -33,6 +33,14 @@ impl Timeline {
             Span::Epochs(epochs) => (epochs * self.images as f64 / self.batch as f64).ceil() as u64,
         }
     }
+
+    /// The steps between two events. 0 means never, so a small share of a short run must not round to it.
+    pub(crate) fn interval(&self, span: Span) -> u64 {
+        match span {
+            Span::Share(share) if share > 0.0 => self.steps_in(span).max(1),
+            _ => self.steps_in(span),
+        }
+    }
 }
 
 impl Span {

@@ -4,17 +4,20 @@
 //! random is derived from the epoch or the position, so resuming needs no saved state.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use super::prefetch::{Job, Prefetch, Stop};
 use super::{Dataset, Image, Skipped, Transform};
+use crate::run::too_many_unreadable;
 
 const BATCHES_AHEAD: usize = 3;
+/// No more than one batch is prepared ahead if several would take more than this.
+const BYTES_AHEAD: usize = 1 << 30;
 
-/// Random stand-ins tried for a damaged image before the whole data set is searched for a readable one.
+/// Random stand-ins tried for a damaged image before the data set is searched in order for a readable one.
 const RANDOM_REPLACEMENTS: usize = 16;
 
 /// The images of one training step.
@@ -36,8 +39,9 @@ pub(crate) struct TrainingBatches(Prefetch<Batch>);
 impl TrainingBatches {
     /// The batches of steps `first_step` and on, counted from zero, made by `workers` threads and at least one.
     ///
-    /// A damaged image is replaced by another, or is an error if `strict`. Unusable settings, such as an empty data
-    /// set, make an error the only item. Only the images at `slots` of each batch are read.
+    /// A damaged image is replaced by another, and the search for one gives up after more than `tolerated` in a row.
+    /// Without `tolerated`, it is an error. Unusable settings, such as an empty data set, make an error the only item.
+    /// Only the images at `slots` of each batch are read.
     pub fn new(
         dataset: Dataset,
         transform: Transform,
@@ -45,10 +49,13 @@ impl TrainingBatches {
         (batch, slots): (usize, Range<usize>),
         first_step: u64,
         workers: usize,
-        strict: bool,
+        tolerated: Option<usize>,
     ) -> Self {
         let images = slots.len();
-        let loader = Arc::new(Loader { dataset, transform, rng: Rng::new(seed).named("data"), strict });
+        let rng = Rng::new(seed).named("data");
+        let loader = Arc::new(Loader { dataset, transform, rng, tolerated, given_up: OnceLock::new() });
+        let size = loader.transform.size();
+        let bytes = [images, size, size, 3].into_iter().fold(1, usize::saturating_mul);
         let jobs = loader.check(images).map(|()| {
             let mut order = Order { rng: loader.rng.named("order"), images: loader.dataset.len(), epoch: None };
             (first_step..u64::MAX).map(move |step| -> Job<Batch> {
@@ -59,7 +66,8 @@ impl TrainingBatches {
             })
         });
         // Small batches need more of them in flight to keep every worker busy.
-        Self(Prefetch::start(jobs, workers, BATCHES_AHEAD.saturating_add(workers / images.max(1))))
+        let ahead = BATCHES_AHEAD.saturating_add(workers / images.max(1));
+        Self(Prefetch::start(jobs, workers, if bytes.saturating_mul(ahead) > BYTES_AHEAD { 1 } else { ahead }))
     }
 }
 
@@ -96,7 +104,9 @@ struct Loader {
     dataset: Dataset,
     transform: Transform,
     rng: Rng,
-    strict: bool,
+    tolerated: Option<usize>,
+    /// Why a search failed, so that the other slots do not repeat it.
+    given_up: OnceLock<Error>,
 }
 
 impl Loader {
@@ -147,15 +157,24 @@ impl Loader {
         let (images, mut rng) = (self.dataset.len(), self.rng.named("replace").fork(position));
         let random = std::iter::repeat_with(|| rng.below(images)).take(RANDOM_REPLACEMENTS);
         let mut skipped = Vec::new();
-        for index in std::iter::once(wanted).chain(random).chain(0..images) {
+        let searched = images.min(self.tolerated.unwrap_or_default().saturating_add(1));
+        for index in std::iter::once(wanted).chain(random).chain(0..searched) {
             stop.check()?;
+            if let Some(error) = self.given_up.get().filter(|_| !skipped.is_empty()) {
+                return Err(error.clone());
+            }
             match self.dataset.load_or_skip(index)? {
                 Ok(image) => return Ok((index, image, skipped)),
-                Err(damaged) if self.strict => return Err(damaged.to_strict_error()),
+                Err(damaged) if self.tolerated.is_none() => return Err(damaged.to_strict_error()),
                 Err(damaged) => skipped.push(damaged),
             }
         }
-        Err(skipped[0].to_error().within(format!("none of the {images} training images is readable")))
+        let error = if searched == images {
+            skipped[0].to_error().within(format!("none of the {images} training images is readable"))
+        } else {
+            too_many_unreadable("training", images, searched - 1, &skipped[0])
+        };
+        Err(self.given_up.get_or_init(|| error).clone())
     }
 }
 
@@ -175,7 +194,7 @@ mod tests {
         workers: usize,
         strict: bool,
     ) -> TrainingBatches {
-        TrainingBatches::new(data, transform, seed, (batch, 0..batch), step, workers, strict)
+        TrainingBatches::new(data, transform, seed, (batch, 0..batch), step, workers, (!strict).then_some(usize::MAX))
     }
 
     fn take(batches: TrainingBatches, count: usize) -> Vec<Batch> {

@@ -191,3 +191,44 @@ fn whatever_befalls_one_rank_all_keep_the_same_weights_and_follow_one_rank() {
         assert!(close, "{trouble}: {losses:?} against {expected:?}");
     }
 }
+
+#[test]
+fn a_failure_on_one_rank_leaves_a_checkpoint_of_the_last_step() {
+    // Rank 1 loses its images after unchecked steps, or rank 0 cannot write the sheet of a validation.
+    for (validate_every, cause) in [(0, "rank 1: none of the 4 training images"), (4, "rank 0: cannot write")] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = folder.path().join("run");
+        let last_steps = on_ranks(2, |ranks, _| {
+            let images = folder.path().join(ranks.rank().to_string());
+            std::fs::create_dir(&images).unwrap();
+            for name in ["0.png", "1.png", "2.png", "3.png"] {
+                std::fs::copy(fixture("images").join(name), images.join(name)).unwrap();
+            }
+            let mut config = Config::from_file(fixture("training.toml")).unwrap();
+            config.model.from = Some(fixture("mae").to_str().unwrap().into());
+            config.data.train = Some(images.clone());
+            config.data.workers = 1;
+            config.data.max_unreadable = Some(1.0);
+            config.train.validate_every = crate::config::Span::Steps(validate_every);
+            let mut last_step = 0;
+            let sabotage = |progress: crate::Progress| {
+                let crate::Progress::Stepped { step, .. } = progress else { return };
+                last_step = step.step;
+                if step.step == 3 && validate_every == 0 && ranks.rank() == 1 {
+                    std::fs::rename(&images, folder.path().join("away")).unwrap();
+                }
+                if step.step == 3 && validate_every > 0 && ranks.is_first() {
+                    std::fs::remove_dir_all(run.join("sheets")).unwrap();
+                    std::fs::write(run.join("sheets"), "").unwrap();
+                }
+            };
+            let job = crate::Run::new(config, &run).runtime(options(Precision::F32)).ranks(&ranks);
+            let error = job.on_progress(sabotage).train().unwrap_err().to_string();
+            assert!(error.starts_with(cause) && !ranks.is_cut_off(), "{error}");
+            last_step
+        });
+        assert!(last_steps[0] >= 3 && last_steps[0] == last_steps[1], "{last_steps:?}");
+        let newest = crate::checkpoint::newest(&run).unwrap();
+        assert!(newest.ends_with(format!("step-{:08}", last_steps[0])), "{newest:?}");
+    }
+}

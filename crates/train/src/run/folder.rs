@@ -18,6 +18,7 @@ use crate::output::{StagedFile, TensorBoard};
 
 const METRICS: &str = "metrics.jsonl";
 const FINAL: &str = "final";
+const SHEETS: &str = "sheets";
 pub(super) const CONFIG: &str = "run.toml";
 
 /// Whether `folder` holds anything that a new run would overwrite. One that failed before its first step does not.
@@ -49,8 +50,7 @@ impl Lock {
 }
 
 pub(super) struct Folder {
-    pub(super) path: PathBuf,
-    pub(super) store: Store,
+    path: PathBuf,
     metrics: File,
     board: TensorBoard,
     _lock: Lock,
@@ -59,11 +59,13 @@ pub(super) struct Folder {
 impl Folder {
     /// Opens the folder of a run that stands after `step`.
     pub(super) fn open(path: &Path, lock: Lock, config: &Config, step: u64) -> Result<Self> {
+        StagedFile::remove_abandoned(path);
+        StagedFile::remove_abandoned(&path.join(SHEETS));
         let text = config.to_toml()?;
         StagedFile::replace(&path.join(CONFIG), |file| file.write_all(text.as_bytes()))?;
         // A run that starts over also validates at step 0 again.
         let (metrics, board) = open_logs(path, step, if step == 0 { 0 } else { step + 1 })?;
-        Ok(Self { path: path.into(), store: Store::of_run(path), metrics, board, _lock: lock })
+        Ok(Self { path: path.into(), metrics, board, _lock: lock })
     }
 
     /// Forgets the steps after `step`.
@@ -93,7 +95,7 @@ impl Folder {
             self.board.scalar(&format!("val/{name}"), validation.step, value)?;
         }
         self.board.image("val/reconstructions", validation.step, sheet)?;
-        let (folder, name) = (self.path.join("sheets"), format!("step-{:08}.png", validation.step));
+        let (folder, name) = (self.path.join(SHEETS), format!("step-{:08}.png", validation.step));
         fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
         sheet.save_png(folder.join(&name)).map(|()| folder.join(name))
     }
@@ -105,6 +107,10 @@ impl Folder {
 
     pub(super) fn write_report(&self, report: &Report) -> Result<()> {
         StagedFile::replace(&self.path.join("runtime.json"), |file| writeln!(file, "{:#}", json!(report)))
+    }
+
+    pub(super) fn has_final(&self) -> bool {
+        self.path.join(FINAL).exists()
     }
 
     /// Moves the result of a run that is being extended aside, so that `final` is never out of date.

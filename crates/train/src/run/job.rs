@@ -5,6 +5,7 @@
 //!
 //! Every rank runs this loop and takes the same turns in it. Only the first has the folder.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -14,18 +15,20 @@ use sconce_runtime::{Error, Result, Runtime};
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
-use super::images::{Images, spread, training_transform};
-use super::{Observer, Progress, RunSummary, Validation};
-use crate::checkpoint::{Checkpoint, History, Plan, State};
+use super::images::{Images, training_transform};
+use super::rescue::Trust;
+use super::skips::{Skips, too_many_unreadable};
+use super::{Contents, Observer, Progress, RunSummary};
+use crate::checkpoint::{Checkpoint, History, Plan, State, Store};
 use crate::config::{Config, worker_count};
 use crate::data::{Skipped, TrainingBatches};
-use crate::output::sheet;
 use crate::trainer::Snapshot;
-use crate::{Evaluator, Ranks, Trainer};
+use crate::{Ranks, Trainer};
 
 /// A verified state is copied to the host no more often than keeps that under half a percent of the time.
 const SNAPSHOT_SPACING: u32 = 200;
-const SHEET_IMAGES: usize = 8;
+/// A moving average is worth a warning if more than this share of it is still the weights that it started from.
+const YOUNG_AVERAGE: f64 = 0.25;
 
 pub(super) struct Job<'a> {
     pub(super) config: Config,
@@ -33,18 +36,34 @@ pub(super) struct Job<'a> {
     pub(super) frozen_encoder: bool,
     pub(super) trainer: Trainer,
     pub(super) images: Images,
+    /// The fingerprint of the training images' names.
+    pub(super) names: String,
+    pub(super) contents: Contents,
+    /// Since the checkpoint that was resumed from, as far as the fingerprints tell.
+    pub(super) val_has_changed: bool,
+    pub(super) store: Store,
     pub(super) folder: Option<Folder>,
     pub(super) history: History,
     pub(super) observer: Observer<'a>,
     pub(super) stop: Arc<AtomicBool>,
-    pub(super) skipped: Vec<Skipped>,
+    pub(super) skips: Skips,
+    pub(super) trust: Trust,
+    pub(super) verified: Option<Verified>,
+    /// The newest step that has a checkpoint, or for which one was attempted.
+    pub(super) saved_step: u64,
 }
 
-/// The state to roll back to.
-struct Verified {
-    snapshot: Snapshot,
+/// A state to roll back to, or to save.
+pub(super) struct Verified {
+    pub(super) snapshot: Snapshot,
     history: History,
     taken: Instant,
+}
+
+impl Verified {
+    fn is_old(&self) -> bool {
+        self.taken.elapsed() > SNAPSHOT_SPACING * self.snapshot.cost
+    }
 }
 
 /// What one rank alone knows before a step.
@@ -56,15 +75,15 @@ struct News {
 }
 
 impl Job<'_> {
-    fn runtime(&self) -> &Runtime {
+    pub(super) fn runtime(&self) -> &Runtime {
         self.trainer.model().runtime()
     }
 
-    fn ranks(&self) -> &Ranks {
+    pub(super) fn ranks(&self) -> &Ranks {
         self.trainer.ranks()
     }
 
-    fn notify(&self, message: impl std::fmt::Display) {
+    pub(super) fn notify(&self, message: impl std::fmt::Display) {
         self.ranks().notify(self.runtime(), message);
     }
 
@@ -73,92 +92,142 @@ impl Job<'_> {
     }
 
     pub(super) fn run(mut self) -> Result<RunSummary> {
-        let outcome = self.train();
+        let outcome = self.start().and_then(|()| self.train().map_err(|error| self.rescue(error)));
         // Most wanted when the run has failed, and then the failure is the error to return.
         let report = self.runtime().report();
         let reported = self.write(|folder| folder.write_report(&report));
         let interrupted = outcome?;
         reported?;
         let folder = self.folder.as_ref().filter(|_| !interrupted);
-        let model = folder.map(|folder| folder.write_final(|| self.final_model(folder))).transpose()?;
+        let model = folder.map(|folder| folder.write_final(|| self.final_model())).transpose()?;
         let History { loss, initial, best, .. } = self.history;
         if initial.zip(best).is_some_and(|(initial, best)| best.loss > initial.loss) {
             self.notify("no validation was as good as the one before the first step: the starting weights are better");
         }
-        let (steps, runtime) = (self.trainer.steps_taken(), self.runtime().report());
-        let stopped_early = self.out_of_patience() && steps < self.steps;
-        Ok(RunSummary { steps, loss, initial, best, stopped_early, interrupted, model, skipped: self.skipped, runtime })
+        if !interrupted && self.final_step() != self.steps {
+            self.warn_of_young_average(self.final_step());
+        }
+        let steps = self.trainer.steps_taken();
+        Ok(RunSummary {
+            steps,
+            images: self.images.train.len(),
+            val_images: if self.images.val_is_seen { 0 } else { self.images.val.len() },
+            loss,
+            initial,
+            best,
+            stopped_early: self.out_of_patience() && steps < self.steps,
+            interrupted,
+            model,
+            runtime: self.runtime().report(),
+            skipped: self.skips.into_files(),
+        })
     }
 
     fn out_of_patience(&self) -> bool {
         self.config.train.patience > 0 && self.history.stale >= self.config.train.patience
     }
 
-    /// Returns whether it was interrupted.
-    fn train(&mut self) -> Result<bool> {
-        let (step, report) = (self.trainer.steps_taken(), self.runtime().report());
-        let (parameters, images) = (self.trainer.model().weights().counts().0, self.images.train.len());
+    fn has_steps_left(&self) -> bool {
+        self.trainer.steps_taken() < self.steps && !self.out_of_patience()
+    }
+
+    /// All that comes before the first step.
+    fn start(&mut self) -> Result<()> {
+        let step = self.trainer.steps_taken();
+        let report = self.runtime().report();
+        let parameters = self.trainer.model().weights().counts().0;
+        let images = self.images.train.len();
         (self.observer)(Progress::Started { step, steps: self.steps, parameters, images, runtime: &report });
         self.write(|folder| folder.write_report(&report))?;
-        if step < self.steps && !self.out_of_patience() {
-            self.write(|folder| folder.retire_final())?;
+        if self.images.val_is_seen && self.config.train.patience > 0 {
+            self.notify("there is no validation set, so `train.patience` judges by some of the training images");
         }
-        let mut batches = self.batches()?;
+        let exported = self.final_step();
         if step == 0 {
             if self.images.val_is_seen {
                 self.notify("there is no validation set, so progress is shown on some of the training images");
             }
             self.history.initial = Some(self.validate()?);
+        } else {
+            self.catch_up_on_validation()?;
         }
-        let (mut verified, mut unchecked_steps, mut first) = (self.verified()?, 0, true);
-        self.require_same_weights(&verified.snapshot)?;
-        let [validate_every, checkpoint_every] = [self.config.train.validate_every, self.config.train.checkpoint_every]
-            .map(|span| self.trainer.timeline().steps_in(span));
-        while self.trainer.steps_taken() < self.steps && !self.out_of_patience() {
-            let (start, number) = (Instant::now(), self.trainer.steps_taken() + 1);
+        if self.has_steps_left() {
+            self.warn_of_young_average(self.steps);
+        }
+        if self.has_steps_left() || self.final_step() != exported {
+            self.write(|folder| folder.retire_final())?;
+        } else if self.folder.as_ref().is_some_and(Folder::has_final) {
+            let key = if step < self.steps { "train.patience" } else { "train.steps" };
+            self.notify(format!(
+                "the run has finished after {step} steps, so no setting changes its `final` model. To go on, raise `{key}`"
+            ));
+        } else if step > self.steps {
+            self.notify(format!(
+                "the run has taken {step} steps already, which is more than the {} asked for",
+                self.steps
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns whether it was interrupted.
+    fn train(&mut self) -> Result<bool> {
+        let mut batches = self.batches()?;
+        self.keep_verified(true)?;
+        let validate_every = self.trainer.timeline().interval(self.config.train.validate_every);
+        let checkpoint_every = self.trainer.timeline().interval(self.config.train.checkpoint_every);
+        let mut first = true;
+        while self.has_steps_left() {
+            let start = Instant::now();
+            let number = self.trainer.steps_taken() + 1;
             let batch = batches.next().ok_or_else(|| Error::failed("the image loader stopped"))??;
             let News { stop: stopping, snapshot_is_old, skipped } = self.pool(News {
                 stop: self.stop.load(Ordering::Relaxed),
-                snapshot_is_old: verified.taken.elapsed() > SNAPSHOT_SPACING * verified.snapshot.cost,
+                snapshot_is_old: self.verified.as_ref().is_none_or(Verified::is_old),
                 skipped: batch.skipped,
             })?;
-            self.note_skipped(skipped, true);
-            let (train, due) = (&self.config.train, |every: u64| number == self.steps || number.is_multiple_of(every));
-            let (validating, saving) = (due(validate_every), due(checkpoint_every) || stopping);
-            let checked = std::mem::take(&mut first) || validating || saving || due(train.check_every);
+            self.note_skipped(&skipped)?;
+            let due = |every: u64| number == self.steps || number.is_multiple_of(every);
+            let validating = due(validate_every);
+            let saving = due(checkpoint_every) || stopping;
+            let checked = std::mem::take(&mut first) || validating || saving || due(self.config.train.check_every);
 
+            let follows_unchecked = matches!(self.trust, Trust::Unchecked { .. });
+            self.trust = Trust::Lost;
             let faults = self.runtime().late_faults();
             let step = self.trainer.step(&batch.pixels, checked);
             // The decoder is updated before the discriminator's pass, which may be the one that meets the fault.
             let unchecked_update = !checked && self.trainer.head_weights().is_some();
             // An error here repeats the step's own, which says more.
             let faulted = self.ranks().any(self.runtime().late_faults() > faults);
-            if faulted.map_err(|error| step.clone().err().unwrap_or(error))?
-                && (unchecked_steps > 0 || unchecked_update)
+            if faulted.map_err(|error| step.clone().err().unwrap_or(error))? && (follows_unchecked || unchecked_update)
             {
-                self.roll_back(&verified)?;
+                self.roll_back()?;
                 step?;
-                (batches, unchecked_steps, first) = (self.batches()?, 0, true);
+                batches = self.batches()?;
+                first = true;
                 continue;
             }
             let step = step?;
-            unchecked_steps = if checked { 0 } else { unchecked_steps + 1 };
+            self.trust = if checked { Trust::Checked } else { Trust::Unchecked { pixels: batch.pixels } };
             self.history.loss = step.loss;
             let images_per_s = self.config.train.batch as f64 / start.elapsed().as_secs_f64();
             (self.observer)(Progress::Stepped { step: &step, images_per_s });
 
-            let validation = validating.then(|| self.validate()).transpose()?;
+            // The step is logged even if its validation fails, since it will be saved.
+            let outcome = validating.then(|| self.validate()).transpose();
+            self.history.validation_due = outcome.is_err();
+            let validation = outcome.clone().unwrap_or_default();
             let improved = validation.is_some_and(|validation| self.note_validation(validation));
-            self.write(|folder| folder.log_step(&step, images_per_s, validation.as_ref()))?;
+            let logged = self.write(|folder| folder.log_step(&step, images_per_s, validation.as_ref()));
+            outcome?;
+            logged?;
             let saving = saving || improved || self.out_of_patience();
             if saving || (checked && snapshot_is_old) {
-                // Dropped first, so that the host never holds two.
-                drop(verified);
-                verified = self.verified()?;
+                self.keep_verified(saving)?;
             }
             if saving {
-                self.require_same_weights(&verified.snapshot)?;
-                self.save(&verified.snapshot)?;
+                self.save_verified()?;
             }
             if stopping && number < self.steps {
                 return Ok(true);
@@ -177,37 +246,55 @@ impl Job<'_> {
         })
     }
 
-    /// A checkpoint holds rank 0's weights, and stands for all.
-    fn require_same_weights(&self, snapshot: &Snapshot) -> Result<()> {
-        self.ranks().odd_one_out(|| snapshot.checksum())?.map_or(Ok(()), |rank| {
-            Err(Error::failed(format!("after step {}, the weights of rank {rank} are not rank 0's", snapshot.step)))
-        })
-    }
-
     fn batches(&self) -> Result<TrainingBatches> {
         let Config { data, train, .. } = &self.config;
+        let images = self.images.train.clone();
         let transform = training_transform(self.trainer.model().architecture(), data.augment)?;
-        let (first, workers, strict) =
-            (self.trainer.steps_taken(), worker_count(data.workers), self.runtime().is_strict());
         let slots = (train.batch, self.ranks().share(train.batch));
-        Ok(TrainingBatches::new(self.images.train.clone(), transform, train.seed, slots, first, workers, strict))
+        let first = self.trainer.steps_taken();
+        let tolerated = (!self.runtime().is_strict()).then(|| data.tolerated(images.len()));
+        Ok(TrainingBatches::new(images, transform, train.seed, slots, first, worker_count(data.workers), tolerated))
     }
 
-    fn note_skipped(&mut self, files: Vec<Skipped>, announce: bool) {
+    /// Lists and announces unreadable training images, and fails once there have been too many.
+    fn note_skipped(&mut self, files: &[Skipped]) -> Result<()> {
+        let images = self.images.train.len();
+        let tolerated = self.config.data.tolerated(images);
         for file in files {
-            if !self.skipped.iter().any(|known| known.path == file.path) {
-                announce.then(|| self.notify(format!("skipped {}: {}", file.path, file.reason)));
-                self.skipped.push(file);
+            if self.skips.count_in_training(file) > tolerated {
+                return Err(too_many_unreadable("training", images, tolerated, file));
+            }
+            if self.skips.add(file) {
+                self.notify(format!("skipped {}: {}", file.path, file.reason));
             }
         }
+        Ok(())
     }
 
-    fn verified(&self) -> Result<Verified> {
+    pub(super) fn copy_state(&self) -> Result<Verified> {
         Ok(Verified { snapshot: self.trainer.snapshot()?, history: self.history.clone(), taken: Instant::now() })
     }
 
-    fn roll_back(&mut self, verified: &Verified) -> Result<()> {
-        let (from, to) = (self.trainer.steps_taken(), verified.snapshot.step);
+    /// Keeps the present state, which must be checked. A checkpoint holds rank 0's weights and stands for all, so before
+    /// one the ranks `compare` theirs.
+    fn keep_verified(&mut self, compare: bool) -> Result<()> {
+        // Dropped first, so that the host never holds two.
+        self.verified = None;
+        let verified = self.copy_state()?;
+        if compare && let Some(rank) = self.ranks().odd_one_out(|| verified.snapshot.checksum())? {
+            self.trust = Trust::Lost;
+            let step = verified.snapshot.step;
+            return Err(Error::failed(format!("after step {step}, the weights of rank {rank} are not rank 0's")));
+        }
+        self.verified = Some(verified);
+        Ok(())
+    }
+
+    fn roll_back(&mut self) -> Result<()> {
+        let verified =
+            self.verified.as_ref().ok_or_else(|| Error::failed("there is no verified state to go back to"))?;
+        let from = self.trainer.steps_taken();
+        let to = verified.snapshot.step;
         self.notify(format!(
             "a kernel was found faulty near step {from}, so the run goes back to its verified state after step {to}"
         ));
@@ -216,56 +303,25 @@ impl Job<'_> {
         self.write(|folder| folder.rewind(to))
     }
 
-    fn validate(&mut self) -> Result<Validation> {
-        let (model, val) = (self.trainer.averaged_model()?, &self.images.val);
-        let (shown, mut groups, mut first) = (spread(val.len(), SHEET_IMAGES), Vec::new(), true);
-        let (mut first_here, ranks) = (true, self.ranks());
-        let may_be_shown = |index| std::mem::take(&mut first_here) || shown.contains(&index);
-        // The masks are the same at every validation, so that its losses can be compared.
-        let evaluation = Evaluator::new(&model)
-            .seed(self.config.train.seed)
-            .workers(self.config.data.workers)
-            .ranks(ranks)
-            .for_some(val, may_be_shown, |image| {
-                groups.extend((std::mem::take(&mut first) || shown.contains(&image.index)).then(|| image.pictures()));
-                Ok(())
-            })?;
-        let validation = Validation {
-            step: self.trainer.steps_taken(),
-            loss: evaluation.loss,
-            psnr: evaluation.psnr,
-            ssim: evaluation.ssim,
-        };
-        self.note_skipped(evaluation.skipped, false);
-        if let Some(folder) = &mut self.folder {
-            let path = folder.log_validation(&validation, &sheet(&groups)?)?;
-            (self.observer)(Progress::Validated { validation: &validation, sheet: &path });
-        }
-        Ok(validation)
-    }
-
-    /// Returns whether it is the best so far.
-    fn note_validation(&mut self, validation: Validation) -> bool {
-        let improved = self.history.best.is_none_or(|best| validation.loss < best.loss);
-        (self.history.best, self.history.stale) =
-            if improved { (Some(validation), 0) } else { (self.history.best, self.history.stale + 1) };
-        improved
-    }
-
-    fn save(&mut self, snapshot: &Snapshot) -> Result<()> {
-        let (model, runtime) = (self.trainer.model(), self.runtime().report());
-        let Some(folder) = &self.folder else { return Ok(()) };
+    /// Writes a checkpoint of the verified state unless it has one. Rank 0 gets its path.
+    pub(super) fn save_verified(&mut self) -> Result<Option<PathBuf>> {
+        let unsaved = self.verified.as_ref().filter(|verified| verified.snapshot.step > self.saved_step);
+        let Some(Verified { snapshot, history, .. }) = unsaved else { return Ok(None) };
+        self.saved_step = snapshot.step;
+        let Some(folder) = &self.folder else { return Ok(None) };
+        let runtime = self.runtime().report();
         folder.sync()?;
         folder.write_report(&runtime)?;
         let state = State {
             step: snapshot.step,
-            architecture: model.architecture().clone(),
+            architecture: self.trainer.model().architecture().clone(),
             frozen_encoder: self.frozen_encoder,
             config: self.config.clone(),
-            data_fingerprint: self.images.train.fingerprint(),
+            data_fingerprint: self.names.clone(),
+            contents: Some(self.contents.clone()),
             loss_scale: snapshot.loss_scale,
             discriminator_updates: snapshot.discriminator.as_ref().map(|state| state.updates),
-            history: self.history.clone(),
+            history: history.clone(),
             plan: Plan {
                 micro_batch: self.trainer.micro_batch(),
                 threads: rayon::current_num_threads(),
@@ -273,22 +329,40 @@ impl Job<'_> {
             },
             runtime,
         };
-        let path = folder.store.save(state, snapshot, &self.trainer)?;
+        let path = self.store.save(state, snapshot, &self.trainer)?;
         (self.observer)(Progress::Saved { checkpoint: &path });
-        Ok(())
+        Ok(Some(path))
     }
 
-    /// The last weights, or with early stopping the best ones, read back from their checkpoint.
-    fn final_model(&self, folder: &Folder) -> Result<Autoencoder> {
-        match self.history.best.filter(|best| self.config.train.patience > 0 && best.step != self.trainer.steps_taken())
-        {
-            Some(best) => Checkpoint::open(&folder.store.path(best.step))
-                .map_err(|error| {
-                    error.advise("It held the best weights. `sconce export` can write a model from another checkpoint")
-                })?
-                .blueprint()?
-                .load(self.runtime()),
-            None => self.trainer.averaged_model(),
+    fn warn_of_young_average(&self, step: u64) {
+        let ema = self.config.optimizer.ema;
+        let share = ema.powf(step.saturating_sub(self.history.average_from) as f64);
+        if ema > 0.0 && share > YOUNG_AVERAGE {
+            self.notify(format!(
+                "after step {step}, the moving average is still {:.0}% its initial weights, and it is what is validated \
+                 and exported. Lower `optimizer.ema` from {ema}, or take the trained weights with `--no-ema`",
+                100.0 * share
+            ));
         }
+    }
+
+    /// The step whose weights are the result: the last, or with early stopping the best.
+    fn final_step(&self) -> u64 {
+        let best = self.history.best.filter(|_| self.config.train.patience > 0);
+        best.map_or(self.trainer.steps_taken(), |best| best.step)
+    }
+
+    fn final_model(&self) -> Result<Autoencoder> {
+        if self.final_step() == self.trainer.steps_taken() {
+            return self.trainer.averaged_model();
+        }
+        self.model_of(self.final_step()).map_err(|error| {
+            error.advise("It held the best weights. `sconce export` can write a model from another checkpoint")
+        })
+    }
+
+    /// The model that was validated after `step`, read back from its checkpoint.
+    pub(super) fn model_of(&self, step: u64) -> Result<Autoencoder> {
+        Checkpoint::open(&self.store.path(step))?.blueprint()?.load(self.runtime())
     }
 }

@@ -3,6 +3,10 @@
 mod folder;
 mod images;
 mod job;
+mod rescue;
+mod resume;
+mod skips;
+mod validation;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,13 +14,17 @@ use std::sync::atomic::AtomicBool;
 
 use sconce_models::source::Hub;
 use sconce_models::vision::Trainable;
-use sconce_runtime::placement::DeviceId;
 use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
 use serde::{Deserialize, Serialize};
 
 use self::folder::{Folder, Lock};
 use self::images::Images;
 use self::job::Job;
+use self::rescue::Trust;
+pub(crate) use self::resume::Contents;
+use self::resume::{adopt, inherit_pins, newest_checkpoint};
+use self::skips::Skips;
+pub(crate) use self::skips::too_many_unreadable;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::Config;
 use crate::data::{Dataset, Skipped};
@@ -91,9 +99,13 @@ pub enum Progress<'a> {
 pub struct RunSummary {
     /// The steps taken, those before a resume included.
     pub steps: u64,
+    /// The training images, counting any that are unreadable.
+    pub images: usize,
+    /// The validation images, likewise. It is 0 if progress is shown on training images.
+    pub val_images: usize,
     /// The last step's loss.
     pub loss: f64,
-    /// The validation before the first step.
+    /// The validation before the first step, unless the validation images have changed since.
     pub initial: Option<Validation>,
     /// The validation with the lowest loss.
     pub best: Option<Validation>,
@@ -104,7 +116,7 @@ pub struct RunSummary {
     /// The `final` folder, on rank 0.
     #[serde(serialize_with = "lossy")]
     pub model: Option<PathBuf>,
-    /// Images that could not be read.
+    /// Images that could not be read, since the run was last started.
     pub skipped: Vec<Skipped>,
     /// The device, fallbacks and pins.
     pub runtime: Report,
@@ -212,7 +224,8 @@ impl<'a> Run<'a> {
         Self { ranks: Some(ranks.clone()), ..self }
     }
 
-    /// Runs to the end. Nothing is written until the data and the model have loaded.
+    /// Runs to the end. Nothing is written until the data and the model have loaded. Before it returns an error, it
+    /// writes a checkpoint of the newest state that it can vouch for.
     pub fn train(mut self) -> Result<RunSummary> {
         let ranks = self.ranks.take().map_or_else(|| Ranks::for_training(&self.config), Ok)?;
         ranks.run(|| self.set_up(&ranks)?.run())
@@ -239,11 +252,19 @@ impl<'a> Run<'a> {
         };
         let early_lock = (ranks.is_first() && out.exists()).then(claim).transpose()?;
         let images = Images::open(&config.data, default_images)?;
-        require_same_run(ranks, &config, &images)?;
+        for note in &images.notes {
+            notices.notify(note);
+        }
+        let names = images.train.fingerprint();
+        require_same_run(ranks, &config, &names)?;
+        let contents = Contents::of(&images, ranks)?;
         let mut checkpoint = newest_checkpoint(ranks, &out, &notices)?;
         let (blueprint, trainable) = match &mut checkpoint {
             Some(checkpoint) => {
-                adopt(checkpoint, &mut config, &images.train, &notices)?;
+                adopt(checkpoint, &mut config, &notices)?;
+                if let Some(change) = contents.training_change(&names, &checkpoint.state) {
+                    notices.notify(change);
+                }
                 let trainable =
                     if checkpoint.state.frozen_encoder { Trainable::Decoder } else { Trainable::Everything };
                 (checkpoint.blueprint()?.use_average(false), trainable)
@@ -255,9 +276,12 @@ impl<'a> Run<'a> {
                 )));
             }
             None => {
-                resume.then(|| {
-                    notices.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()))
-                });
+                if resume {
+                    notices.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()));
+                }
+                if std::mem::take(&mut config.runtime.forget_pins) {
+                    notices.notify("`runtime.forget_pins` has no effect, since there is no checkpoint to resume from");
+                }
                 config.model.open(&hub)?
             }
         };
@@ -279,6 +303,9 @@ impl<'a> Run<'a> {
         planned.train.micro_batch = config.train.micro_batch.or(plan.map(|plan| plan.micro_batch));
         let mut trainer = Trainer::with_critics(model, &planned, images.train.len(), ranks, Critics::Named(&hub))?;
         runtime.check_pins()?;
+        for note in config.idle_settings(&trainer.timeline()) {
+            notices.notify(note);
+        }
         loss.into_iter().for_each(|loss| trainer.set_loss(loss));
         if let Some(checkpoint) = &checkpoint {
             // It holds for this resume only, so that later pins survive the next one.
@@ -289,14 +316,31 @@ impl<'a> Run<'a> {
         }
         let open_folder = || Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken());
         let folder = ranks.is_first().then(open_folder).transpose()?;
-        let history = checkpoint.map(|checkpoint| checkpoint.state.history).unwrap_or_default();
-        let frozen_encoder = trainable == Trainable::Decoder;
-        Ok(Job { config, steps, frozen_encoder, trainer, images, folder, history, observer, stop, skipped: Vec::new() })
+        let val_has_changed = checkpoint.as_ref().is_some_and(|earlier| contents.val_differs_from(&earlier.state));
+        Ok(Job {
+            config,
+            steps,
+            frozen_encoder: trainable == Trainable::Decoder,
+            saved_step: trainer.steps_taken(),
+            trainer,
+            images,
+            names,
+            contents,
+            val_has_changed,
+            store: Store::of_run(&out),
+            folder,
+            history: checkpoint.map(|checkpoint| checkpoint.state.history).unwrap_or_default(),
+            observer,
+            stop,
+            skips: Skips::default(),
+            trust: Trust::Checked,
+            verified: None,
+        })
     }
 }
 
 /// Ranks may differ in where their files are and in how they compute, and in nothing that defines the run.
-fn require_same_run(ranks: &Ranks, config: &Config, images: &Images) -> Result<()> {
+fn require_same_run(ranks: &Ranks, config: &Config, names: &str) -> Result<()> {
     let mut shared = Config { runtime: Default::default(), ..config.clone() };
     (shared.data.train, shared.data.val, shared.data.workers) = (None, None, 0);
     (shared.model.from, shared.model.encoder.from, shared.model.latent_statistics) = (None, None, None);
@@ -304,73 +348,8 @@ fn require_same_run(ranks: &Ranks, config: &Config, images: &Images) -> Result<(
     if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
         return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));
     }
-    match ranks.odd_one_out(|| Ok(images.train.fingerprint()))? {
+    match ranks.odd_one_out(|| Ok(names.to_owned()))? {
         Some(rank) => Err(Error::input(format!("rank {rank} finds other training images than rank 0"))),
         None => Ok(()),
     }
-}
-
-/// Rank 0 chooses it, since that may set damaged ones aside.
-fn newest_checkpoint(ranks: &Ranks, out: &Path, notices: &RuntimeOptions) -> Result<Option<Checkpoint>> {
-    let store = Store::of_run(out);
-    let found = if ranks.is_first() { store.newest_whole(|warning| notices.notify(warning))? } else { None };
-    match (ranks.first(found.as_ref().map(|checkpoint| checkpoint.state.step))?, found) {
-        (Some(step), None) => Checkpoint::open(&store.path(step))
-            .map(Some)
-            .map_err(|error| error.advise("To resume, every rank must be able to read the run's folder")),
-        (_, found) => Ok(found),
-    }
-}
-
-fn inherit_pins(runtime: &Runtime, earlier: &Report, notices: &RuntimeOptions) {
-    let before = runtime.report().pinned.len();
-    runtime.adopt_pins(earlier);
-    if let added @ 1.. = runtime.report().pinned.len() - before {
-        notices.notify(format!(
-            "{added} modules stay in f32, as in the checkpoint. If the cause is cured, set `runtime.forget_pins = true`"
-        ));
-    }
-}
-
-/// Makes `config` agree with what `checkpoint` fixes, and refuses what would make it another run.
-fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, images: &Dataset, options: &RuntimeOptions) -> Result<()> {
-    let (state, before) = (&checkpoint.state, &checkpoint.state.config);
-    for (key, was, is) in [
-        ("train.batch", before.train.batch as u64, config.train.batch as u64),
-        ("train.seed", before.train.seed, config.train.seed),
-    ] {
-        if was != is {
-            let advice = "To start a new run from its weights, name the checkpoint as `model.from`";
-            return Err(Error::input(format!(
-                "`{key}` was {was} and is now {is}, which a resumed run cannot change. {advice}"
-            )));
-        }
-    }
-    if state.discriminator_updates.is_some() {
-        if config.gan.weight == 0.0 {
-            options.notify("`gan.weight` is now 0, so later checkpoints will not hold the discriminator");
-        } else if config.discriminator.heads() != before.discriminator.heads() {
-            let keys = "`depths`, `kernel`, `groups`, `epsilon` or `spectral_norm`";
-            return Err(Error::input(format!("a resumed run cannot change the discriminator's {keys}")));
-        }
-    }
-    options.notify(format!("resuming from {}, which was saved on {}", checkpoint.path.display(), state.runtime.device));
-    if config.model != before.model {
-        options.notify("`[model]` differs from the checkpoint's, and the checkpoint's is used");
-        config.model = before.model.clone();
-    }
-    if state.data_fingerprint != images.fingerprint() {
-        options.notify("the training images are not the ones that this run began with");
-    }
-    if state.plan.threads != rayon::current_num_threads() && state.runtime.device == DeviceId::Cpu {
-        options.notify(format!(
-            "the run had {} threads, and with another number its last bits may differ",
-            state.plan.threads
-        ));
-    }
-    if (&config.data.val, config.data.holdout) != (&before.data.val, before.data.holdout) {
-        options.notify("the validation images have changed, so the best validation so far is forgotten");
-        (checkpoint.state.history.best, checkpoint.state.history.stale) = (None, 0);
-    }
-    Ok(())
 }

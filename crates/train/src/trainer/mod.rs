@@ -4,6 +4,7 @@
 
 mod adversary;
 mod augment;
+mod batch_memory;
 mod objective;
 mod pass;
 mod set_up;

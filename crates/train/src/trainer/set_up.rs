@@ -7,9 +7,13 @@ use sconce_runtime::{Error, Result};
 
 use super::Trainer;
 use super::adversary::Adversary;
+use super::batch_memory::limits_beside_batch;
 use crate::config::{Config, Timeline};
 use crate::optimizer::{LossScale, Optimizer};
 use crate::ranks::{Ranks, Reducer};
+
+/// On the CPU, larger micro-batches are no faster, and would take all the memory that other programs have left.
+const CPU_MICRO_BATCH: usize = 256;
 
 /// Where the frozen weights of LPIPS and of the discriminator come from.
 #[derive(Clone, Copy)]
@@ -104,9 +108,11 @@ impl Trainer {
     }
 }
 
-fn plan(model: &Autoencoder, Config { train, .. }: &Config, keep: Keep, ranks: &Ranks) -> Result<BatchPlan> {
-    let wanted = train.micro_batch.unwrap_or(train.batch).min(train.batch.div_ceil(ranks.size()));
-    let (footprint, limits) = (model.footprint(keep), ranks.limits(model.runtime())?);
+fn plan(model: &Autoencoder, config: &Config, keep: Keep, ranks: &Ranks) -> Result<BatchPlan> {
+    let automatic = if model.runtime().device().is_cpu() { CPU_MICRO_BATCH } else { usize::MAX };
+    let wanted = config.train.micro_batch.unwrap_or(automatic).min(config.train.batch.div_ceil(ranks.size()));
+    let footprint = model.footprint(keep);
+    let limits = limits_beside_batch(model, config, ranks)?;
     let plan = BatchPlan::new(Some(wanted), &footprint, &limits)?;
     if !matches!(plan.bound_by(), Bound::Request { .. }) {
         let (batch, bound) = (plan.batch(), plan.bound_by());

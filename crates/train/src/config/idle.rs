@@ -1,0 +1,61 @@
+//! Keys that are set, and that other keys or the length of the run leave without effect.
+
+use super::{Config, DiscriminatorConfig, GanConfig, LpipsConfig, OptimizerConfig, Timeline, TrainConfig};
+
+impl Config {
+    /// A sentence for each such key.
+    pub(crate) fn idle_settings(&self, timeline: &Timeline) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.train.steps.is_some() && self.train.epochs != TrainConfig::default().epochs {
+            notes.push("`train.epochs` has no effect, since `train.steps` is set".into());
+        }
+        notes.extend(self.optimizer.idle_settings("optimizer", timeline.steps, timeline));
+        let too_late = |key: &str, start: u64| {
+            let steps = timeline.steps;
+            (start >= steps).then(|| format!("`{key}` is step {start}, which a run of {steps} steps never passes"))
+        };
+
+        if self.lpips.weight > 0.0 {
+            notes.extend(too_late("lpips.start", timeline.steps_in(self.lpips.start)));
+        } else if self.lpips != LpipsConfig::default() {
+            notes.push("`[lpips]` has no effect while `lpips.weight` is 0".into());
+        }
+
+        let discriminator = &self.discriminator;
+        if self.gan.weight == 0.0 {
+            if self.gan != GanConfig::default() || *discriminator != DiscriminatorConfig::default() {
+                notes.push("`[gan]` and `[discriminator]` have no effect while `gan.weight` is 0".into());
+            }
+            return notes;
+        }
+        notes.extend(too_late("gan.start", timeline.steps_in(self.gan.start)));
+        let start = timeline.steps_in(discriminator.start.unwrap_or(self.gan.start));
+        if discriminator.start.is_some() {
+            notes.extend(too_late("discriminator.start", start));
+        }
+        if start < timeline.steps {
+            let updates = (timeline.steps - start).saturating_mul(discriminator.updates);
+            notes.extend(discriminator.optimizer.idle_settings("discriminator.optimizer", updates, timeline));
+        }
+        if discriminator.cutout > 0.0 && discriminator.augment == 0.0 {
+            notes.push("`discriminator.cutout` has no effect while `discriminator.augment` is 0".into());
+        }
+        notes
+    }
+}
+
+impl OptimizerConfig {
+    fn idle_settings(&self, table: &str, updates: u64, timeline: &Timeline) -> Option<String> {
+        let warmup = timeline.steps_in(self.warmup);
+        if warmup > updates {
+            let outcome = if self.warmup_from_zero { "never reaches its peak" } else { "never falls" };
+            Some(format!("`{table}.warmup` is {warmup} updates and the run has {updates}, so the rate {outcome}"))
+        } else if self.final_lr != self.lr && self.decay_end.is_some_and(|end| timeline.steps_in(end) <= warmup) {
+            Some(format!(
+                "`{table}.decay_end` is not after the warm-up, so the rate drops to `{table}.final_lr` at once"
+            ))
+        } else {
+            None
+        }
+    }
+}
