@@ -1,10 +1,11 @@
 //! What is printed where. Results go to stdout and everything else to stderr.
 //!
 //! Of several ranks, the first speaks for the job. The others print only notices and errors, under their number.
+//! Everything is escaped on its way out, but for JSON and generated text that go to a pipe or a file.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -12,6 +13,8 @@ use sconce::Error;
 use sconce::models::source::Download;
 use serde::Serialize;
 use serde_json::json;
+
+use crate::{escape, interrupt};
 
 #[derive(Clone)]
 pub struct Console {
@@ -34,7 +37,7 @@ impl Console {
     /// A line on stderr, above any bar.
     pub fn status(&self, line: impl Display) {
         if self.prefix.is_none() {
-            self.line(line);
+            self.line(escape::line(&line.to_string()));
         }
     }
 
@@ -46,31 +49,45 @@ impl Console {
     /// Says something once, however often it comes up.
     pub fn notice(&self, notice: &str) {
         if self.noticed.lock().unwrap_or_else(PoisonError::into_inner).insert(notice.into()) {
-            self.line(format_args!("note: {}{notice}", self.prefix.as_deref().unwrap_or_default()));
+            self.line(format_args!("note: {}{}", self.prefix.as_deref().unwrap_or_default(), escape::line(notice)));
         }
     }
 
     pub fn error(&self, error: &Error) {
-        self.line(format_args!("error: {}{error}", self.prefix.as_deref().unwrap_or_default()));
+        let message = escape::message(&error.to_string());
+        self.line(format_args!("error: {}{message}", self.prefix.as_deref().unwrap_or_default()));
         if self.json {
-            self.deliver(format_args!("{}\n", json!({ "error": error.to_string() })));
+            self.deliver_json(&json!({ "error": error.to_string() }));
         }
     }
 
     /// A command's result: `value` under `--json`, and otherwise `text`.
     pub fn result(&self, value: impl Serialize, text: impl Display) {
         self.bars.clear().ok();
-        match self.json {
-            true => self.deliver(format_args!("{}\n", json!(value))),
-            false => self.deliver(format_args!("{}\n", text.to_string().trim_end())),
-        };
+        if self.json {
+            self.deliver_json(&json!(value));
+        } else {
+            self.deliver(format_args!("{}\n", escape::lines(text.to_string().trim_end())));
+        }
     }
 
     /// Text on stdout, at once. If its reader has gone, as `head` does, the program ends quietly.
     pub fn write(&self, text: impl Display) {
-        if !self.deliver(text) {
-            std::process::exit(0);
+        let mut text = text.to_string();
+        if std::io::stdout().is_terminal() {
+            text = escape::lines(&text);
         }
+        if !self.deliver(text) {
+            interrupt::exit(0);
+        }
+    }
+
+    fn deliver_json(&self, value: &serde_json::Value) {
+        let mut text = value.to_string();
+        if std::io::stdout().is_terminal() {
+            text = escape::json(&text);
+        }
+        self.deliver(text + "\n");
     }
 
     /// Returns whether anyone is still reading. A result that nobody reads must not change the exit code.
@@ -84,7 +101,7 @@ impl Console {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => false,
             Err(error) => {
                 self.status(format_args!("error: cannot write to stdout: {error}"));
-                std::process::exit(1)
+                interrupt::exit(1)
             }
         }
     }
@@ -122,7 +139,7 @@ pub fn moving(bar: &ProgressBar) -> impl Fn(usize) -> sconce::Result<()> {
 
 /// Rows in columns, each as wide as its widest cell.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.into_iter().collect();
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| escape::line(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(120));
     let line = |row: &[String; N]| {

@@ -5,16 +5,21 @@ mod common;
 mod console;
 mod data_args;
 mod embedded;
+mod escape;
+mod idle_flags;
 mod interrupt;
 mod supervisor;
 #[cfg(test)]
 mod tests;
 
+use std::io::Write;
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use sconce::train::Ranks;
-use sconce::{Error, ErrorKind};
+use sconce::{Error, ErrorKind, Result};
 
 use crate::commands::Command;
 use crate::common::Common;
@@ -38,11 +43,15 @@ const EXAMPLES: &str = "Examples:
 
 Exit codes: 0 done, 1 the run failed, 2 bad usage or input, 3 no safe way to compute, 86 a sanitizer finding.";
 
+/// How long a rank waits for the others before it says so.
+const QUIET_WAIT: Duration = Duration::from_secs(5);
+
 fn main() -> ExitCode {
     if sconce::runtime::serve_probes() {
         return ExitCode::SUCCESS;
     }
-    let Cli { command, common } = Cli::parse();
+    let matches = Cli::command().try_get_matches().unwrap_or_else(|error| exit_on_usage(&error));
+    let Cli { command, common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| exit_on_usage(&error));
     let console = Console::new(common.json, Ranks::launched_as().filter(|_| command.is_shared()));
     // It outlives the last message: a launcher kills the other ranks as soon as one has left with an error.
     let mut ranks = Ranks::default();
@@ -50,7 +59,7 @@ fn main() -> ExitCode {
         supervisor::supervise(&command)
     } else {
         keep_freed_memory();
-        let outcome = command.join(&common).and_then(|joined| {
+        let outcome = start(&command, &matches, &common, &console).and_then(|joined| {
             ranks = joined;
             ranks.run(|| command.run(&common, &console, &ranks))
         });
@@ -62,6 +71,49 @@ fn main() -> ExitCode {
         }
         exit_code(&error)
     }))
+}
+
+/// Prints the help or a usage error. An error quotes its argument, which may be a file's name from a glob.
+fn exit_on_usage(error: &clap::Error) -> ! {
+    let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let escaped: Vec<String> = arguments.iter().map(|word| escape::line(word)).collect();
+    if escaped == arguments {
+        error.exit();
+    }
+    match Cli::command().try_get_matches_from(escaped) {
+        Err(tame) if tame.kind() == error.kind() => tame.exit(),
+        _ => {
+            std::io::stderr().write_all(escape::lines(&error.to_string()).as_bytes()).ok();
+            std::process::exit(error.exit_code())
+        }
+    }
+}
+
+/// Readies the job's process, and joins any other ranks.
+fn start(command: &Command, matches: &ArgMatches, common: &Common, console: &Console) -> Result<Ranks> {
+    if command.is_supervised() {
+        interrupt::leave_no_litter()?;
+    }
+    idle_flags::check(matches, common, console)?;
+    if !command.is_shared() {
+        return command.join(common);
+    }
+    if let Some(note) = Ranks::why_alone() {
+        console.notice(&note);
+    }
+    let (joining, joined) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            if joined.recv_timeout(QUIET_WAIT) == Err(RecvTimeoutError::Timeout)
+                && let Some(note) = Ranks::what_is_awaited()
+            {
+                console.notice(&note);
+            }
+        });
+        let ranks = command.join(common);
+        drop(joining);
+        ranks
+    })
 }
 
 fn exit_code(error: &Error) -> u8 {

@@ -13,6 +13,9 @@ use crate::interrupt;
 const VARIABLE: &str = "SCONCE_SUPERVISOR";
 /// What a Rust program exits with after a panic.
 const PANIC: i32 = 101;
+/// What makes the pages of a mapped file unreadable.
+const CUT_SHORT: &str = "Weight files are mapped into memory, and one was probably cut short or replaced while in use, \
+                         or its disk went away. Run again once nothing is writing to it";
 
 /// Returns whether this process is a supervised job, and if so makes it die with its supervisor.
 pub fn attach() -> bool {
@@ -36,12 +39,7 @@ pub fn supervise(command: &Command) -> Result<u8> {
     let mut job = process::Command::new(std::env::current_exe().map_err(failed)?);
     job.arg0(arguments.next().unwrap_or_default()).args(arguments).env(VARIABLE, process::id().to_string());
     job.envs(run.iter().map(|folder| (crate::commands::RUN_FOLDER, folder)));
-    let mut job = job.spawn().map_err(failed)?;
-    let id = job.id().cast_signed();
-    // SAFETY: this only sends a signal, to our own child.
-    interrupt::on_signal(move |signal| _ = unsafe { libc::kill(id, signal) })?;
-
-    let status = job.wait().map_err(failed)?;
+    let status = interrupt::spawn_and_relay(&mut job)?.wait().map_err(failed)?;
     let error = match (status.code(), status.signal()) {
         (Some(PANIC), _) => {
             Error::failed("the job stopped on an internal error. Please report it, with the output of `sconce doctor`")
@@ -49,6 +47,9 @@ pub fn supervise(command: &Command) -> Result<u8> {
         (Some(code), _) => return Ok(code as u8),
         (_, Some(libc::SIGINT | libc::SIGTERM | libc::SIGHUP)) => Error::failed("interrupted"),
         (_, Some(libc::SIGKILL)) => Error::failed("the job was killed, perhaps for want of memory"),
+        (_, Some(libc::SIGBUS)) => Error::failed("the job lost a file that it was reading (SIGBUS)").advise(CUT_SHORT),
+        (_, Some(libc::SIGXCPU)) => Error::failed("the job used up its limit of CPU time (SIGXCPU)")
+            .advise("Raise it with `ulimit -t`, or in the scheduler"),
         _ => Error::failed(format!("the job crashed ({status}). `sconce doctor` shows what works on this machine")),
     };
     Err(with_last_checkpoint(error, run.as_deref()))
@@ -66,9 +67,18 @@ fn with_last_checkpoint(error: Error, run: Option<&std::path::Path>) -> Error {
     }
 }
 
-/// Adds to a job's own error where its run stands, and how to locate a device fault.
+/// Adds to a job's own error where its run stands, what the system's words mean, and how to locate a device fault.
 pub fn advise(mut error: Error, command: &Command) -> Error {
     let run = command.run_folder();
+    for (code, meaning) in [
+        (libc::EFBIG, "It is past the file-size limit: raise that with `ulimit -f`, or use another file system"),
+        // What a write from a mapped file gets, where a read of it gets SIGBUS.
+        (libc::EFAULT, CUT_SHORT),
+    ] {
+        if error.to_string().contains(&std::io::Error::from_raw_os_error(code).to_string()) {
+            error = error.advise(meaning);
+        }
+    }
     if error.kind() == ErrorKind::DeviceFault {
         let mut words: Vec<String> =
             std::env::args_os().map(|word| quote(&word.to_string_lossy())).filter(|word| word != "--sync").collect();
@@ -87,7 +97,7 @@ pub fn advise(mut error: Error, command: &Command) -> Error {
 }
 
 /// A word as a shell must be given it.
-fn quote(word: &str) -> String {
+pub fn quote(word: &str) -> String {
     let is_plain =
         !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=:,@+".contains(letter));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }

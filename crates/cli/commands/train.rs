@@ -3,13 +3,15 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
 use sconce::models::source::{expand_home, is_yaml};
+use sconce::runtime::placement::DeviceRequest;
 use sconce::train::config::Config;
 use sconce::train::{Progress, Ranks, Run, RunSummary};
 use sconce::{Error, Result};
 
 use crate::common::Common;
 use crate::console::Console;
-use crate::{embedded, interrupt};
+use crate::supervisor::quote;
+use crate::{embedded, escape, interrupt};
 
 /// The supervisor chooses the folder and tells the job, so that both mean the same one.
 pub const RUN_FOLDER: &str = "SCONCE_RUN_FOLDER";
@@ -26,7 +28,7 @@ pub struct Args {
     /// A TOML file, RAE's training YAML, or a built-in config: quickstart (the default), mae-pretrain, mae-finetune, rae
     /// or rae-l1
     config: Option<PathBuf>,
-    /// The training images. A folder with train/ and val/ inside gives both sets [default: the built-in photos]
+    /// The training images. If they come in splits, the validation split is held out [default: the built-in photos]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
     /// The split of the data to train on [default: train]
@@ -100,12 +102,41 @@ impl Args {
         config.runtime.pin_f32.extend(new_pins);
         Ok((config, ignored))
     }
+
+    /// A sentence for each key that is given both with `--set` and with a flag of its own.
+    fn overridden(&self, common: &Common) -> Vec<String> {
+        let is_set = |key| self.set.iter().any(|text| text.split('=').next().map(str::trim) == Some(key));
+        let mut notes = Vec::new();
+        for (key, flag, is_given) in
+            [("data.train", "--data", self.data.is_some()), ("data.split", "--split", self.split.is_some())]
+        {
+            if is_given && is_set(key) {
+                notes.push(format!("`{flag}` has no effect, since `--set {key}` wins over it"));
+            }
+        }
+        for (key, flag, is_given) in [
+            ("train.seed", "--seed", common.seed.is_some()),
+            ("runtime.device", "--device", common.device != DeviceRequest::Auto),
+            ("runtime.dtype", "--dtype", common.dtype.is_some()),
+            ("runtime.rank_timeout", "--rank-timeout", common.rank_timeout.is_some()),
+        ] {
+            if is_given && is_set(key) {
+                notes.push(format!("`--set {key}` has no effect, since `{flag}` wins over it"));
+            }
+        }
+        notes
+    }
 }
 
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let ((config, ignored), folder) = (args.config(common, ranks.size())?, args.folder());
     if !ignored.is_empty() && ranks.is_first() {
         console.notice(&format!("these keys of RAE's config have no effect here: {}", ignored.join(", ")));
+    }
+    if ranks.is_first() {
+        for note in args.overridden(common) {
+            console.notice(&note);
+        }
     }
     if let Some(file) = args.config.as_deref().filter(|_| !args.resume) {
         super::reconstruct::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
@@ -178,18 +209,31 @@ impl Display<'_> {
 }
 
 fn describe(summary: &RunSummary, folder: &Path, sheet: Option<&Path>) -> String {
-    let Some(model) = &summary.model else {
-        return format!(
-            "stopped after step {}. Go on with `sconce train --out {} --resume`",
-            summary.steps,
-            folder.display()
-        );
-    };
-    let ending = if summary.stopped_early { "stopped early after" } else { "finished" };
-    let mut text = format!("{ending} {} steps with loss {:.4}\n", summary.steps, summary.loss);
-    text.extend(summary.best.map(|best| {
-        format!("best      PSNR {:.2} dB and loss {:.4}, after step {}\n", best.psnr, best.loss, best.step)
-    }));
-    text.extend(sheet.map(|sheet| format!("pictures  {}\n", sheet.display())));
-    text + &format!("model     {}", model.display())
+    let shown = |path: &Path| escape::line(&path.to_string_lossy());
+    let RunSummary { steps, loss, images, val_images, .. } = summary;
+    let mut lines = Vec::new();
+    if summary.interrupted {
+        let folder = quote(&shown(folder));
+        lines.push(format!("stopped after step {steps}. Go on with `sconce train --out {folder} --resume`"));
+    } else {
+        let ending = if summary.stopped_early { "stopped early after" } else { "finished" };
+        lines.push(format!("{ending} {steps} steps with loss {loss:.4}"));
+    }
+    let skipped = summary.skipped.len();
+    lines.push(format!(
+        "images    {images} for training and {val_images} for validation, {skipped} skipped as unreadable"
+    ));
+    if let Some(model) = &summary.model {
+        if let Some(best) = summary.best {
+            lines.push(format!(
+                "best      PSNR {:.2} dB and loss {:.4}, after step {}",
+                best.psnr, best.loss, best.step
+            ));
+        }
+        if let Some(sheet) = sheet {
+            lines.push(format!("pictures  {}", shown(sheet)));
+        }
+        lines.push(format!("model     {}", shown(model)));
+    }
+    lines.join("\n")
 }

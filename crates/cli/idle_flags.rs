@@ -1,0 +1,54 @@
+//! Every command takes the common flags. This says which of them a command has no use for.
+
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args};
+use sconce::runtime::Precision;
+use sconce::runtime::placement::{DeviceId, DeviceRequest};
+use sconce::{Error, Result};
+
+use crate::common::Common;
+use crate::console::Console;
+
+/// Whether the common flag `flag`, by its field's name, bears on `command`.
+fn applies(flag: &str, command: &str, common: &Common) -> bool {
+    let computes = !matches!(command, "inspect" | "convert" | "export" | "sanitize" | "completions");
+    match flag {
+        "json" => true,
+        // The others download nothing, but a program under the sanitizer may.
+        "offline" => command != "sanitize",
+        "device" => {
+            let asks_for_gpu = matches!(common.device, DeviceRequest::Exactly(DeviceId::Cuda(_)));
+            !asks_for_gpu || computes || matches!(command, "inspect" | "sanitize")
+        }
+        "device_map" => matches!(command, "train" | "eval" | "reconstruct" | "latent-stats" | "inspect"),
+        "rank_timeout" => matches!(command, "train" | "eval" | "latent-stats"),
+        "seed" => matches!(command, "train" | "eval" | "reconstruct" | "generate" | "chat" | "bench"),
+        _ => computes,
+    }
+}
+
+/// Names the flags that were given in vain, and refuses one that asks for another file than would be written.
+pub fn check(matches: &ArgMatches, common: &Common, console: &Console) -> Result<()> {
+    let command = matches.subcommand_name().unwrap_or_default();
+    match (command, common.dtype.and_then(|dtype| dtype.0)) {
+        ("convert", Some(_)) => {
+            return Err(Error::input("`convert` keeps each tensor's type, and cannot honour `--dtype`: leave it out"));
+        }
+        ("export", Some(dtype)) if dtype != Precision::F32 => {
+            return Err(Error::input("`export` writes f32 weights, and cannot honour `--dtype`: leave it out"));
+        }
+        _ => {}
+    }
+    let mut idle = Vec::new();
+    for flag in Common::augment_args(clap::Command::new("common")).get_arguments() {
+        let name = flag.get_id().as_str();
+        if matches.value_source(name) == Some(ValueSource::CommandLine) && !applies(name, command, common) {
+            idle.push(format!("`--{}`", flag.get_long().unwrap_or(name)));
+        }
+    }
+    if !idle.is_empty() {
+        let verb = if idle.len() == 1 { "has" } else { "have" };
+        console.notice(&format!("{} {verb} no effect on `{command}`", idle.join(", ")));
+    }
+    Ok(())
+}
