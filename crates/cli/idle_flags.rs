@@ -2,9 +2,7 @@
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
-use sconce::runtime::Precision;
 use sconce::runtime::placement::{DeviceId, DeviceRequest};
-use sconce::{Error, Result};
 
 use crate::common::Common;
 use crate::console::Console;
@@ -14,6 +12,9 @@ fn applies(flag: &str, command: &str, common: &Common) -> bool {
     let computes = !matches!(command, "inspect" | "convert" | "export" | "sanitize" | "completions");
     match flag {
         "json" => true,
+        // These answer for themselves.
+        "dtype" if matches!(command, "inspect" | "convert" | "export") => true,
+        "strict" | "device_map" if command == "convert" => true,
         // The others download nothing, but a program under the sanitizer may.
         "offline" => command != "sanitize",
         "device" => {
@@ -27,18 +28,9 @@ fn applies(flag: &str, command: &str, common: &Common) -> bool {
     }
 }
 
-/// Names the flags that were given in vain, and refuses one that asks for another file than would be written.
-pub fn check(matches: &ArgMatches, common: &Common, console: &Console) -> Result<()> {
+/// Names the flags that were given in vain.
+pub fn announce(matches: &ArgMatches, common: &Common, console: &Console) {
     let command = matches.subcommand_name().unwrap_or_default();
-    match (command, common.dtype.and_then(|dtype| dtype.0)) {
-        ("convert", Some(_)) => {
-            return Err(Error::input("`convert` keeps each tensor's type, and cannot honour `--dtype`: leave it out"));
-        }
-        ("export", Some(dtype)) if dtype != Precision::F32 => {
-            return Err(Error::input("`export` writes f32 weights, and cannot honour `--dtype`: leave it out"));
-        }
-        _ => {}
-    }
     let mut idle = Vec::new();
     for flag in Common::augment_args(clap::Command::new("common")).get_arguments() {
         let name = flag.get_id().as_str();
@@ -50,5 +42,4 @@ pub fn check(matches: &ArgMatches, common: &Common, console: &Console) -> Result
         let verb = if idle.len() == 1 { "has" } else { "have" };
         console.notice(&format!("{} {verb} no effect on `{command}`", idle.join(", ")));
     }
-    Ok(())
 }

@@ -94,7 +94,7 @@ fn start(command: &Command, matches: &ArgMatches, common: &Common, console: &Con
     if command.is_supervised() {
         interrupt::leave_no_litter()?;
     }
-    idle_flags::check(matches, common, console)?;
+    idle_flags::announce(matches, common, console);
     if !command.is_shared() {
         return command.join(common);
     }

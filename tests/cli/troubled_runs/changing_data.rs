@@ -209,3 +209,21 @@ fn moved_images_are_the_same_images_and_changed_ones_are_named() {
     copy_images(&sandbox, "moved/train", 6);
     sandbox.says(resume, 0, &["there were 4 and there are 6"]);
 }
+
+#[test]
+fn a_run_that_began_on_all_splits_goes_on_with_them() {
+    let sandbox = Sandbox::new();
+    copy_images(&sandbox, "data/train", 4);
+    copy_images(&sandbox, "data/validation", 3);
+    let line = format!("{RUN} --split all --set train.steps=4 --set train.checkpoint_every=2");
+    sandbox.json(&format!("{line} --out run"));
+    let losses = sandbox.losses("run");
+    // The first release took every split without being asked to.
+    let config = fs::read_to_string(sandbox.path("run/run.toml")).unwrap();
+    assert!(config.contains("split = \"all\"\n"), "{config}");
+    sandbox.write("run/run.toml", config.replace("split = \"all\"\n", ""));
+    fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000004")).unwrap();
+    drop_fingerprints(&sandbox);
+    sandbox.says("train --out run --resume", 0, &["goes on with the same images"]);
+    assert_eq!(sandbox.losses("run"), losses);
+}

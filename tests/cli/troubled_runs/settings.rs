@@ -66,8 +66,8 @@ fn an_interval_that_is_a_small_share_of_a_short_run_is_one_step() {
 #[test]
 fn common_flags_that_a_command_cannot_use_are_named_or_refused() {
     let sandbox = Sandbox::new();
-    sandbox.says("convert @vision/mae copy.safetensors --dtype f16", 2, &["`--dtype`"]);
-    sandbox.says("export @vision/mae copy --dtype bf16", 2, &["`--dtype`"]);
+    sandbox.says("convert @vision/mae copy.safetensors --dtype f16", 2, &["--dtype"]);
+    sandbox.says("export @vision/mae copy --dtype bf16", 2, &["--dtype"]);
     assert!(!sandbox.path("copy.safetensors").exists() && !sandbox.path("copy").exists());
     sandbox.says("--seed 1 inspect @vision/mae --pin-f32 x", 0, &["`--pin-f32`, `--seed` have no effect on `inspect`"]);
     sandbox.says(

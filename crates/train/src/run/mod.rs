@@ -251,14 +251,17 @@ impl<'a> Run<'a> {
             }
         };
         let early_lock = (ranks.is_first() && out.exists()).then(claim).transpose()?;
-        let images = Images::open(&config.data, default_images)?;
+        let mut images = Images::open(&config.data, default_images)?;
+        let mut checkpoint = newest_checkpoint(ranks, &out, &notices)?;
+        if let Some(checkpoint) = &checkpoint {
+            images = images.as_begun(&config.data, &checkpoint.state.data_fingerprint);
+        }
         for note in &images.notes {
             notices.notify(note);
         }
         let names = images.train.fingerprint();
         require_same_run(ranks, &config, &names)?;
         let contents = Contents::of(&images, ranks)?;
-        let mut checkpoint = newest_checkpoint(ranks, &out, &notices)?;
         let (blueprint, trainable) = match &mut checkpoint {
             Some(checkpoint) => {
                 adopt(checkpoint, &mut config, &notices)?;

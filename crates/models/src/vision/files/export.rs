@@ -1,10 +1,11 @@
 //! Writes a model in the form that its home program loads.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use candle_core::Tensor;
-use sconce_runtime::weights::{write_safetensors, write_torch};
+use sconce_runtime::weights::{StagedFile, StagedFolder, write_safetensors, write_torch};
 use sconce_runtime::{Error, Result};
 use serde_json::Value;
 
@@ -24,13 +25,9 @@ impl Autoencoder {
         let Some(name) = out.file_name().filter(|_| is_free) else {
             return Err(Error::input(format!("{} already exists: choose another folder", out.display())));
         };
-        let staging = out.with_file_name(format!(".{}.partial", name.display()));
-        fs::remove_dir_all(&staging).ok();
-        let written = self
-            .write_files(&staging)
-            .and_then(|()| fs::rename(&staging, out).map_err(|cause| Error::writing(out, cause)));
-        fs::remove_dir_all(&staging).ok();
-        written
+        let staging = StagedFolder::create(&out.with_file_name(format!(".{}.partial", name.display())))?;
+        self.write_files(staging.path())?;
+        staging.publish(out)
     }
 
     fn write_files(&self, folder: &Path) -> Result<()> {
@@ -94,10 +91,5 @@ impl Autoencoder {
 }
 
 fn write_text(path: &Path, text: String) -> Result<()> {
-    let write = || {
-        fs::create_dir_all(path.with_file_name(""))?;
-        fs::write(path, text)?;
-        fs::File::open(path)?.sync_all()
-    };
-    write().map_err(|cause| Error::writing(path, cause))
+    StagedFile::replace(path, |file| file.write_all(text.as_bytes()))
 }
