@@ -101,3 +101,15 @@ fn a_split_is_chosen_by_name_and_an_unknown_one_is_refused() {
     }
     sandbox.says(&format!("{EVAL} data/test --split test"), 2, &["no split `test`"]);
 }
+
+#[test]
+fn a_run_that_began_on_every_split_resumes_on_the_same_images() {
+    // The first release took both folders, recorded no split, and did not see the Netpbm file.
+    let sandbox = with_images("data/train/0.png data/train/1.png data/validation/0.png");
+    sandbox.expect(&format!("{TRAIN} data --split all --out run"), 0);
+    copy(&sandbox, "pictures/rgb.ppm", "data/train/2.ppm data/train/3.ppm");
+    sandbox.says(&format!("{TRAIN} data --out run --resume --set train.steps=3"), 0, &["with the same images"]);
+    assert_eq!(images_at(&sandbox, 3), 3);
+    sandbox.says(&format!("{TRAIN} data --out run --resume --set train.steps=4 --split train"), 0, &["not the ones"]);
+    assert_eq!(images_at(&sandbox, 4), 4);
+}
