@@ -17,6 +17,7 @@ mod ranks;
 mod recipe;
 mod released;
 mod text;
+mod threads;
 mod training;
 mod troubled_runs;
 mod vision_settings;

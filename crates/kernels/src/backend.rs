@@ -99,8 +99,26 @@ impl Backend {
         Self { poison_outputs: true, ..self.clone() }
     }
 
-    /// A tensor for a kernel to fill.
-    pub fn output(&self, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
+    /// A tensor of zeros.
+    pub fn zeros(&self, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
+        let shape = shape.into();
+        if shape.elem_count() == 0 {
+            return self.output(shape, precision);
+        }
+        self.forbid_recording()?;
+        Ok(Tensor::zeros(shape, precision.dtype(), &self.device)?)
+    }
+
+    /// A tensor for a product to fill, without the cost of clearing it.
+    ///
+    /// # Safety
+    /// No element may be read before an op has written it.
+    pub unsafe fn uninitialised(&self, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
+        self.output(shape, precision)
+    }
+
+    /// An op's result, which leaves this crate only once the op has filled it.
+    pub(crate) fn output(&self, shape: impl Into<Shape>, precision: Precision) -> Result<Tensor> {
         let shape = shape.into();
         if shape.elem_count() == 0 {
             // The driver refuses to allocate nothing.

@@ -7,7 +7,7 @@
 
 mod backend;
 mod cpu;
-mod error;
+mod failure;
 pub mod gpu;
 mod memory;
 pub mod ops;
@@ -17,6 +17,7 @@ pub mod suite;
 
 pub use backend::Backend;
 pub use cpu::Simd;
-pub use error::{Error, ErrorKind, Result};
+pub use failure::{CannotRecord, RouteFailure};
 pub use precision::Precision;
 pub use rng::Rng;
+use sconce_error::{Error, ErrorKind, Result};

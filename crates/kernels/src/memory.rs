@@ -9,6 +9,7 @@ use candle_core::{CpuStorage, DType, Storage, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::gpu::twin::twin;
 use crate::{Error, Precision, Result};
 
 /// An element type. `common.cuh` has the same names and numbers.
@@ -21,6 +22,10 @@ pub(crate) enum Element {
     U8,
     U32,
 }
+
+twin!(element_numbers_are_cudas: enum Element in "gpu/common.cuh" {
+    F32 as F32, BF16 as BF16, F16 as F16, U8 as U8, U32 as U32
+});
 
 impl Element {
     pub(crate) fn bytes(self) -> usize {
@@ -41,6 +46,10 @@ pub(crate) struct Buffer<'a> {
     pub(crate) element: Element,
     tensor: PhantomData<&'a Tensor>,
 }
+
+twin!(buffer_layout_is_cudas: struct Buffer as Buffer in "gpu/common.cuh" {
+    address as data, len, element, tensor as unused
+});
 
 impl<'a> Buffer<'a> {
     /// An optional operand that was left out.
@@ -182,6 +191,8 @@ pub(crate) struct View<'a> {
     pub(crate) dims: [usize; 4],
     pub(crate) strides: [usize; 4],
 }
+
+twin!(view_layout_is_cudas: struct View as View in "gpu/common.cuh" { buffer, dims, strides });
 
 impl<'a> View<'a> {
     pub(crate) fn of(tensor: &'a Tensor) -> Result<Self> {

@@ -1,19 +1,11 @@
 //! How far each module's output is from what it would be in f32.
 
-use std::sync::atomic::Ordering;
-
-use candle_core::Tensor;
 use serde::Serialize;
 
-use crate::runtime::lock;
-use crate::{Precision, Result, Runtime, Site};
-
-/// Values kept of each output.
-const SAMPLE: usize = 1 << 15;
-
-/// The first output of each module, in the order they ran.
-pub(crate) type Recording = Vec<Output>;
-type Output = (Site, Vec<f32>);
+use crate::pass::Observation;
+use crate::runtime::Runtime;
+use crate::site::Site;
+use crate::{Precision, Result};
 
 /// One module's distance from f32, which includes what the modules before it added.
 #[derive(Clone, Debug, Serialize)]
@@ -30,39 +22,35 @@ pub struct Drift {
 impl Runtime {
     /// Runs `forward` under the current policy and again wholly in f32, and compares the modules' outputs.
     pub fn drift(&self, mut forward: impl FnMut() -> Result<()>) -> Result<Vec<Drift>> {
-        let recording = &self.0.passes.recording;
-        let mut record = |all_in_f32: bool| {
-            self.0.all_in_f32.store(all_in_f32, Ordering::Relaxed);
-            let outcome = self.guard().run(|| {
-                *lock(recording) = Some(Vec::new());
-                forward()
+        let outputs = self.observe(false, &mut forward)?;
+        let references = self.observe(true, &mut forward)?;
+        let drift = |(output, reference): (Observation, Observation)| {
+            let site = Site { runtime: self.clone(), policy: output.site };
+            let differences = output.values.iter().zip(&reference.values).map(|(got, wanted)| got - wanted);
+            let error = norm(differences) / norm(reference.values.iter().copied()).max(1e-30);
+            Drift { site: site.path().into(), dtype: site.precision(), error }
+        };
+        Ok(outputs.into_iter().zip(references).map(drift).collect())
+    }
+
+    /// The first output of each module, in the order they ran.
+    fn observe(&self, all_in_f32: bool, forward: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Observation>> {
+        let passes = &self.0.passes;
+        self.guard().run(|| {
+            passes.with(|pass| {
+                pass.all_in_f32 = all_in_f32;
+                pass.observations = Some(Vec::new());
             });
-            self.0.all_in_f32.store(false, Ordering::Relaxed);
-            let outputs = lock(recording).take().unwrap_or_default();
-            outcome.map(|()| outputs)
-        };
-        let (outputs, references) = (record(false)?, record(true)?);
-        let norm =
-            |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-        let drift = |((site, got), (_, wanted)): (&Output, &Output)| Drift {
-            site: site.path().into(),
-            dtype: site.precision(),
-            error: norm(&mut got.iter().zip(wanted).map(|(got, wanted)| got - wanted))
-                / norm(&mut wanted.iter().copied()).max(1e-30),
-        };
-        Ok(outputs.iter().zip(&references).map(drift).collect())
+            let outcome = forward();
+            let observations = passes.with(|pass| {
+                pass.all_in_f32 = false;
+                pass.observations.take()
+            });
+            outcome.map(|()| observations.flatten().unwrap_or_default())
+        })
     }
 }
 
-impl Site {
-    /// Keeps part of `output` if drift is being measured.
-    pub(crate) fn observe(&self, output: &Tensor) -> Result<()> {
-        if let Some(recording) = lock(&self.runtime.0.passes.recording).as_mut()
-            && !recording.iter().any(|(site, _)| site.path() == self.path())
-        {
-            let sample = output.flatten_all()?.narrow(0, 0, output.elem_count().min(SAMPLE))?;
-            recording.push((self.clone(), self.runtime.0.backend.download(&sample)?));
-        }
-        Ok(())
-    }
+fn norm(values: impl Iterator<Item = f32>) -> f64 {
+    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use candle_core::Tensor;
-use sconce_kernels::Backend;
+use sconce_kernels::{Backend, RouteFailure};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Precision, Result, Route, glob};
@@ -69,7 +69,7 @@ impl Symptom {
             None => Ok(()),
             Some(Self::Wrong) => backend.scale(output, 0.5),
             Some(Self::Nan) => backend.scale(output, f32::NAN),
-            Some(Self::Error) => Err(Error::failed("an injected error")),
+            Some(Self::Error) => Err(RouteFailure::error("an injected error")),
             Some(Self::OutOfBounds) => backend.write_out_of_bounds(output),
             Some(Self::Hang) => loop {
                 std::thread::park();

@@ -29,6 +29,7 @@
 //! [`placement`] open their checkpoints on any machine.
 
 mod diagnosis;
+mod dispatch;
 pub mod doctor;
 mod drift;
 mod fault;
@@ -39,16 +40,19 @@ mod guard;
 #[doc(hidden)]
 pub mod ops;
 mod options;
+mod pass;
 pub mod placement;
+mod policy;
 mod probe;
 pub mod protect;
 mod report;
 mod runtime;
 pub mod sanitize;
-mod seam;
 mod site;
 mod start_up;
 pub mod stream;
+mod sync;
+mod unchecked;
 pub mod weights;
 
 pub use drift::Drift;
@@ -58,6 +62,6 @@ pub use options::{AttentionMode, RuntimeOptions};
 pub use probe::serve_probes;
 pub use report::{Fallback, Report};
 pub use runtime::Runtime;
+pub use sconce_error::{Error, ErrorKind, Result};
 pub use sconce_kernels::ops::gemm::Route;
-pub use sconce_kernels::{Error, ErrorKind, Precision, Result, Rng, Simd};
-use site::Site;
+pub use sconce_kernels::{Precision, Rng, Simd};

@@ -1,7 +1,6 @@
 //! The guarded ops that Sconce's own models are built from. Internal: they change as the kernels are fused.
 
 use candle_core::{Shape, Tensor};
-use sconce_kernels::Backend;
 pub use sconce_kernels::gpu::SideStream;
 pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
 pub use sconce_kernels::ops::causal::{Heads, Rotation, Span, Step};
@@ -19,11 +18,12 @@ pub use sconce_kernels::ops::summary::Summary;
 pub use sconce_kernels::ops::token_norm::TokenNorm;
 pub use sconce_kernels::ops::windows::{Fold, Window};
 
-pub use crate::seam::attention::AttentionSaved;
-pub use crate::seam::project::Finish;
-pub use crate::seam::replay::Replay;
+pub use crate::dispatch::attention::AttentionSaved;
+pub use crate::dispatch::project::Finish;
+pub use crate::dispatch::replay::Replay;
 pub use crate::site::Site;
-use crate::{ErrorKind, Precision, Result};
+pub use crate::unchecked::UncheckedSteps;
+use crate::{Precision, Result};
 
 /// Gives [`Site`] the kernels that hold no matrix product, with the module's path on their errors. One that the start-up
 /// probe leaves out names its entry in the suite.
@@ -31,7 +31,7 @@ macro_rules! labelled_kernels {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $(where $entry:expr)?;)*) => {
         impl Site {
             $(
-                #[doc = concat!("See [`Backend::", stringify!($name), "`].")]
+                #[doc = concat!("See [`sconce_kernels::Backend::", stringify!($name), "`].")]
                 pub fn $name(&self, $($argument: $type),*) -> Result<$output> {
                     $(Option::from($entry).map_or(Ok(()), |entry| self.probe_kernel(entry))?;)?
                     self.labelled(|backend| backend.$name($($argument),*))
@@ -42,7 +42,7 @@ macro_rules! labelled_kernels {
 }
 
 labelled_kernels! {
-    fn output(shape: impl Into<Shape>, precision: Precision) -> Tensor;
+    fn zeros(shape: impl Into<Shape>, precision: Precision) -> Tensor;
     fn address(tensor: &Tensor) -> usize;
     fn side_stream() -> SideStream;
     fn upload(values: Vec<f32>, shape: impl Into<Shape>, precision: Precision) -> Tensor;
@@ -80,16 +80,4 @@ labelled_kernels! {
     fn augment(pictures: &Tensor, side: usize, changes: &[Augmentation], backward: bool) -> Tensor where "pictures";
     fn token_norm(norm: TokenNorm, skip: Option<&Tensor>, precision: Precision) -> Tensor where "token norm";
     fn token_norm_backward(norm: TokenNorm, gradient: &Tensor, sinks: [Option<&Sink>; 3], precision: Precision) -> Tensor;
-}
-
-impl Site {
-    pub(crate) fn labelled<T>(&self, work: impl FnOnce(&Backend) -> Result<T>) -> Result<T> {
-        work(self.backend()).map_err(|error| match error.kind() {
-            // Without `sync`, a fault surfaces at some later module, which must not get the blame.
-            ErrorKind::DeviceFault if !self.runtime.0.options.sync => error,
-            // These name their module already.
-            ErrorKind::NonFinite | ErrorKind::GradientOverflow => error,
-            _ => error.within(self.path()),
-        })
-    }
 }

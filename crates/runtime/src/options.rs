@@ -1,12 +1,13 @@
-//! What a [`Runtime`] is asked to be.
+//! What a [`Runtime`](crate::Runtime) is asked to be.
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::fault::Fault;
 use crate::placement::{DeviceMap, DeviceRequest};
-use crate::{Error, Fault, Precision, Result, Route, Runtime, Simd};
+use crate::{Error, Precision, Result, Route, Simd};
 
 /// How attention is computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +32,7 @@ impl FromStr for AttentionMode {
     }
 }
 
-/// Settings for [`Runtime`]. The default picks the first GPU or else the CPU, and that device's best safe type.
+/// Settings for [`Runtime`](crate::Runtime). The default picks the first GPU or else the CPU, and that device's best safe type.
 ///
 /// ```
 /// use sconce_runtime::{Precision, Runtime};
@@ -156,11 +157,6 @@ impl RuntimeOptions {
     /// Receives each fallback, remapping and diagnosis once, as a sentence for a person.
     pub fn on_notice(self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_notice: Some(Arc::new(handler)), ..self }
-    }
-
-    /// Opens the device and runs the start-up probe.
-    pub fn open(self) -> Result<Runtime> {
-        crate::start_up::open(self)
     }
 
     /// Passes a sentence to the handler given to [`Self::on_notice`].

@@ -2,23 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
-use candle_core::Device;
+use candle_core::{Device, Tensor};
 use sconce_kernels::Backend;
 
-use crate::guard::Passes;
+use crate::options::RuntimeOptions;
+use crate::pass::Passes;
 use crate::placement::DeviceId;
+use crate::policy::{Ladder, Log, Pin, SitePolicy};
 use crate::probe::Prober;
-use crate::report::sentences;
-use crate::seam::Ladder;
-use crate::site::{Pin, SiteState};
-use crate::{Error, ErrorKind, Fallback, Precision, Report, Result, RuntimeOptions, Site, glob};
+use crate::report::{Fallback, Report};
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Precision, Result, glob};
 
 /// A device whose matrix products are probed before use and checked while in use.
 ///
-/// It is a value: clones share one policy, and two runtimes in a process share nothing.
+/// It is a value: clones share one policy, and two runtimes in a process share nothing. Any number of threads may use
+/// one at once.
 #[derive(Clone)]
 pub struct Runtime(pub(crate) Arc<State>);
 
@@ -40,51 +42,11 @@ pub(crate) struct State {
     pub(crate) ladder: Ladder,
     pub(crate) log: Log,
     pub(crate) passes: Passes,
-    pub(crate) sites: Mutex<BTreeMap<String, Arc<SiteState>>>,
-    pub(crate) all_in_f32: AtomicBool,
+    pub(crate) sites: Mutex<BTreeMap<String, Arc<SitePolicy>>>,
+    /// The policy of replayed graphs, which span modules.
+    pub(crate) replays: Arc<SitePolicy>,
     pub(crate) products: AtomicU64,
     pub(crate) flops: AtomicU64,
-}
-
-/// A poisoned lock only means that a caller's closure panicked; the data is still whole.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The fallbacks taken, and how many of them have been announced.
-#[derive(Default)]
-pub(crate) struct Log(Mutex<(Vec<Fallback>, usize)>);
-
-impl Log {
-    /// Notes a fallback once, or refuses it in strict mode.
-    pub(crate) fn record(&self, options: &RuntimeOptions, fallback: Fallback) -> Result<()> {
-        if options.strict {
-            return Err(Error::new(
-                ErrorKind::NoSafeRoute,
-                format!("strict mode forbids a fallback for {}", fallback.sentence(0)),
-            ));
-        }
-        let (fallbacks, _) = &mut *lock(&self.0);
-        if !fallbacks
-            .iter()
-            .any(|known| (&known.site, &known.from, &known.to) == (&fallback.site, &fallback.from, &fallback.to))
-        {
-            fallbacks.push(fallback);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        lock(&self.0).0.len()
-    }
-
-    pub(crate) fn announce(&self, options: &RuntimeOptions) {
-        let news = {
-            let (fallbacks, announced) = &mut *lock(&self.0);
-            sentences(&fallbacks[std::mem::replace(announced, fallbacks.len())..])
-        };
-        news.into_iter().for_each(|sentence| options.notify(sentence));
-    }
 }
 
 impl Runtime {
@@ -121,11 +83,11 @@ impl Runtime {
 
     /// The policy so far.
     pub fn report(&self) -> Report {
-        let pinned = |site: &&Arc<SiteState>| site.pin() == Pin::Reported || self.0.asked != self.0.precision;
+        let pinned = |site: &&Arc<SitePolicy>| site.pin() == Pin::Reported || self.0.asked != self.0.precision;
         Report {
             device: self.0.device,
             dtype: self.0.precision,
-            fallbacks: lock(&self.0.log.0).0.clone(),
+            fallbacks: self.0.log.fallbacks(),
             pinned: lock(&self.0.sites).values().filter(pinned).map(|site| site.path.clone()).collect(),
             probe_seconds: self.0.prober.seconds(),
         }
@@ -137,12 +99,8 @@ impl Runtime {
         for (_, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
             site.set_pin(Pin::Reported);
         }
-        let (fallbacks, announced) = &mut *lock(&self.0.log.0);
-        let behind_a_pin =
-            |fallback: &&Fallback| fallback.to == Precision::F32.to_string() && !fallbacks.contains(fallback);
-        let inherited: Vec<Fallback> = earlier.fallbacks.iter().filter(behind_a_pin).cloned().collect();
-        *announced += inherited.len();
-        fallbacks.splice(..0, inherited);
+        let is_behind_a_pin = |fallback: &&Fallback| fallback.to == Precision::F32.to_string();
+        self.0.log.inherit(earlier.fallbacks.iter().filter(is_behind_a_pin));
     }
 
     /// Fails if a glob given to [`RuntimeOptions::pin_f32`] matches no module. Call it once the model is built.
@@ -189,21 +147,24 @@ impl Runtime {
         self.0.options.notify(message);
     }
 
-    /// The module at `path`, through which its arithmetic is done.
-    #[doc(hidden)]
-    pub fn site(&self, path: &str) -> Site {
-        let mut sites = lock(&self.0.sites);
-        let state = sites.entry(path.into()).or_insert_with(|| {
-            let pinned = self.0.options.pins.iter().any(|glob| glob::covers(glob, path));
-            Arc::new(SiteState::new(path, if pinned { Pin::Reported } else { Pin::None }))
-        });
-        Site { runtime: self.clone(), state: state.clone() }
+    /// Fails with [`ErrorKind::NonFinite`] if `tensor` holds a NaN or an infinity. It waits for the device.
+    pub fn require_finite(&self, what: &str, tensor: &Tensor) -> Result<()> {
+        if !self.0.backend.summary(tensor)?.largest.is_finite() {
+            return Err(Error::new(ErrorKind::NonFinite, format!("{what} is not finite")));
+        }
+        Ok(())
     }
 
-    /// A label for work that belongs to no module, so that no pin matches it and no report lists it.
+    /// How often a route has failed after passing its probe. When this grows, whatever was computed without a spot check
+    /// since the last clean one cannot be trusted: the route may have been silently wrong before it failed openly.
+    pub fn late_faults(&self) -> u64 {
+        self.0.passes.late_faults()
+    }
+
+    /// A number that grows with every fallback and every caught fault.
     #[doc(hidden)]
-    pub fn unlisted_site(&self, label: &str) -> Site {
-        Site { runtime: self.clone(), state: Arc::new(SiteState::new(label, Pin::None)) }
+    pub fn revision(&self) -> u64 {
+        self.0.log.len() as u64 + self.late_faults()
     }
 
     /// Notes a fallback. It is announced with others like it when the guarded pass ends, or at once outside one.

@@ -1,59 +1,19 @@
 //! A module's place in the policy.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::runtime::lock;
-use crate::{Fallback, Precision, Result, Route, Runtime};
+use candle_core::Tensor;
+use sconce_kernels::Backend;
 
-/// Whether a module is kept in f32.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pin {
-    None,
-    /// Known to be risky. Not reported.
-    BuiltIn,
-    /// By request or by a fallback.
-    Reported,
-}
+use crate::pass::{Observation, Pass};
+use crate::policy::{Pin, SitePolicy};
+use crate::report::Fallback;
+use crate::runtime::Runtime;
+use crate::sync::lock;
+use crate::{ErrorKind, Precision, Result, glob};
 
-/// A route that failed on this module's real work, although it had passed the probe.
-pub(crate) struct Ban {
-    /// `None` for our own fused kernel.
-    pub(crate) route: Option<Route>,
-    pub(crate) precision: Precision,
-    pub(crate) reason: String,
-}
-
-pub(crate) struct SiteState {
-    pub(crate) path: String,
-    pin: Mutex<Pin>,
-    bans: Mutex<Vec<Ban>>,
-}
-
-impl SiteState {
-    pub(crate) fn new(path: &str, pin: Pin) -> Self {
-        Self { path: path.into(), pin: Mutex::new(pin), bans: Mutex::default() }
-    }
-
-    pub(crate) fn pin(&self) -> Pin {
-        *lock(&self.pin)
-    }
-
-    pub(crate) fn set_pin(&self, pin: Pin) {
-        *lock(&self.pin) = pin;
-    }
-
-    pub(crate) fn ban(&self, ban: Ban) {
-        lock(&self.bans).push(ban);
-    }
-
-    pub(crate) fn why_banned(&self, route: Option<Route>, precision: Precision) -> Option<String> {
-        lock(&self.bans)
-            .iter()
-            .find(|ban| (ban.route, ban.precision) == (route, precision))
-            .map(|ban| ban.reason.clone())
-    }
-}
+/// How many values of an output are kept when drift is measured.
+const OBSERVED_VALUES: usize = 1 << 15;
 
 /// A module, labelled with its path. All of a model's arithmetic is a method of one.
 ///
@@ -62,7 +22,26 @@ impl SiteState {
 #[derive(Clone)]
 pub struct Site {
     pub(crate) runtime: Runtime,
-    pub(crate) state: Arc<SiteState>,
+    pub(crate) policy: Arc<SitePolicy>,
+}
+
+impl Runtime {
+    /// The module at `path`, through which its arithmetic is done.
+    #[doc(hidden)]
+    pub fn site(&self, path: &str) -> Site {
+        let mut sites = lock(&self.0.sites);
+        let policy = sites.entry(path.into()).or_insert_with(|| {
+            let pinned = self.0.options.pins.iter().any(|glob| glob::covers(glob, path));
+            Arc::new(SitePolicy::new(path, if pinned { Pin::Reported } else { Pin::None }))
+        });
+        Site { runtime: self.clone(), policy: policy.clone() }
+    }
+
+    /// A label for work that belongs to no module, so that no pin matches it and no report lists it.
+    #[doc(hidden)]
+    pub fn unlisted_site(&self, label: &str) -> Site {
+        Site { runtime: self.clone(), policy: Arc::new(SitePolicy::new(label, Pin::None)) }
+    }
 }
 
 impl Site {
@@ -73,14 +52,14 @@ impl Site {
 
     /// The module's path.
     pub fn path(&self) -> &str {
-        &self.state.path
+        &self.policy.path
     }
 
     /// Marks a module that always computes in f32.
     #[must_use]
     pub fn pinned(self) -> Self {
-        if self.state.pin() == Pin::None {
-            self.state.set_pin(Pin::BuiltIn);
+        if self.policy.pin() == Pin::None {
+            self.policy.set_pin(Pin::BuiltIn);
         }
         self
     }
@@ -93,7 +72,7 @@ impl Site {
 
     /// The type that this module computes in now. It can change between guarded passes, so ask each time.
     pub fn precision(&self) -> Precision {
-        let pinned = self.state.pin() != Pin::None || self.runtime.0.all_in_f32.load(Ordering::Relaxed);
+        let pinned = self.policy.pin() != Pin::None || self.runtime.0.passes.keeps_in_f32(&self.policy);
         if pinned { Precision::F32 } else { self.runtime.precision() }
     }
 
@@ -105,8 +84,37 @@ impl Site {
     /// Moves this module to f32 because no route works in `from`. The pass has used rounded values, so it is redone.
     pub(crate) fn fall_back_to_f32(&self, from: Precision, reason: String) -> Result<()> {
         self.runtime.record(Fallback::new(self.path(), from, Precision::F32, reason))?;
-        self.state.set_pin(Pin::Reported);
+        self.runtime.0.passes.pin(&self.policy);
         self.runtime.0.passes.ask_for_redo();
+        Ok(())
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.runtime.0.backend
+    }
+
+    /// Runs `work`, and puts the module's path on its error.
+    pub(crate) fn labelled<T>(&self, work: impl FnOnce(&Backend) -> Result<T>) -> Result<T> {
+        work(self.backend()).map_err(|error| match error.kind() {
+            // Without `sync`, a fault surfaces at some later module, which must not get the blame.
+            ErrorKind::DeviceFault if !self.runtime.0.options.sync => error,
+            // These name their module already.
+            ErrorKind::NonFinite | ErrorKind::GradientOverflow => error,
+            _ => error.within(self.path()),
+        })
+    }
+
+    /// Keeps part of the module's first `output`, if drift is being measured.
+    pub(crate) fn observe(&self, output: &Tensor) -> Result<()> {
+        let passes = &self.runtime.0.passes;
+        let is_first = |pass: &mut Pass| {
+            pass.observations.as_ref().is_some_and(|seen| seen.iter().all(|seen| seen.site.path != self.path()))
+        };
+        if passes.with(is_first) == Some(true) {
+            let sample = output.flatten_all()?.narrow(0, 0, output.elem_count().min(OBSERVED_VALUES))?;
+            let observation = Observation { site: self.policy.clone(), values: self.backend().download(&sample)? };
+            passes.with(|pass| pass.observations.get_or_insert_default().push(observation));
+        }
         Ok(())
     }
 }

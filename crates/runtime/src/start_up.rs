@@ -10,11 +10,13 @@ use sconce_kernels::ops::gemm::GemmShape;
 
 use crate::diagnosis::{Machine, explain};
 use crate::fault::{self, Target};
+use crate::options::RuntimeOptions;
 use crate::placement::{DeviceId, DeviceRequest, Placement, place};
+use crate::policy::{Ladder, Log, Pin, SitePolicy};
 use crate::probe::{Job, Prober, Setup};
-use crate::runtime::{Log, State};
-use crate::seam::Ladder;
-use crate::{Error, ErrorKind, Fallback, Precision, Result, Route, Runtime, RuntimeOptions};
+use crate::report::Fallback;
+use crate::runtime::{Runtime, State};
+use crate::{Error, ErrorKind, Precision, Result, Route};
 
 /// The products that every route is tried on: a small one with odd tails, then a long one, then the other layouts.
 pub(crate) fn cases(precision: Precision, on_gpu: bool, dense_only: bool) -> [(&'static str, GemmShape); 4] {
@@ -62,7 +64,14 @@ pub(crate) fn connect(options: &RuntimeOptions, machine: &Machine, setup: Setup)
     Prober::start(options, setup, shareable, || setup.open(options.sync))
 }
 
-pub(crate) fn open(options: RuntimeOptions) -> Result<Runtime> {
+impl RuntimeOptions {
+    /// Opens the device and runs the start-up probe.
+    pub fn open(self) -> Result<Runtime> {
+        open(self)
+    }
+}
+
+fn open(options: RuntimeOptions) -> Result<Runtime> {
     // Asking the driver takes a moment, and a run on the CPU has no need of it.
     let machine = if options.device == DeviceRequest::Exactly(DeviceId::Cpu) && options.saved_on.is_none() {
         Machine::unasked()
@@ -107,22 +116,20 @@ pub(crate) fn open(options: RuntimeOptions) -> Result<Runtime> {
         let mut ladder = Ladder::new(&backend, options.first_route)?;
         let precision = working_precision(&options, &log, &prober, &mut ladder, precision, backend.gpu().is_some())?;
         log.announce(&options);
-        let (passes, sites, all_in_f32, products, flops) = Default::default();
-        let device = setup.device;
         return Ok(Runtime(Arc::new(State {
             options,
-            device,
+            device: setup.device,
             backend,
             asked,
             precision,
             prober,
             ladder,
             log,
-            passes,
-            sites,
-            all_in_f32,
-            products,
-            flops,
+            passes: Default::default(),
+            sites: Default::default(),
+            replays: Arc::new(SitePolicy::new("*", Pin::None)),
+            products: Default::default(),
+            flops: Default::default(),
         })));
     }
     Err(Error::new(ErrorKind::NoSafeRoute, "no device computes correctly"))

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use sconce_models::qwen3::{Cache, Feed, Qwen3, Qwen3Config, Session};
+use sconce_runtime::ops::UncheckedSteps;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use self::sequence::Sequence;
@@ -109,9 +110,7 @@ pub struct Generation<'a> {
     /// The active sequences and their cached lengths after the last checked step, and when that was.
     verified: Vec<(Sequence, usize)>,
     verified_at: Instant,
-    /// The runtime's revision then.
-    revision: u64,
-    unchecked_steps: usize,
+    unchecked: UncheckedSteps,
     held: Vec<Token>,
     ready: VecDeque<Token>,
     /// The cache of a finished reply. The next prompt keeps as much of it as they have in common.
@@ -156,8 +155,7 @@ impl<'a> Generation<'a> {
             active: Vec::new(),
             verified: Vec::new(),
             verified_at: Instant::now(),
-            revision: 0,
-            unchecked_steps: 0,
+            unchecked: UncheckedSteps::default(),
             held: Vec::new(),
             ready: VecDeque::new(),
             spare: Cache::default(),
@@ -195,13 +193,13 @@ impl<'a> Generation<'a> {
             return Err(Error::new(ErrorKind::Cancelled, "generation was cancelled"));
         }
         let runtime = self.model.runtime();
-        if self.unchecked_steps == 0 {
+        self.unchecked.begin_step(runtime);
+        if self.unchecked.count() == 0 {
             self.admit();
-            self.revision = runtime.revision();
         }
         let usual_chunk = if runtime.device().is_cpu() { 256 } else { 4096 };
         let mut budget = self.settings.prefill_chunk.unwrap_or(usual_chunk);
-        let mut checked = self.unchecked_steps + 1 >= MAX_UNCHECKED_STEPS || self.verified_at.elapsed() >= MAX_HOLD;
+        let mut checked = self.unchecked.count() + 1 >= MAX_UNCHECKED_STEPS || self.verified_at.elapsed() >= MAX_HOLD;
         let (mut feeds, mut fed) = (Vec::new(), Vec::new());
         for (index, (sequence, cache)) in self.active.iter_mut().enumerate() {
             let mut tokens = &sequence.tokens[cache.tokens().len()..];
@@ -228,8 +226,10 @@ impl<'a> Generation<'a> {
         if ends_unchecked {
             self.check_last_step()?;
         }
-        self.unchecked_steps += usize::from(!checked);
-        if self.unchecked_steps > 0 && runtime.revision() != self.revision {
+        if !checked {
+            self.unchecked.add();
+        }
+        if self.unchecked.need_rollback(runtime) {
             self.roll_back();
         } else if checked || ends_unchecked {
             self.release();
@@ -254,7 +254,7 @@ impl<'a> Generation<'a> {
             cache.truncate(*cached);
         }
         self.held.clear();
-        self.unchecked_steps = 0;
+        self.unchecked.clear();
     }
 
     fn release(&mut self) {
@@ -263,7 +263,8 @@ impl<'a> Generation<'a> {
             self.spare = cache;
         }
         self.verified = self.active.iter().map(|(sequence, cache)| (sequence.clone(), cache.tokens().len())).collect();
-        (self.verified_at, self.unchecked_steps) = (Instant::now(), 0);
+        self.verified_at = Instant::now();
+        self.unchecked.clear();
     }
 
     /// Gives up all unfinished replies, and keeps the verified part of a cache.

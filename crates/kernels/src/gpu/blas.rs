@@ -6,7 +6,7 @@ use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
 
 use crate::memory::{Element, View};
 use crate::ops::gemm::Operands;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, RouteFailure};
 
 /// One operand as a column-major library sees it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,7 +75,7 @@ fn operation(layout: Layout) -> sys::cublasOperation_t {
 }
 
 pub(super) fn status_error(status: impl std::fmt::Debug) -> Error {
-    candle_core::Error::Msg(format!("{status:?}")).into()
+    RouteFailure::error(format!("{status:?}"))
 }
 
 /// Takes no bias: the caller has put it in `C`.

@@ -17,7 +17,7 @@ use super::blas::{ColumnMajor, Layout, status_error};
 use super::driver::driver_error;
 use crate::memory::Element;
 use crate::ops::gemm::{Operands, Route};
-use crate::{Error, Result};
+use crate::{Result, RouteFailure};
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -162,7 +162,7 @@ impl BlasLt {
             results
         };
         if found as usize <= rank {
-            return Err(Error::failed("cuBLASLt has no such algorithm for this shape"));
+            return Err(RouteFailure::error("cuBLASLt has no such algorithm for this shape"));
         }
         Ok(Plan { operation, layouts, algorithm: results[rank].algo })
     }

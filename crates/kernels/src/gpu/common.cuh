@@ -13,20 +13,32 @@ typedef long long i64;
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
+// States the size and offsets of a struct that Rust declares too. twin.rs holds Rust to the same line.
+#define TWIN(Struct, size, offsets)                                                   \
+    namespace twin_of_##Struct {                                                      \
+    using Twin = Struct;                                                              \
+    static_assert(sizeof(Twin) == size && offsets, #Struct " is not laid out as in Rust"); \
+    }                                                                                 \
+    static_assert(true)
+#define AT(field, offset) (__INTADDR__(&((Twin*)0)->field) == offset)
+
 // The twins of `Element`, `Buffer` and `View` in memory.rs.
 enum Element : i64 { F32, BF16, F16, U8, U32 };
+static_assert(sizeof(Element) == 8 && F32 == 0 && BF16 == 1 && F16 == 2 && U8 == 3 && U32 == 4);
 
 struct Buffer {
     char* data;
     i64 len;
     Element element;
 };
+TWIN(Buffer, 24, AT(data, 0) && AT(len, 8) && AT(element, 16));
 
 struct View {
     Buffer buffer;
     i64 dims[4];
     i64 strides[4];
 };
+TWIN(View, 88, AT(buffer, 0) && AT(dims, 24) && AT(strides, 56));
 
 INLINE i64 offset(const View& view, i64 matrix, i64 row, i64 column) {
     return matrix / view.dims[1] * view.strides[0] + matrix % view.dims[1] * view.strides[1] + row * view.strides[2] +

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 
 use super::Source;
-use crate::{Error, Result};
+use crate::{Error, Result, RouteFailure};
 
 const HEADERS: [(&CStr, &str); 13] = [
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
@@ -28,7 +28,8 @@ const HEADERS: [(&CStr, &str); 13] = [
 /// Machine code for `capability`, or PTX for the driver to finish if the GPU is newer than NVRTC.
 pub(super) fn image(source: &Source, constants: &[(&str, usize)], capability: i32) -> Result<Ptx> {
     let known = supported_capabilities()?.into_iter().filter(|known| *known <= capability).max();
-    let target = known.ok_or_else(|| Error::failed(format!("this CUDA toolkit is too new for sm_{capability}")))?;
+    let target =
+        known.ok_or_else(|| RouteFailure::error(format!("this CUDA toolkit is too new for sm_{capability}")))?;
     let native = target == capability;
     let suffix = if source.is_for_hopper() { "a" } else { "" };
     let architecture = format!("--gpu-architecture={}_{target}{suffix}", if native { "sm" } else { "compute" });
@@ -72,7 +73,7 @@ fn write_cached(path: &Path, image: &[u8]) -> std::io::Result<()> {
 }
 
 fn check(status: sys::nvrtcResult) -> Result<()> {
-    status.result().map_err(|error| Error::failed(format!("NVRTC failed with {:?}", error.0)))
+    status.result().map_err(|error| RouteFailure::error(format!("NVRTC failed with {:?}", error.0)))
 }
 
 fn version() -> Result<(i32, i32)> {
@@ -121,7 +122,7 @@ fn compile(source: &Source, options: &[String], native: bool) -> Result<Vec<u8>>
         let program = Program(handle);
         if result::compile_program(program.0, options).is_err() {
             let log = result::get_program_log(program.0).unwrap_or_else(|_| vec![0]);
-            return Err(Error::failed(format!(
+            return Err(RouteFailure::error(format!(
                 "{} did not compile: {}",
                 source.file,
                 CStr::from_ptr(log.as_ptr()).to_string_lossy()

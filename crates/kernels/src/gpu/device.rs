@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use candle_core::cuda::cudarc::cublas::CudaBlas;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as SHARED_BYTES;
 use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute::{
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as DYNAMIC_SHARED_BYTES,
@@ -21,7 +22,7 @@ use super::profile::Profile;
 use super::{Argument, GpuInfo, Launch, SideStream, blas, compile};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
-use crate::{Error, ErrorKind, Result};
+use crate::{CannotRecord, Error, ErrorKind, Result};
 
 const MAX_BLOCKS: usize = i32::MAX as usize;
 const MAX_THREADS: usize = 1024;
@@ -33,6 +34,8 @@ pub struct Gpu {
     info: GpuInfo,
     device: candle_core::CudaDevice,
     stream: Arc<CudaStream>,
+    /// Held across each call, which may be several launches that share the handle's workspace.
+    blas: Mutex<Arc<CudaBlas>>,
     blas_lt: BlasLt,
     modules: Mutex<HashMap<(&'static str, Constants), Arc<CudaModule>>>,
     functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
@@ -64,6 +67,7 @@ impl Gpu {
         let stream = cuda.cuda_stream();
         let gpu = Self {
             info: describe(ordinal as i32)?,
+            blas: Mutex::new(cuda.cublas_handle()),
             blas_lt: BlasLt::new(&stream)?,
             device: cuda,
             stream,
@@ -206,7 +210,7 @@ impl Gpu {
     }
 
     pub(crate) fn forbid_recording(&self) -> Result<()> {
-        self.recorder.stream().map_or(Ok(()), |_| Err(Error::new(ErrorKind::Cancelled, "this work cannot be recorded")))
+        self.recorder.stream().map_or(Ok(()), |_| Err(CannotRecord.into()))
     }
 
     /// The stream that this thread's launches go to.
@@ -301,7 +305,9 @@ impl Gpu {
                 self.timed(
                     || format!("gemm {}", operands.shape()),
                     || match route {
-                        Route::Cublas => blas::gemm(&self.device.cublas_handle(), operands),
+                        Route::Cublas => {
+                            blas::gemm(&self.blas.lock().unwrap_or_else(PoisonError::into_inner), operands)
+                        }
                         _ => self.blas_lt.gemm(route, operands, &self.launch_stream()),
                     },
                 )

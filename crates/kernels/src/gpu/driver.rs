@@ -6,11 +6,11 @@ use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute as Attribute;
 use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr, DriverError, result, sys};
 
 use super::{GpuInfo, Survey};
-use crate::{Error, Result};
+use crate::{Error, Result, RouteFailure};
 
 pub(super) fn driver_error(error: DriverError) -> Error {
     let meaning = error.error_string().map(|text| text.to_string_lossy().into_owned()).unwrap_or_default();
-    candle_core::Error::Msg(format!("{:?} ({meaning})", error.0)).into()
+    RouteFailure::error(format!("{:?} ({meaning})", error.0))
 }
 
 /// Asks the driver what GPUs there are. It applies `CUDA_VISIBLE_DEVICES`, which may hold UUIDs.

@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaStream, sys};
 
 use super::driver::driver_error;
-use crate::{Error, Result};
+use crate::{CannotRecord, Result};
 
 struct Recording {
     thread: ThreadId,
@@ -66,7 +66,7 @@ impl Recorder {
     pub(super) fn record(&self, device: &CudaStream, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
         let stream = device.context().new_stream().map_err(driver_error)?;
         match &mut *self.lock() {
-            Some(_) => return Err(Error::failed("another recording is in progress")),
+            Some(_) => return Err(CannotRecord.into()),
             slot => {
                 stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).map_err(driver_error)?;
                 *slot = Some(Recording { thread: thread::current().id(), stream: stream.clone(), outputs: Vec::new() });

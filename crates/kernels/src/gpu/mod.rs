@@ -20,6 +20,7 @@ mod profile;
 mod side_stream;
 #[cfg(feature = "cuda")]
 mod tensor_map;
+pub(crate) mod twin;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
@@ -156,7 +157,7 @@ pub(crate) fn lanes(wanted: usize, width: usize, buffers: &[Buffer]) -> usize {
     if width.is_multiple_of(wanted) && buffers.iter().all(|buffer| buffer.allows_lanes(wanted)) { wanted } else { 1 }
 }
 
-/// A value whose bytes are a kernel parameter: `usize` is `i64` there, and structs are `#[repr(C)]` twins.
+/// A value whose bytes are a kernel parameter: `usize` is `i64` there, and a struct is `#[repr(C)]` and has a `twin!`.
 pub(crate) trait Argument {
     /// How a fault report shows it, if it helps to know.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]

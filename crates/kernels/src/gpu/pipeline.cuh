@@ -6,6 +6,7 @@
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
+static_assert(sizeof(TensorMap) == 128);
 
 // A turn is over when the set number of threads has arrived, and all the bytes that were announced have too.
 struct Barrier {

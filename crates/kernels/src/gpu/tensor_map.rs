@@ -10,6 +10,9 @@ use crate::Result;
 #[repr(transparent)]
 pub(crate) struct TensorMap(sys::CUtensorMap);
 
+// As `pipeline.cuh` states.
+const _: () = assert!(size_of::<TensorMap>() == 128);
+
 impl Argument for TensorMap {}
 
 impl Gpu {

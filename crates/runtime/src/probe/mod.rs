@@ -11,8 +11,9 @@ use sconce_kernels::Backend;
 pub use child::serve_probes;
 pub(crate) use job::{Job, Passed, Setup, Verdict};
 
-use crate::runtime::lock;
-use crate::{Result, RuntimeOptions};
+use crate::Result;
+use crate::options::RuntimeOptions;
+use crate::sync::lock;
 use child::Child;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);

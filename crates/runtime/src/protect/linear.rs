@@ -5,7 +5,8 @@ use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Module, Shape, Ten
 use candle_nn::VarBuilder;
 
 use crate::ops::Sink;
-use crate::{Error, Precision, Result, Runtime, Site};
+use crate::site::Site;
+use crate::{Error, Precision, Result, Runtime};
 
 /// A drop-in for `candle_nn::Linear` whose three products go through the runtime, under candle's autograd.
 ///
@@ -141,7 +142,7 @@ impl CustomOp3 for Gradients {
         gradient: &Tensor,
     ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
         let site = &self.0;
-        let sink = weight.track_op().then(|| site.output(weight.shape(), Precision::F32)).transpose()?;
+        let sink = weight.track_op().then(|| site.unfilled(weight.shape(), Precision::F32)).transpose()?;
         let sink = sink.map(|tensor| Sink { tensor, accumulate: false });
         let gradient = gradient.detach();
         let x_gradient = site.runtime.guard().run(|| {

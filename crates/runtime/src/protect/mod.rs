@@ -15,7 +15,8 @@ pub use linear::Linear;
 pub use module::Protected;
 pub use target::Target;
 
-use crate::{Error, ErrorKind, Result, Site};
+use crate::site::Site;
+use crate::{Error, ErrorKind, Result};
 
 impl Site {
     /// Converts the finite f32 result `what` to the caller's type, and fails if it does not fit.

@@ -6,9 +6,10 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
 use super::Target;
-use crate::runtime::lock;
-use crate::site::Pin;
-use crate::{Error, ErrorKind, Precision, Result, Runtime, Site};
+use crate::policy::Pin;
+use crate::site::Site;
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Precision, Result, Runtime};
 
 /// Reads weights in f32 and converts them. Some builders, such as a `VarMap`'s, ignore the type and device asked for.
 struct Converted(VarBuilder<'static>);
@@ -91,7 +92,7 @@ impl<M> Protected<M> {
         });
         let target = runtime.target_for(path, site.precision())?;
         if target.dtype != site.precision().dtype() {
-            site.state.set_pin(Pin::Reported);
+            site.policy.set_pin(Pin::Reported);
         }
         Ok(Self { instance: Mutex::new(Instance::new(&build, target)?), site, build })
     }

@@ -108,7 +108,7 @@ impl Objective<'_> {
         let kept_part = pass.parts.len() - 1;
         let ((means, slopes, mut kept), pulls) = pass.reducer.tensors(pass.guard, || {
             let weights = adversary.network.settled_weights()?;
-            let pulls = [(); 2].map(|()| site.output(model.last_layer_shape(), Precision::F32));
+            let pulls = [(); 2].map(|()| site.zeros(model.last_layer_shape(), Precision::F32));
             let pulls = pulls.into_iter().collect::<Result<Vec<_>>>()?;
             let (mut tally, mut adversarial, mut slopes, mut kept) = (Tally::default(), 0.0, Vec::new(), None);
             for (index, (input, places)) in pass.parts.iter().enumerate() {

@@ -5,6 +5,8 @@
 struct Coefficients {
     float gradient_scale, first_share, second_share, step_size, second_correction, epsilon, kept, average_share;
 };
+TWIN(Coefficients, 32, AT(gradient_scale, 0) && AT(first_share, 4) && AT(second_share, 8) && AT(step_size, 12) &&
+     AT(second_correction, 16) && AT(epsilon, 20) && AT(kept, 24) && AT(average_share, 28));
 
 KERNEL void adamw(Buffer weights, Buffer gradients, Buffer first, Buffer second, Buffer average, Buffer copy, i64 decayed,
                   Coefficients c) {

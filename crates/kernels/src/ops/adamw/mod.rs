@@ -6,6 +6,7 @@ use candle_core::Tensor;
 
 use crate::backend::Engine;
 use crate::cpu::TASK_ELEMENTS;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source, lanes};
 use crate::{Backend, Result};
 
@@ -59,6 +60,10 @@ struct Coefficients {
     kept: f32,
     average_share: f32,
 }
+
+twin!(layout_is_cudas: struct Coefficients as Coefficients in "adamw.cu" {
+    gradient_scale, first_share, second_share, step_size, second_correction, epsilon, kept, average_share
+});
 
 impl Argument for Coefficients {}
 

@@ -17,3 +17,4 @@ struct Layer {
         return {start + head * len * (element == F32 ? 4 : 2), len, (Element)element};
     }
 };
+TWIN(Layer, 80, AT(table, 0) && AT(places, 24) && AT(query_heads, 48) && AT(tokens, 72));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Engine;
 use crate::gpu::Argument;
+use crate::gpu::twin::twin;
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
 
@@ -65,6 +66,8 @@ pub(super) struct Layer<'a> {
     heads: Heads,
     tokens: usize,
 }
+
+twin!(layout_is_cudas: struct Layer as Layer in "step.cuh" { table, offsets as places, heads as query_heads, tokens });
 
 impl Argument for Layer<'_> {}
 

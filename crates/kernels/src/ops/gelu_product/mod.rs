@@ -15,6 +15,7 @@ pub use reference::probe_gelu_product;
 use super::columns::Sink;
 use super::gelu::Gelu;
 use super::gemm::FaultFlag;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
@@ -130,6 +131,10 @@ struct Operands<'a> {
     partials: Buffer<'a>,
     sizes: [usize; 3],
 }
+
+twin!(layout_is_cudas: struct Operands as Operands in "gelu_product.cuh" {
+    x, weight, third, hidden, activated, partials, sizes as m
+});
 
 impl Argument for Operands<'_> {
     fn describe(&self) -> Option<String> {

@@ -6,6 +6,7 @@ struct Periodic {
     Buffer table;
     i64 periods[2], strides[2], shifts[2];
 };
+TWIN(Periodic, 72, AT(table, 0) && AT(periods, 24) && AT(strides, 40) && AT(shifts, 56));
 
 // One row of a periodic pattern.
 struct PeriodicRow {

@@ -4,6 +4,7 @@ use candle_core::Tensor;
 
 use super::SOURCE;
 use crate::backend::Engine;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch};
 use crate::memory::{Buffer, View};
 use crate::{Backend, Error, Precision, Result};
@@ -18,6 +19,8 @@ struct Periodic<'a> {
     strides: [usize; 2],
     shifts: [usize; 2],
 }
+
+twin!(layout_is_cudas: struct Periodic as Periodic in "checkers.cu" { table, periods, strides, shifts });
 
 impl Argument for Periodic<'_> {}
 

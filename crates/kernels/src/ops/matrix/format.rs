@@ -2,6 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::twin::twin;
 use crate::{Error, Precision, Result};
 
 /// Values that share a scale in the 4-bit formats. Blocks run on from one row into the next.
@@ -38,6 +39,10 @@ pub enum Format {
     /// ggml's Q6_K: 256 values of six bits, with an 8-bit scale for every 16.
     Q6K,
 }
+
+twin!(numbers_are_cudas: enum Format in "matrix.cuh" {
+    F32 as F32, Bf16 as BF16, F16 as F16, Int8 as INT8, Nf4 as NF4, Fp4 as FP4, Q8 as Q8_0, Q4K as Q4_K, Q6K as Q6_K
+});
 
 impl Format {
     pub(crate) const ALL: [Self; 9] =

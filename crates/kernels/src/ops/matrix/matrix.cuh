@@ -6,6 +6,8 @@ typedef unsigned char u8;
 
 // The twins of `Format` and `Raw`. The plain types have the numbers of `Element`.
 enum Format : i64 { INT8 = 3, NF4, FP4, Q8_0, Q4_K, Q6_K };
+static_assert(sizeof(Format) == 8 && F32 == 0 && BF16 == 1 && F16 == 2 && INT8 == 3 && NF4 == 4 && FP4 == 5 &&
+     Q8_0 == 6 && Q4_K == 7 && Q6_K == 8);
 
 struct Matrix {
     const u8* codes;
@@ -14,6 +16,8 @@ struct Matrix {
     INLINE const u8* row(i64 index) const { return codes + (first + index) * row_bytes; }
     INLINE const float* block_scale(i64 index, int column) const { return scales + ((first + index) * columns + column >> 6); }
 };
+TWIN(Matrix, 64, AT(codes, 0) && AT(scales, 8) && AT(table, 16) && AT(first, 24) && AT(rows, 32) && AT(columns, 40) &&
+     AT(row_bytes, 48) && AT(format, 56));
 
 // Eight values of a row of `columns`, from a multiple of 8 on. Those past the row's end are zero.
 INLINE void load_run(const Buffer& buffer, i64 row, int columns, int column, float (&values)[8]) {

@@ -19,6 +19,7 @@ pub use format::Format;
 use crate::backend::Engine;
 use crate::cpu::TASK_ELEMENTS;
 use crate::cpu::lanes::with_lanes;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
@@ -57,6 +58,10 @@ pub(crate) struct Raw<'a> {
     pub(crate) format: Format,
     owner: PhantomData<&'a Matrix>,
 }
+
+twin!(layout_is_cudas: struct Raw as Matrix in "matrix.cuh" {
+    codes, scales, table, first, rows, columns, row_bytes, format, owner as unused
+});
 
 impl Argument for Raw<'_> {}
 

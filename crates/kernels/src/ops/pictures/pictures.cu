@@ -4,6 +4,7 @@
 struct Tiling {
     i64 side, patch, channels_first;
 };
+TWIN(Tiling, 24, AT(side, 0) && AT(patch, 8) && AT(channels_first, 16));
 
 // Where a pixel's first channel is, and the distance to the next.
 INLINE i64 locate(const Tiling& tiling, i64 image, int y, int x, int& step) {
@@ -41,6 +42,7 @@ KERNEL void resample(Buffer source, Buffer result, Buffer table, i64 count, Tili
 struct Augmentation {
     float down, right, brightness, saturation, contrast, top, left, size;
 };
+static_assert(sizeof(Augmentation) == 8 * sizeof(float));
 
 // A block takes a picture.
 KERNEL void __launch_bounds__(1024) augment(Buffer source, Buffer result, Buffer changes, i64 wide_side, i64 backward) {

@@ -4,6 +4,7 @@ use candle_core::Tensor;
 
 use super::SOURCE;
 use crate::backend::Engine;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
@@ -16,6 +17,8 @@ pub struct Tiling {
     patch: usize,
     channels_first: usize,
 }
+
+twin!(layout_is_cudas: struct Tiling as Tiling in "pictures.cu" { side, patch, channels_first });
 
 impl Argument for Tiling {}
 

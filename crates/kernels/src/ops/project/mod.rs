@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use reference::probe_projection;
 
 use crate::backend::Engine;
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::ops::decoder::RmsNorm;
@@ -124,6 +125,10 @@ struct Operands<'a> {
     gated: usize,
     eps: f64,
 }
+
+twin!(layout_is_cudas: struct Operands as Operands in "operands.cuh" {
+    x, gain, residual, y, weights, tokens, pitch, gated, eps
+});
 
 impl Argument for Operands<'_> {}
 

@@ -15,3 +15,5 @@ struct Operands {
         set(y, token * pitch + row, (gated ? silu(product) * up : product) + added);
     }
 };
+TWIN(Operands, 256, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(weights, 96) && AT(tokens, 224) &&
+     AT(pitch, 232) && AT(gated, 240) && AT(eps, 248));

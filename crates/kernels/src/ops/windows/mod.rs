@@ -10,6 +10,7 @@ use candle_core::Tensor;
 
 use crate::backend::Engine;
 use crate::cpu::math::{add_to, relu};
+use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source, lanes};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
@@ -24,6 +25,8 @@ pub struct Window {
     size: [usize; 2],
     wraps: usize,
 }
+
+twin!(layout_is_cudas: struct Window as Window in "windows.cu" { grid as height, size as tall, wraps });
 
 impl Argument for Window {}
 

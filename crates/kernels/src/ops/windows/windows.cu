@@ -7,6 +7,7 @@
 struct Window {
     i64 height, width, tall, wide, wraps;
 };
+TWIN(Window, 40, AT(height, 0) && AT(tall, 16) && AT(wraps, 32));
 
 // Calls `visit(tap, row)` for each tap of the window around `row`. A tap outside the grid has the row -1.
 template <typename Visit> INLINE void for_each_tap(const Window& window, i64 row, Visit visit) {

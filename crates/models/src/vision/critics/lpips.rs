@@ -128,7 +128,7 @@ impl Lpips {
         let (mut distances, mut gradients) = (Vec::new(), Vec::new());
         for (pictures, originals) in pictures.parts(most)?.iter().zip(originals.parts(most)?) {
             let (features, targets) = (self.features(pictures)?, self.features(&originals)?);
-            let mut sink = Sink { tensor: site.output(pictures.count(), Precision::F32)?, accumulate: false };
+            let mut sink = Sink { tensor: site.zeros(pictures.count(), Precision::F32)?, accumulate: false };
             let mut slopes = Vec::new();
             for ((stage, features), targets) in self.stages.iter().zip(&features).zip(targets) {
                 let last = stage.convolutions.len();

@@ -100,7 +100,7 @@ impl SpectralLinear {
         x: &Tensor,
     ) -> Result<()> {
         let site = self.layer.site();
-        let sink = Sink { tensor: site.output(scaled.weight.shape(), Precision::F32)?, accumulate: false };
+        let sink = Sink { tensor: site.zeros(scaled.weight.shape(), Precision::F32)?, accumulate: false };
         site.linear_weight_gradient(slope, x, &sink)?;
         let gradient = match &scaled.spectrum {
             None => (sink.tensor * self.factor)?,

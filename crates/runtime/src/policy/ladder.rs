@@ -7,11 +7,11 @@ use sconce_kernels::Backend;
 use sconce_kernels::ops::gemm::GemmShape;
 
 use crate::probe::{Job, Prober};
-use crate::runtime::lock;
+use crate::sync::lock;
 use crate::{Error, Precision, Result, Route};
 
 /// Which dimensions of a product, as `[m, n, k]`, depend on the batch or the sequence and not on the weights.
-pub(super) type Varying = [bool; 3];
+pub(crate) type Varying = [bool; 3];
 
 /// No operand of a probe is larger than this.
 const MAX_PROBE_ELEMENTS: usize = 1 << 27;
@@ -56,17 +56,17 @@ impl Ladder {
     }
 
     /// Runs `job` unless a job of the same `class` has been run.
-    pub(super) fn verdict(&self, prober: &Prober, class: Job, job: impl FnOnce() -> Job) -> Result<Result<(), String>> {
+    pub(crate) fn verdict(&self, prober: &Prober, class: Job, job: &Job) -> Result<Result<(), String>> {
         if let Some(verdict) = lock(&self.verdicts).get(&class) {
             return Ok(verdict.clone());
         }
-        let verdict = prober.run(&job())?.map(drop);
+        let verdict = prober.run(job)?.map(drop);
         lock(&self.verdicts).insert(class, verdict.clone());
         Ok(verdict)
     }
 
     /// Shapes that a library treats alike. Weight dimensions are exact, and the others go by size and alignment.
-    pub(super) fn class(&self, shape: GemmShape, varying: Varying) -> GemmShape {
+    pub(crate) fn class(&self, shape: GemmShape, varying: Varying) -> GemmShape {
         let bucket = |size: usize, varies: bool| {
             if varies { 2 * size.next_power_of_two() + usize::from(size.is_multiple_of(8)) } else { size }
         };
@@ -82,7 +82,7 @@ impl Ladder {
     }
 
     /// The shape to probe for `shape`: itself if that is affordable, and otherwise smaller with the same tails.
-    pub(super) fn representative(&self, shape: GemmShape) -> GemmShape {
+    pub(crate) fn representative(&self, shape: GemmShape) -> GemmShape {
         let shorten = |size: usize, limit: usize| if size > limit + 64 { limit + size % 64 } else { size };
         let mut dims = [shape.m, shape.n, shape.k];
         if !self.on_gpu {

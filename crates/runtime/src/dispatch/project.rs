@@ -7,13 +7,15 @@ use candle_core::Tensor;
 use sconce_kernels::ops::decoder::RmsNorm;
 use sconce_kernels::ops::gemm::Gemm;
 use sconce_kernels::ops::matrix::Matrix;
-use sconce_kernels::ops::project::Projection;
+use sconce_kernels::ops::project::{Projection, ProjectionShape};
 
-use super::gemm::F16_MAX;
-use super::own_kernel::OwnKernel;
-use crate::guard::Direction::Forward;
+use super::F16_MAX;
+use super::rung::{Call, Probe, Rung, SpotCheck};
+use crate::fault::Symptom;
+use crate::pass::Direction::Forward;
 use crate::probe::Job;
-use crate::{Error, Precision, Result, Site};
+use crate::site::Site;
+use crate::{Error, Precision, Result};
 
 /// The most weights that exist in a wider type at once, on the CPU and on a GPU.
 const MAX_UNPACKED: [usize; 2] = [1 << 21, 1 << 26];
@@ -56,7 +58,7 @@ impl Site {
             let y = match (finish, weights) {
                 (Finish::For(consumer), _) => self.side_by_side(&input, weights, (tokens, n), consumer)?,
                 (Finish::GatedFor(consumer), _) => {
-                    let y = backend.output((tokens, n / 2), self.output_for(consumer))?;
+                    let y = self.unfilled((tokens, n / 2), self.output_for(consumer))?;
                     let halves = match weights {
                         [both] => Some([both.rows(0..n / 2), both.rows(n / 2..n)]),
                         [gate, up] if gate.format() == up.format() => Some([gate.clone(), up.clone()]),
@@ -71,10 +73,12 @@ impl Site {
                     }
                 }
                 (Finish::AddedTo(residual), [whole]) => {
-                    let y = backend.output((tokens, n), Precision::F32)?;
-                    match self.directly(&input, whole, None, Some(residual), &y)? {
-                        true => y,
-                        false => self.by_library(&input, whole, residual, true).map(|()| residual.clone())?,
+                    let y = self.unfilled((tokens, n), Precision::F32)?;
+                    if self.directly(&input, whole, None, Some(residual), &y)? {
+                        y
+                    } else {
+                        self.by_library(&input, whole, residual, true)?;
+                        residual.clone()
                     }
                 }
                 (Finish::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
@@ -90,7 +94,7 @@ impl Site {
         shape: (usize, usize),
         consumer: Precision,
     ) -> Result<Tensor> {
-        let (y, mut first) = (self.backend().output(shape, self.output_for(consumer))?, 0);
+        let (y, mut first) = (self.unfilled(shape, self.output_for(consumer))?, 0);
         for part in weights {
             let columns = y.narrow(1, first, part.shape()[0])?;
             if !self.directly(input, part, None, None, &columns)? {
@@ -119,31 +123,8 @@ impl Site {
         if !backend.projects(&shape) {
             return Ok(false);
         }
-        let kernel = OwnKernel {
-            names: ["direct products", "unpacked weights"],
-            shape: &shape,
-            precision,
-            direction: Forward,
-            k: shape.k,
-            flops: shape.flops(),
-            probe: &|symptom| Job::Projection { shape: backend.projection_to_probe(shape), symptom },
-            launch: &|| backend.project(projection).map(|()| (y.clone(), ())),
-            spot_check: &|_, seed, flag, label| backend.spot_check_projection(projection, seed, flag, label),
-            out_of_range: &|| self.what_overflows(projection),
-        };
-        Ok(self.own_kernel(kernel)?.is_some())
-    }
-
-    fn what_overflows(&self, projection: Projection) -> Result<Option<&'static str>> {
-        let added = projection.residual.map_or(Ok(0.0), |residual| self.largest(residual))?;
-        if !(self.largest(projection.x)? + added).is_finite() {
-            return Ok(Some("input"));
-        }
-        let y = self.backend().output(projection.y.shape(), Precision::F32)?;
-        self.backend().project(Projection { y: &y, ..projection })?;
-        let largest = self.largest(&y)?;
-        Ok((Precision::of(projection.y)? == Precision::F16 && largest.is_finite() && largest > F16_MAX)
-            .then_some("output"))
+        let rung = DirectProduct { site: self, projection, shape };
+        Ok(self.attempt_or_report(rung, ["direct products", "unpacked weights"])?.is_some())
     }
 
     fn by_library(&self, input: &Input, weights: &Matrix, y: &Tensor, accumulate: bool) -> Result<()> {
@@ -159,5 +140,53 @@ impl Site {
             let rows = backend.unpack(&weights.rows(first..first + step), None, input.precision)?;
             multiply(&rows, &y.narrow(1, first, step.min(n - first))?)
         })
+    }
+}
+
+/// A product that reads the weights in their stored form.
+struct DirectProduct<'a> {
+    site: &'a Site,
+    projection: Projection<'a>,
+    shape: ProjectionShape,
+}
+
+impl Rung for DirectProduct<'_> {
+    type Output = ();
+
+    fn call(&self) -> Call {
+        Call::fused(self.projection.precision, Forward, self.shape.k, self.shape.flops())
+    }
+
+    fn probe(&self, symptom: Option<Symptom>) -> Probe {
+        Job::Projection { shape: self.site.backend().projection_to_probe(self.shape), symptom }.into()
+    }
+
+    fn describe(&self) -> String {
+        self.shape.to_string()
+    }
+
+    fn launch(&self) -> Result<()> {
+        self.site.backend().project(self.projection)
+    }
+
+    fn result(&self, _: &()) -> &Tensor {
+        self.projection.y
+    }
+
+    fn spot_check(&self, _: &(), check: SpotCheck) -> Result<()> {
+        self.site.backend().spot_check_projection(self.projection, check.seed, check.flag, check.label)
+    }
+
+    fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
+        let Self { site, projection, .. } = *self;
+        let added = projection.residual.map_or(Ok(0.0), |residual| site.largest(residual))?;
+        if !(site.largest(projection.x)? + added).is_finite() {
+            return Ok(Some("input"));
+        }
+        let y = site.unfilled(projection.y.shape(), Precision::F32)?;
+        site.backend().project(Projection { y: &y, ..projection })?;
+        let largest = site.largest(&y)?;
+        let overflows = Precision::of(projection.y)? == Precision::F16 && largest.is_finite() && largest > F16_MAX;
+        Ok(overflows.then_some("output"))
     }
 }

@@ -5,10 +5,11 @@ use sconce_kernels::ops::attention::{Attended, AttentionShape};
 use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gemm::Gemm;
 
-use super::own_kernel::OwnKernel;
-use crate::guard::Direction::{self, Backward, Forward};
-use crate::probe::Job;
-use crate::{AttentionMode, Error, Precision, Result, Site};
+use super::fused_attention::{FusedBackward, FusedForward};
+use crate::options::AttentionMode;
+use crate::pass::Direction::{self, Backward, Forward};
+use crate::site::Site;
+use crate::{Error, Precision, Result};
 
 /// Eager attention takes as many sequences at once as keep its scores under this many elements.
 pub(super) const MAX_SCORES: usize = 1 << 26;
@@ -42,12 +43,13 @@ impl Site {
             }
             let shape = AttentionShape { batch, tokens: rows / batch, heads, head_dim: width / 3 / heads, precision };
             let qkv = backend.cast(qkv, precision)?;
-            let launch = || backend.attention(&qkv, shape).map(|attended| (attended.output.clone(), attended));
-            let fused =
-                if output == precision { self.fused(shape, &qkv, None, launch, |attended| attended)? } else { None };
-            let (mixed, fused) = match fused {
-                Some((mixed, attended)) => (mixed, Some(attended)),
-                None => (self.eager(&qkv, shape, output)?, None),
+            let mut fused = None;
+            if output == precision && self.fuses_attention(&shape) {
+                fused = self.attempt_or_report(FusedForward { site: self, shape, qkv: &qkv }, ATTENTION_ROUTES)?;
+            }
+            let mixed = match &fused {
+                Some(attended) => attended.output.clone(),
+                None => self.eager(&qkv, shape, output)?,
             };
             self.observe(&mixed)?;
             Ok((mixed, AttentionSaved { shape, qkv, fused }))
@@ -66,16 +68,17 @@ impl Site {
             let (shape, output) =
                 (AttentionShape { precision: self.precision(), ..saved.shape }, self.output_for(producer));
             let gradient = backend.cast(gradient, shape.precision)?;
-            if let Some(attended) = saved.fused.as_ref().filter(|_| output == saved.shape.precision) {
-                let launch = || {
-                    backend
-                        .attention_backward(attended, &gradient)
-                        .map(|(result, sums)| (result, (attended.clone(), sums)))
-                };
-                if let Some((result, (_, sums))) =
-                    self.fused(shape, &saved.qkv, Some(&gradient), launch, |made| &made.0)?
-                {
-                    return bias.map_or(Ok(()), |bias| backend.attention_bias_gradient(&sums, bias)).map(|()| result);
+            if let Some(attended) = &saved.fused
+                && output == saved.shape.precision
+                && self.fuses_attention(&shape)
+            {
+                let forward = FusedForward { site: self, shape, qkv: &saved.qkv };
+                let rung = FusedBackward { forward, attended, gradient: &gradient };
+                if let Some((result, sums)) = self.attempt_or_report(rung, ATTENTION_ROUTES)? {
+                    if let Some(bias) = bias {
+                        backend.attention_bias_gradient(&sums, bias)?;
+                    }
+                    return Ok(result);
                 }
             }
             let result = self.eager_backward(&gradient, &backend.cast(&saved.qkv, shape.precision)?, shape, output)?;
@@ -83,52 +86,12 @@ impl Site {
         })
     }
 
-    /// What `launch` made, or `None` if the fused route is not to be used. With a `gradient` it is a backward pass.
-    fn fused<T>(
-        &self,
-        shape: AttentionShape,
-        qkv: &Tensor,
-        gradient: Option<&Tensor>,
-        launch: impl Fn() -> Result<(Tensor, T)>,
-        attended: fn(&T) -> &Attended,
-    ) -> Result<Option<(Tensor, T)>> {
-        let (backend, precision) = (self.backend(), shape.precision);
-        let direction = if gradient.is_some() { Backward } else { Forward };
-        if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_attention(&shape) {
-            return Ok(None);
-        }
-        let longest = if backend.gpu().is_some() { 384 } else { 32 };
-        let tokens = if shape.tokens > longest + 64 { longest + shape.tokens % 64 } else { shape.tokens };
-        let probed = AttentionShape { batch: 1, tokens, heads: shape.heads.min(2), ..shape };
-        self.own_kernel(OwnKernel {
-            names: ATTENTION_ROUTES,
-            shape: &shape,
-            precision,
-            direction,
-            k: shape.tokens.max(shape.head_dim),
-            flops: shape.product_flops() * if direction == Forward { 2 } else { 5 },
-            probe: &|symptom| Job::Attention { shape: probed, backward: direction == Backward, symptom, seed: 0 },
-            launch: &launch,
-            spot_check: &|(result, made), seed, flag, label| {
-                backend.spot_check_attention(
-                    attended(made),
-                    gradient.map(|gradient| [gradient, result]),
-                    seed,
-                    flag,
-                    label,
-                )
-            },
-            out_of_range: &|| {
-                let inputs = self.largest(qkv)?.max(gradient.map_or(Ok(0.0), |gradient| self.largest(gradient))?);
-                // Only a gradient can outgrow its inputs in f16.
-                let outgrown = (precision == Precision::F16 && direction == Backward).then_some("gradient");
-                Ok(if inputs > LARGEST_ATTENTION_INPUT { Some("input") } else { outgrown })
-            },
-        })
+    fn fuses_attention(&self, shape: &AttentionShape) -> bool {
+        self.runtime.0.options.attention != AttentionMode::Eager && self.backend().fuses_attention(shape)
     }
 
     fn eager(&self, qkv: &Tensor, shape: AttentionShape, output: Precision) -> Result<Tensor> {
-        let mixed = self.backend().output((shape.batch * shape.tokens, shape.heads * shape.head_dim), output)?;
+        let mixed = self.unfilled((shape.batch * shape.tokens, shape.heads * shape.head_dim), output)?;
         for part in Part::all(shape) {
             let probabilities = self.probabilities(&part, qkv, Forward)?;
             let (weights, values, mixed) =
@@ -145,9 +108,10 @@ impl Site {
         shape: AttentionShape,
         output: Precision,
     ) -> Result<Tensor> {
-        let result = self.backend().output(qkv.shape(), output)?;
+        let result = self.unfilled(qkv.shape(), output)?;
         for part in Part::all(shape) {
-            let (probabilities, slopes) = (self.probabilities(&part, qkv, Backward)?, part.heads(gradient, 0)?);
+            let (probabilities, output_gradients) =
+                (self.probabilities(&part, qkv, Backward)?, part.heads(gradient, 0)?);
             let product = |a: &Tensor, b: &Tensor, index, alpha| {
                 self.gemm(
                     Gemm { alpha, ..Gemm::new(a, b, &part.heads(&result, index)?) },
@@ -155,12 +119,15 @@ impl Site {
                     Backward,
                 )
             };
-            product(&part.unpadded(&probabilities)?.t()?, &slopes, 2, 1.0)?;
-            let weight_slopes = self.scores(&part, &slopes, &part.heads(qkv, 2)?, 1.0, Backward)?;
-            let score_slopes =
-                part.unpadded(&self.backend().softmax_backward(&weight_slopes, &probabilities, shape.tokens)?)?;
-            product(&score_slopes, &part.heads(qkv, 1)?, 0, shape.scale())?;
-            product(&score_slopes.t()?, &part.heads(qkv, 0)?, 1, shape.scale())?;
+            product(&part.unpadded(&probabilities)?.t()?, &output_gradients, 2, 1.0)?;
+            let probability_gradients = self.scores(&part, &output_gradients, &part.heads(qkv, 2)?, 1.0, Backward)?;
+            let score_gradients = part.unpadded(&self.backend().softmax_backward(
+                &probability_gradients,
+                &probabilities,
+                shape.tokens,
+            )?)?;
+            product(&score_gradients, &part.heads(qkv, 1)?, 0, shape.scale())?;
+            product(&score_gradients.t()?, &part.heads(qkv, 0)?, 1, shape.scale())?;
         }
         Ok(result)
     }
@@ -173,7 +140,7 @@ impl Site {
     /// `alpha * a bᵀ` in f32, with rows padded so that the products around them stay aligned.
     fn scores(&self, part: &Part, a: &Tensor, b: &Tensor, alpha: f32, direction: Direction) -> Result<Tensor> {
         let AttentionShape { tokens, heads, .. } = part.shape;
-        let scores = self.backend().output((part.count, heads, tokens, tokens.next_multiple_of(8)), Precision::F32)?;
+        let scores = self.unfilled((part.count, heads, tokens, tokens.next_multiple_of(8)), Precision::F32)?;
         self.gemm(Gemm { alpha, ..Gemm::new(a, &b.t()?, &part.unpadded(&scores)?) }, [true, true, false], direction)?;
         Ok(scores)
     }

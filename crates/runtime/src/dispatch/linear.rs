@@ -4,8 +4,9 @@ use candle_core::Tensor;
 use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gemm::Gemm;
 
-use crate::guard::Direction::{Backward, Forward};
-use crate::{Precision, Result, Site};
+use crate::pass::Direction::{Backward, Forward};
+use crate::site::Site;
+use crate::{Precision, Result};
 
 impl Site {
     /// `x weightᵀ + bias` for a matrix `x`, to be read by a module that computes in `consumer`.
@@ -14,7 +15,7 @@ impl Site {
             let (precision, output) = (self.precision(), self.output_for(consumer));
             let (x, weight) = (backend.cast(x, precision)?, backend.cast(weight, precision)?);
             let bias = bias.map(|bias| backend.cast(bias, output)).transpose()?;
-            let y = backend.output((x.dims2()?.0, weight.dims2()?.0), output)?;
+            let y = self.unfilled((x.dims2()?.0, weight.dims2()?.0), output)?;
             self.gemm(Gemm { bias: bias.as_ref(), ..Gemm::new(&x, &weight.t()?, &y) }, [true, false, false], Forward)?;
             self.observe(&y).map(|()| y)
         })
@@ -25,7 +26,7 @@ impl Site {
         self.labelled(|backend| {
             let precision = self.precision();
             let (gradient, weight) = (backend.cast(gradient, precision)?, backend.cast(weight, precision)?);
-            let result = backend.output((gradient.dims2()?.0, weight.dims2()?.1), self.output_for(producer))?;
+            let result = self.unfilled((gradient.dims2()?.0, weight.dims2()?.1), self.output_for(producer))?;
             self.gemm(Gemm::new(&gradient, &weight, &result), [true, false, false], Backward).map(|()| result)
         })
     }

@@ -1,7 +1,9 @@
 //! The one error type of every Sconce crate.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
+use std::sync::Arc;
 
 /// `Result` with Sconce's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,17 +35,25 @@ pub enum ErrorKind {
 /// A failure, with a message that says what happened, where, and what to do.
 ///
 /// Match on its [`kind`](Self::kind): the message is for people, and may change. `?` converts it to and from
-/// `candle_core::Error`, and the kind survives the round trip.
+/// `candle_core::Error`, and the kind survives the round trip. Its `source()` is the error underneath, if there is one,
+/// whose text the message already includes.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    source: Option<Arc<Source>>,
 }
+
+type Source = dyn std::error::Error + Send + Sync;
+
+// The source is never changed, so a panic cannot leave it half done.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), source: None }
     }
 
     /// An [`ErrorKind::Input`] error.
@@ -73,16 +83,28 @@ impl Error {
         self.kind
     }
 
+    /// Keeps the error underneath, for `source()`.
+    #[must_use]
+    pub fn with_source(self, source: impl Into<Box<Source>>) -> Self {
+        Self { source: Some(source.into().into()), ..self }
+    }
+
+    /// Whether its source is an `E`.
+    #[doc(hidden)]
+    pub fn is_caused_by<E: std::error::Error + 'static>(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.is::<E>())
+    }
+
     /// Puts the file or module where it happened in front of the message.
     #[must_use]
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     /// Adds what to do about it after the message.
     #[must_use]
     pub fn advise(self, advice: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{}. {advice}", self.message.trim_end_matches('.')))
+        Self { message: format!("{}. {advice}", self.message.trim_end_matches('.')), ..self }
     }
 }
 
@@ -92,7 +114,11 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}
 
 /// Driver errors after which every call on the context fails.
 const CONTEXT_ENDING: [&str; 13] = [
@@ -137,7 +163,7 @@ impl From<candle_core::Error> for Error {
             return ours.clone();
         }
         let message = cause.to_string();
-        Self::new(kind_of_device_message(&message), message)
+        Self::new(kind_of_device_message(&message), message).with_source(error)
     }
 }
 
@@ -156,6 +182,16 @@ mod tests {
     fn the_kind_survives_a_trip_through_candle() {
         let back = Error::from(candle_core::Error::from(Error::new(ErrorKind::NoSafeRoute, "broken")).bt());
         assert_eq!((back.kind(), back.to_string().as_str()), (ErrorKind::NoSafeRoute, "broken"));
+    }
+
+    #[test]
+    fn the_source_survives_context_and_a_trip_through_candle() {
+        let cause = std::io::Error::from(std::io::ErrorKind::StorageFull);
+        let error = Error::failed("no room").with_source(cause).within("a file").advise("Make room");
+        let back = Error::from(candle_core::Error::from(error));
+        let source = std::error::Error::source(&back).unwrap().downcast_ref::<std::io::Error>().unwrap();
+        assert_eq!(source.kind(), std::io::ErrorKind::StorageFull);
+        assert!(back.is_caused_by::<std::io::Error>() && !back.is_caused_by::<fmt::Error>());
     }
 
     #[test]

@@ -5,63 +5,39 @@ use sconce_kernels::ops::causal::{Heads, Span, Step};
 use sconce_kernels::ops::gemm::Gemm;
 
 use super::attention::{ATTENTION_ROUTES, LARGEST_ATTENTION_INPUT, MAX_SCORES};
-use super::own_kernel::OwnKernel;
-use crate::guard::Direction::Forward;
+use super::rung::{Call, Probe, Rung, SpotCheck};
+use crate::fault::Symptom;
+use crate::options::AttentionMode;
+use crate::pass::Direction::Forward;
 use crate::probe::Job;
-use crate::{AttentionMode, Precision, Result, Site};
+use crate::site::Site;
+use crate::{Precision, Result};
 
 impl Site {
     /// Attends from the `queries` of [`Self::rotate`] to the caches of `layer`, in the type of those caches.
     pub fn causal_attention(&self, queries: &Tensor, step: &Step, layer: usize, consumer: Precision) -> Result<Tensor> {
         self.labelled(|_| {
             let mixed = match self.fused_causal(queries, step, layer, self.output_for(consumer))? {
-                Some((mixed, ())) => mixed,
+                Some(mixed) => mixed,
                 None => self.eager_causal(queries, step, layer, self.output_for(consumer))?,
             };
             self.observe(&mixed).map(|()| mixed)
         })
     }
 
-    fn fused_causal(
-        &self,
-        queries: &Tensor,
-        step: &Step,
-        layer: usize,
-        output: Precision,
-    ) -> Result<Option<(Tensor, ())>> {
+    fn fused_causal(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Option<Tensor>> {
         let (backend, heads, precision) = (self.backend(), step.heads(), step.precision(layer)?);
         if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_causal_attention(heads, precision)
         {
             return Ok(None);
         }
-        let keys = heads.keys.min(2);
-        let probed = Heads { queries: keys * heads.group(), keys, ..heads };
-        self.own_kernel(OwnKernel {
-            names: ATTENTION_ROUTES,
-            shape: &format_args!("{precision} causal attention with {} heads of {}", heads.queries, heads.dim),
-            precision,
-            direction: Forward,
-            k: step.spans().iter().map(|span| span.start + span.len).fold(heads.dim, usize::max),
-            flops: step.attention_flops(),
-            probe: &|symptom| Job::CausalAttention { heads: probed, precision, symptom },
-            launch: &|| backend.causal_attention(queries, step, layer, output).map(|mixed| (mixed, ())),
-            spot_check: &|(mixed, ()), seed, flag, label| {
-                backend.spot_check_causal_attention([queries, mixed], (step, layer), seed, flag, label)
-            },
-            out_of_range: &|| {
-                let mut largest = self.largest(queries)?;
-                for Span { start, len, caches } in step.spans() {
-                    largest = largest.max(self.largest(&caches[layer].narrow(2, *start, *len)?)?);
-                }
-                Ok((largest > LARGEST_ATTENTION_INPUT).then_some("input"))
-            },
-        })
+        self.attempt_or_report(FusedCausal { site: self, queries, step, layer, precision, output }, ATTENTION_ROUTES)
     }
 
     fn eager_causal(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Tensor> {
         let (backend, heads @ Heads { keys: key_heads, dim, .. }) = (self.backend(), step.heads());
         backend.forbid_recording()?;
-        let (mixed, mut first_token) = (backend.output(queries.shape(), output)?, 0);
+        let (mixed, mut first_token) = (self.unfilled(queries.shape(), output)?, 0);
         for Span { start, len, caches } in step.spans() {
             let most = (MAX_SCORES / (heads.queries * (start + len))).max(1);
             for (done, count) in (0..*len).step_by(most).map(|done| (done, most.min(len - done))) {
@@ -76,7 +52,7 @@ impl Site {
                 let cached = |part| {
                     caches[layer].narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((batch, key_heads, seen, dim))
                 };
-                let scores = backend.output((batch, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
+                let scores = self.unfilled((batch, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
                 let (a, b, c) = (by_head(queries)?, cached(0)?.t()?, scores.narrow(3, 0, seen)?);
                 self.gemm(Gemm { alpha: heads.scale(), ..Gemm::new(&a, &b, &c) }, [true, true, false], Forward)?;
                 if count > 1 {
@@ -88,5 +64,58 @@ impl Site {
             first_token += len;
         }
         Ok(mixed)
+    }
+}
+
+struct FusedCausal<'a> {
+    site: &'a Site,
+    queries: &'a Tensor,
+    step: &'a Step,
+    layer: usize,
+    /// The types of the caches and of the result.
+    precision: Precision,
+    output: Precision,
+}
+
+impl Rung for FusedCausal<'_> {
+    type Output = Tensor;
+
+    fn call(&self) -> Call {
+        let k = self.step.spans().iter().map(|span| span.start + span.len).fold(self.step.heads().dim, usize::max);
+        Call::fused(self.precision, Forward, k, self.step.attention_flops())
+    }
+
+    fn probe(&self, symptom: Option<Symptom>) -> Probe {
+        let heads = self.step.heads();
+        let keys = heads.keys.min(2);
+        let heads = Heads { queries: keys * heads.group(), keys, ..heads };
+        Job::CausalAttention { heads, precision: self.precision, symptom }.into()
+    }
+
+    fn describe(&self) -> String {
+        let heads = self.step.heads();
+        format!("{} causal attention with {} heads of {}", self.precision, heads.queries, heads.dim)
+    }
+
+    fn launch(&self) -> Result<Tensor> {
+        self.site.backend().causal_attention(self.queries, self.step, self.layer, self.output)
+    }
+
+    fn result<'a>(&'a self, output: &'a Tensor) -> &'a Tensor {
+        output
+    }
+
+    fn spot_check(&self, output: &Tensor, check: SpotCheck) -> Result<()> {
+        let SpotCheck { seed, flag, label } = check;
+        let backend = self.site.backend();
+        backend.spot_check_causal_attention([self.queries, output], (self.step, self.layer), seed, flag, label)
+    }
+
+    fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
+        let mut largest = self.site.largest(self.queries)?;
+        for Span { start, len, caches } in self.step.spans() {
+            largest = largest.max(self.site.largest(&caches[self.layer].narrow(2, *start, *len)?)?);
+        }
+        Ok((largest > LARGEST_ATTENTION_INPUT).then_some("input"))
     }
 }

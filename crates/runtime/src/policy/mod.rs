@@ -1,0 +1,9 @@
+//! What has been decided so far: the routes that may be tried, each module's pin and bans, and the fallbacks taken.
+
+mod ladder;
+mod log;
+mod site;
+
+pub(crate) use ladder::{Ladder, Varying};
+pub(crate) use log::Log;
+pub(crate) use site::{Kernel, Pin, SitePolicy};
