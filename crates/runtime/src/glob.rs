@@ -1,27 +1,12 @@
 //! Patterns over module paths.
 
+use wildmatch::WildMatch;
+
 /// Whether `glob` matches `path` or a module that contains it. `*` is any run of characters, and `?` is any one.
 pub(crate) fn covers(glob: &str, path: &str) -> bool {
-    let ends = path.match_indices('.').map(|(end, _)| end).chain([path.len()]);
-    ends.into_iter().any(|end| matches(glob.as_bytes(), &path.as_bytes()[..end]))
-}
-
-/// Goes back only to the latest `*`, so the time is never exponential.
-fn matches(glob: &[u8], text: &[u8]) -> bool {
-    let (mut at_glob, mut at_text, mut star) = (0, 0, None);
-    while at_text < text.len() {
-        match (glob.get(at_glob), star) {
-            (Some(b'*'), _) => (at_glob, star) = (at_glob + 1, Some((at_glob + 1, at_text))),
-            (Some(&wanted), _) if wanted == b'?' || wanted == text[at_text] => {
-                (at_glob, at_text) = (at_glob + 1, at_text + 1)
-            }
-            (_, Some((after_star, eaten))) => {
-                (at_glob, at_text, star) = (after_star, eaten + 1, Some((after_star, eaten + 1)))
-            }
-            (_, None) => return false,
-        }
-    }
-    glob[at_glob..].iter().all(|rest| *rest == b'*')
+    let pattern = WildMatch::new(glob);
+    let mut ends = path.match_indices('.').map(|(end, _)| end).chain([path.len()]);
+    ends.any(|end| pattern.matches(&path[..end]))
 }
 
 #[cfg(test)]
