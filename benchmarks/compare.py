@@ -25,7 +25,7 @@ GPU_JOBS = {
     "decoder --size XL --batch 64": ["eager", "compile"],
     "decoder --size B --batch 64": ["compile"],
     "mae --batch 256": ["compile"],
-    "recipe --size XL --batch 64": ["sdpa"],
+    "recipe --size XL --batch 64": ["compile"],
 }
 CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"], "recipe --size S --batch 2": ["sdpa"]}
 # The XL decoder behind a frozen ViT-B encoder, for `sconce train` and `sconce bench` alike.
