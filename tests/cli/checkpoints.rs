@@ -5,7 +5,7 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use sconce::runtime::Rng;
-use sconce::runtime::weights::sha256;
+use sconce_formats::sha256;
 
 use crate::harness::*;
 

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use sconce::Result;
 use sconce::generate::Bench;
 use sconce::models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
-use sconce::models::source::expand_home;
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use crate::common::Common;

@@ -1,11 +1,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use sconce::models::source::expand_home;
 use sconce::runtime::Precision;
 use sconce::runtime::weights::{LeftOut, StoredType, WeightFile};
 use sconce::train::checkpoint::open_weights;
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use super::inspect::{left_out, name_left_out};

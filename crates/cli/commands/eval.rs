@@ -1,11 +1,11 @@
 use std::path::{PathBuf, absolute};
 
-use sconce::models::source::expand_home;
 use sconce::models::vision::{Dinov2, Lpips};
 use sconce::train::data::read_npy_f32;
 use sconce::train::output::EvaluationFiles;
 use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 
 use super::image_model::{Model, describe_origin, with_origin};
 use super::outputs::refuse_to_replace;

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use sconce::models::source::expand_home;
 use sconce::runtime::Precision;
 use sconce::runtime::placement::{DeviceId, DeviceRequest};
 use sconce::{Error, Result, Runtime};
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use super::image_model::{Model, with_origin, with_origin_line};

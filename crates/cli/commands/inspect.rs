@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use sconce::models::source::expand_home;
 use sconce::runtime::placement::{Topology, place};
 use sconce::runtime::weights::{LeftOut, WeightFile, shard_names};
 use sconce::train::checkpoint::open_weights;
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use crate::common::Common;

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use sconce::Result;
-use sconce::models::source::expand_home;
 use sconce::models::vision::Trainable;
 use sconce::train::checkpoint::open_model;
 use sconce::train::{Evaluator, Ranks};
+use sconce_formats::text::expand_home;
 
 use crate::common::Common;
 use crate::console::{Console, moving, with_runtime};

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use sconce::models::source::{expand_home, read_text};
 use sconce::{Error, Result};
+use sconce_formats::text::{expand_home, read_text};
 
 use super::generate::Model;
 use crate::common::Common;

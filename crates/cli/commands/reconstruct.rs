@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
-use sconce::models::source::expand_home;
 use sconce::train::data::Dataset;
 use sconce::train::output::sheet;
 use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use super::image_model::{Model, with_origin, with_origin_line};

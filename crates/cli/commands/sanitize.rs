@@ -2,10 +2,10 @@ use std::ffi::OsString;
 use std::io::{Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 
-use sconce::models::source::expand_home;
 use sconce::runtime::placement::{DeviceId, DeviceRequest};
 use sconce::runtime::sanitize::{Report, Sanitizer, Stream, Tool, Verdict, planted_write};
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use crate::common::Common;

@@ -2,11 +2,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
-use sconce::models::source::{expand_home, is_yaml};
 use sconce::runtime::placement::DeviceRequest;
 use sconce::train::config::Config;
 use sconce::train::{Progress, Ranks, Run, RunSummary};
 use sconce::{Error, Result};
+use sconce_formats::text::{expand_home, is_yaml};
 
 use crate::common::Common;
 use crate::console::Console;

@@ -4,8 +4,9 @@
 
 use std::path::{Path, PathBuf};
 
+use sconce_formats::text::expand_home;
 use sconce_models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
-use sconce_models::source::{Hub, ModelSource, expand_home};
+use sconce_models::source::{Hub, ModelSource};
 use sconce_runtime::gguf::Gguf;
 use sconce_runtime::{Error, Result, Runtime};
 

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use sconce_models::source::read_text;
+use sconce_formats::text::read_text;
 use sconce_runtime::{Error, Result};
 
 use crate::request::FORMAT;

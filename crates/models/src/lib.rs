@@ -6,7 +6,9 @@
 #![forbid(unsafe_code)]
 
 pub mod qwen3;
-pub mod source;
 #[doc(hidden)]
 pub mod spelling;
 pub mod vision;
+
+#[doc(inline)]
+pub use sconce_formats::source;

@@ -33,8 +33,6 @@ mod dispatch;
 pub mod doctor;
 mod drift;
 mod fault;
-#[doc(hidden)]
-pub mod gguf;
 mod glob;
 mod guard;
 #[doc(hidden)]
@@ -53,7 +51,6 @@ mod start_up;
 pub mod stream;
 mod sync;
 mod unchecked;
-pub mod weights;
 
 pub use drift::Drift;
 pub use fault::Fault;
@@ -63,5 +60,9 @@ pub use probe::serve_probes;
 pub use report::{Fallback, Report};
 pub use runtime::Runtime;
 pub use sconce_error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use sconce_formats::gguf;
+#[doc(inline)]
+pub use sconce_formats::weights;
 pub use sconce_kernels::ops::gemm::Route;
 pub use sconce_kernels::{Precision, Rng, Simd};

@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::Instant;
 
-use sconce::runtime::weights::sha256;
 use sconce::train::data::Image;
 use sconce::train::{LossInput, Progress, Run, config::Config};
+use sconce_formats::sha256;
 use serde_json::Value;
 
 use super::{Background, copy_images, notes, wait_for};

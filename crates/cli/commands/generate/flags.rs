@@ -6,8 +6,8 @@ use sconce::generate::{
     Chat, DEFAULT_MODEL, FinishReason, LanguageModel, Message, ModelFiles, Output, Overrides, Settings,
 };
 use sconce::models::qwen3::Quantisation;
-use sconce::models::source::{expand_home, read_text};
 use sconce::{Error, Result};
+use sconce_formats::text::{expand_home, read_text};
 use serde_json::Value;
 
 use crate::common::Common;

@@ -5,8 +5,8 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use sconce::generate::{Chat, Generation, Message, ModelFiles, Prompt, Request, Settings, read_requests};
-use sconce::models::source::expand_home;
 use sconce::{Error, Result};
+use sconce_formats::text::expand_home;
 use serde_json::{Value, json};
 
 pub use self::flags::{Framing, Model, Sampling};

@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sconce_models::source::{ModelSource, read_text};
+use sconce_formats::text::read_text;
+use sconce_models::source::ModelSource;
 use sconce_runtime::{Error, Result};
 use serde_json::{Value, json};
 use tokenizers::AddedToken;

@@ -17,7 +17,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use sconce_models::source::read_text;
+use sconce_formats::text::read_text;
 use sconce_runtime::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;

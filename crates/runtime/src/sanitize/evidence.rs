@@ -10,7 +10,6 @@ use std::{env, fmt};
 
 use serde::Serialize;
 use serde_json::{Map, json};
-use sha2::{Digest, Sha256};
 
 use super::{Tool, find};
 use crate::{Error, Result};
@@ -82,7 +81,7 @@ pub(super) fn read_text(path: &Path) -> Result<String> {
 }
 
 fn sha256(path: &Path) -> io::Result<String> {
-    let mut hasher = Sha256::new();
+    let mut hasher = hmac_sha256::Hash::new();
     for_each_block(File::open(path)?, |block| hasher.update(block))?;
     Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
+use sconce_formats::sha256;
 use sconce_models::vision::Architecture;
-use sconce_runtime::weights::sha256;
 use sconce_runtime::{Error, Report, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Validation;
 use crate::config::Config;
 use crate::optimizer::LossScale;
-use crate::output::StagedFile;
 use crate::run::Contents;
+use sconce_formats::staged::StagedFile;
 
 const FORMAT: &str = "sconce-checkpoint";
 /// Every release must open every version up to its own. `tests/fixtures/checkpoint-v1` holds it to that.

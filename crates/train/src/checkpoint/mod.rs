@@ -13,9 +13,11 @@ use std::time::Duration;
 
 use candle_core::{Device, Tensor};
 pub(crate) use manifest::{History, Manifest, Plan, State};
-use sconce_models::source::{Hub, expand_home};
+use sconce_formats::sha256;
+use sconce_formats::text::expand_home;
+use sconce_models::source::Hub;
 use sconce_models::vision::{Blueprint, Weights};
-use sconce_runtime::weights::{WeightFile, sha256, write_safetensors};
+use sconce_runtime::weights::{WeightFile, write_safetensors};
 use sconce_runtime::{Error, Result};
 pub(crate) use store::Store;
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sconce_runtime::weights::StagedFolder;
+use sconce_formats::staged::StagedFolder;
 use sconce_runtime::{Error, Result};
 
 use super::{Checkpoint, Manifest, State};

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sconce_models::source::{expand_home, read_text};
+use sconce_formats::text::{expand_home, read_text};
 use sconce_models::spelling::suggest;
 use sconce_runtime::{Error, Precision, Result};
 use serde::{Deserialize, Deserializer};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sconce_models::source::read_text;
+use sconce_formats::text::read_text;
 use sconce_runtime::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -9,7 +9,7 @@ use image::{ExtendedColorType, ImageEncoder};
 use sconce_runtime::{Error, Result};
 
 use super::decode;
-use crate::output::StagedFile;
+use sconce_formats::staged::StagedFile;
 
 /// An 8-bit RGB picture of at least one pixel, stored row by row with the channels interleaved.
 #[derive(Clone, PartialEq, Eq)]

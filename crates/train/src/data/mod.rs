@@ -10,7 +10,6 @@ mod dataset;
 mod decode;
 mod image;
 mod notes;
-mod npy;
 mod prefetch;
 mod resize;
 mod samples;
@@ -24,9 +23,9 @@ pub use self::image::Image;
 pub(crate) use batches::TrainingBatches;
 pub(crate) use catalog::{ALL_SPLITS, Catalog};
 pub use dataset::{Dataset, Skipped};
-#[doc(hidden)]
-pub use npy::read_npy_f32;
 pub use resize::Filter;
 pub(crate) use samples::{Sample, Samples};
+#[doc(hidden)]
+pub use sconce_formats::npy::read_npy_f32;
 pub(crate) use splits::{Part, Role, describe as describe_splits};
 pub use transform::Transform;

@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use super::{Evaluator, none_readable};
 use crate::data::{Dataset, Skipped};
-use crate::output::StagedFile;
 use crate::ranks::Round;
+use sconce_formats::staged::StagedFile;
 
 /// What latent statistics were taken over.
 #[derive(Clone, Debug, Serialize)]

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use sconce_runtime::Result;
 
-use super::StagedFile;
 use crate::metrics::ImageScores;
+use sconce_formats::staged::StagedFile;
 
 /// A CSV file with the columns `image,loss,psnr,ssim,mse,mae` and, if the scores have it, `lpips`. It appears at its
 /// path when finished.

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use sconce_runtime::Result;
 
-use super::{NpzWriter, ScoresCsv, StagedFile, sheet};
+use super::{NpzWriter, ScoresCsv, sheet};
 use crate::Evaluated;
+use sconce_formats::staged::StagedFile;
 
 const WORST_CASES: usize = 12;
 

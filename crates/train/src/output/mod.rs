@@ -13,6 +13,5 @@ pub(crate) use csv::ScoresCsv;
 #[doc(hidden)]
 pub use evaluation_files::EvaluationFiles;
 pub(crate) use npz::NpzWriter;
-pub(crate) use sconce_runtime::weights::StagedFile;
 pub use sheet::sheet;
 pub(crate) use tensorboard::TensorBoard;

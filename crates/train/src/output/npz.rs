@@ -9,8 +9,8 @@ use std::path::Path;
 use crc32fast::Hasher;
 use sconce_runtime::{Error, Result};
 
-use super::StagedFile;
 use crate::data::Image;
+use sconce_formats::staged::StagedFile;
 
 const MEMBER: &[u8] = b"arr_0.npy";
 /// Room for any count and size, and a multiple of 64 as NumPy likes.

@@ -14,7 +14,8 @@ use crate::Step;
 use crate::checkpoint::Store;
 use crate::config::Config;
 use crate::data::Image;
-use crate::output::{StagedFile, TensorBoard};
+use crate::output::TensorBoard;
+use sconce_formats::staged::StagedFile;
 
 const METRICS: &str = "metrics.jsonl";
 const FINAL: &str = "final";

@@ -8,9 +8,10 @@ use sconce_runtime::{Error, Result};
 
 use super::Blueprint;
 use super::original;
-use crate::source::{Hub, ModelSource, expand_home};
+use crate::source::{Hub, ModelSource};
 use crate::vision::parameters::{Layout, Weights};
 use crate::vision::{Architecture, EncoderConfig};
+use sconce_formats::text::expand_home;
 
 /// Where torchvision has the convolutions of each of VGG16's stages.
 const VGG16: [&[usize]; 5] = [&[0, 2], &[5, 7], &[10, 12, 14], &[17, 19, 21], &[24, 26, 28]];

@@ -5,7 +5,8 @@ use std::io::Write;
 use std::path::Path;
 
 use candle_core::Tensor;
-use sconce_runtime::weights::{StagedFile, StagedFolder, write_safetensors, write_torch};
+use sconce_formats::staged::{StagedFile, StagedFolder};
+use sconce_runtime::weights::{write_safetensors, write_torch};
 use sconce_runtime::{Error, Result};
 use serde_json::Value;
 

@@ -25,7 +25,8 @@ use self::source::{Part, Source};
 use super::autoencoder::{Autoencoder, Network, Trainable};
 use super::parameters::{Layout, Spec, Weights};
 use super::{Architecture, EncoderConfig, Family, Task, latents};
-use crate::source::{Hub, ModelSource, expand_home, is_yaml};
+use crate::source::{Hub, ModelSource};
+use sconce_formats::text::{expand_home, is_yaml};
 
 /// A model's architecture and where its weights are, before any device is opened.
 #[derive(Clone, Debug)]

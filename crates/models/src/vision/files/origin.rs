@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use sconce_runtime::weights::{WeightFile, sha256};
+use sconce_formats::sha256;
+use sconce_runtime::weights::WeightFile;
 use sconce_runtime::{Error, Result};
 use serde::Serialize;
 

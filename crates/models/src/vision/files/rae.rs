@@ -12,9 +12,10 @@ use super::Blueprint;
 use super::preprocessor::Preprocessor;
 use super::source::unwrapped;
 use super::transformers::{read_decoder, read_encoder};
-use crate::source::{Hub, ModelSource, expand_home, read_text};
+use crate::source::{Hub, ModelSource};
 use crate::spelling::suggest;
 use crate::vision::{Architecture, Family, Task, latents};
+use sconce_formats::text::{expand_home, read_text};
 
 /// The name of the YAML file in a run's `final` folder.
 pub(super) const FILE: &str = "rae.yaml";

@@ -12,7 +12,7 @@ use super::scratch::Scratch;
 use super::storage::{Extent, Place};
 use super::{Contents, Source};
 use crate::data::Image;
-use crate::data::npy::{Element, Header};
+use sconce_formats::npy::{Element, Header};
 
 const SHAPES: &str = "Images are shaped [N, H, W, C], [N, C, H, W], [N, H, W] or [H, W, C], with 1, 3 or 4 channels";
 const VALUES: &str = "Save the images as uint8, or as float32 or float64 between 0 and 1";

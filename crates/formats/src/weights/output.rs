@@ -6,8 +6,8 @@ use std::path::Path;
 
 use candle_core::{Device, Tensor};
 
-use super::{Existing, StagedFile, refused};
 use crate::Result;
+use crate::staged::{Existing, StagedFile, refused};
 use crate::weights::{StoredType, TensorInfo};
 
 /// A weight file on its way to the disk, and its length so far.

@@ -9,8 +9,9 @@ use candle_core::Tensor;
 
 use super::pickle::op;
 use crate::Result;
+use crate::staged::Existing;
 use crate::weights::TensorInfo;
-use crate::weights::output::{self, Existing, Output};
+use crate::weights::output::{self, Output};
 
 /// Writes tensors from any device as a dict of CPU tensors that `torch.load` reads, with `weights_only` and `mmap` too.
 ///

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sconce_runtime::{Error, Result};
+use crate::{Error, Result};
 use ureq::http::StatusCode;
 
 use super::http::{Client, Response, header};

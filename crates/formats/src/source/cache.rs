@@ -82,7 +82,7 @@ impl Cache {
     /// The names in Python's listing of the commit. It only saves requests, so an unreadable one is the same as none.
     pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
         let path = self.folder().join("trees").join(format!("{commit}.json"));
-        let listing = super::text::read_json(&path).ok().filter(|listing| listing["format_version"] == 1)?;
+        let listing = crate::text::read_json(&path).ok().filter(|listing| listing["format_version"] == 1)?;
         Some(listing["files"].as_object()?.keys().cloned().collect())
     }
 }

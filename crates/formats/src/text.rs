@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sconce_runtime::{Error, Result};
+use crate::{Error, Result};
 
 /// Replaces a leading `~` with the home folder, as a shell would have. Configs and quoted arguments keep theirs.
 pub fn expand_home(path: &Path) -> PathBuf {
@@ -44,7 +44,8 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-pub(super) fn read_json(path: &Path) -> Result<serde_json::Value> {
+/// Reads a JSON file as [`read_text`] does, and names a Git LFS pointer in its place.
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
     let text = read_text(path)?;
     if text.starts_with("version https://git-lfs") {
         return Err(Error::reading(path, "it is a Git LFS pointer. Run `git lfs pull` in its repository"));

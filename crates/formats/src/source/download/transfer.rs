@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use sconce_runtime::{Error, Result};
+use crate::{Error, Result};
 use ureq::http::StatusCode;
 
 use super::describe::RemoteFile;

@@ -4,47 +4,64 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use sconce_runtime::{Error, Result};
+use crate::{Error, Result};
 
 /// NumPy itself refuses headers far shorter than this.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
+/// Which end of a number comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ByteOrder {
+    /// The least significant byte.
+    Little,
+    /// The most significant byte.
+    Big,
+}
+
 /// A type of value that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Element {
+pub enum Element {
+    /// `uint8`.
     U8,
-    F32 { big_endian: bool },
-    F64 { big_endian: bool },
+    /// `float32`.
+    F32(ByteOrder),
+    /// `float64`.
+    F64(ByteOrder),
 }
 
 impl Element {
+    /// The size of one value.
     pub fn bytes(self) -> usize {
         match self {
             Self::U8 => 1,
-            Self::F32 { .. } => 4,
-            Self::F64 { .. } => 8,
+            Self::F32(_) => 4,
+            Self::F64(_) => 8,
         }
     }
 
+    /// The values in `data`.
     pub fn to_f32(self, data: &[u8]) -> Vec<f32> {
         fn each<const N: usize>(data: &[u8], value: impl Fn([u8; N]) -> f32) -> Vec<f32> {
             data.as_chunks().0.iter().copied().map(value).collect()
         }
         match self {
             Self::U8 => each(data, |[byte]| byte.into()),
-            Self::F32 { big_endian: false } => each(data, f32::from_le_bytes),
-            Self::F32 { big_endian: true } => each(data, f32::from_be_bytes),
-            Self::F64 { big_endian: false } => each(data, |bytes| f64::from_le_bytes(bytes) as f32),
-            Self::F64 { big_endian: true } => each(data, |bytes| f64::from_be_bytes(bytes) as f32),
+            Self::F32(ByteOrder::Little) => each(data, f32::from_le_bytes),
+            Self::F32(ByteOrder::Big) => each(data, f32::from_be_bytes),
+            Self::F64(ByteOrder::Little) => each(data, |bytes| f64::from_le_bytes(bytes) as f32),
+            Self::F64(ByteOrder::Big) => each(data, |bytes| f64::from_be_bytes(bytes) as f32),
         }
     }
 }
 
+/// What a file says of its array.
 #[derive(Debug)]
-pub(super) struct Header {
+pub struct Header {
     /// NumPy's name for the type, such as `<f4`.
     pub descr: String,
+    /// Whether the first index is the one that changes fastest.
     pub fortran_order: bool,
+    /// The dimensions, outermost first.
     pub shape: Vec<usize>,
     /// Where the values start.
     pub data_start: u64,
@@ -82,12 +99,13 @@ impl Header {
         })
     }
 
+    /// The type of the values, if it is one that can be read.
     pub fn element(&self) -> Option<Element> {
-        let big_endian = self.descr.starts_with('>');
+        let order = if self.descr.starts_with('>') { ByteOrder::Big } else { ByteOrder::Little };
         match self.descr.trim_start_matches(['<', '>', '|', '=']) {
             "u1" => Some(Element::U8),
-            "f4" => Some(Element::F32 { big_endian }),
-            "f8" => Some(Element::F64 { big_endian }),
+            "f4" => Some(Element::F32(order)),
+            "f8" => Some(Element::F64(order)),
             _ => None,
         }
     }
@@ -130,7 +148,18 @@ fn column_major(index: usize, shape: &[usize]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::testing::{fixture, input_error};
+    use crate::ErrorKind;
+
+    /// A file that `tests/reference/images.py` wrote.
+    fn fixture(name: &str) -> std::path::PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/images").join(name)
+    }
+
+    fn input_error<T: std::fmt::Debug>(outcome: Result<T>) -> String {
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Input);
+        error.to_string()
+    }
 
     #[test]
     fn floats_of_either_width_and_order_are_read_row_major() {

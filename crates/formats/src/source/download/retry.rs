@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
-use sconce_runtime::{Error, Result};
+use crate::{Error, Result};
 use ureq::http::StatusCode;
 
 use super::http::{Response, header};

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use sconce_runtime::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 use self::describe::{Description, RemoteFile, describe};
 use self::http::Client;

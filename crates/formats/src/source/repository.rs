@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use sconce_runtime::weights::{FOLDER_FILES, shard_names};
-use sconce_runtime::{Error, ErrorKind, Result};
+use crate::weights::{FOLDER_FILES, shard_names};
+use crate::{Error, ErrorKind, Result};
 
 use super::Hub;
 use super::cache::Cache;

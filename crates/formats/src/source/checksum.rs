@@ -3,15 +3,16 @@
 //! A blob is hashed once. A stamp then records its size and times, and it is hashed again only if those change.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::io::{self};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use sha1::Sha1;
-use sha2::{Digest, Sha256};
+use sha2::Sha256;
 
 use super::Hub;
 use super::cache::{Cache, is_hex, write_whole};
+use crate::checksum::hash;
 
 /// A blob's name, where that is a checksum. A mirror's need not be.
 #[derive(Clone, Debug)]
@@ -54,20 +55,6 @@ impl Checksum {
             }
         }
     }
-}
-
-fn hash<D: Digest>(header: &str, path: &Path, stop: &AtomicBool) -> io::Result<String> {
-    let mut file = File::open(path)?;
-    let mut hasher = D::new_with_prefix(header);
-    let mut block = vec![0; 1 << 20];
-    while !stop.load(Ordering::Relaxed) {
-        let length = file.read(&mut block)?;
-        if length == 0 {
-            return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect());
-        }
-        hasher.update(&block[..length]);
-    }
-    Err(io::ErrorKind::Interrupted.into())
 }
 
 /// The record that a blob matched its checksum.

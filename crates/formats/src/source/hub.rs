@@ -154,7 +154,7 @@ impl Hub {
         self
     }
 
-    /// Once `stop` is set, waiting for a download ends with [`Cancelled`](sconce_runtime::ErrorKind::Cancelled). A transfer
+    /// Once `stop` is set, waiting for a download ends with [`Cancelled`](crate::ErrorKind::Cancelled). A transfer
     /// that has begun goes on into the cache for as long as the process lives.
     #[must_use]
     pub fn stop_when(self, stop: Arc<AtomicBool>) -> Self {

@@ -5,11 +5,11 @@
 //! Hub's checksum, when it arrives and again whenever it has changed on disk.
 //!
 //! ```no_run
-//! use sconce_models::source::{Hub, ModelSource};
+//! use sconce_formats::source::{Hub, ModelSource};
 //!
 //! let source = ModelSource::resolve("facebook/dinov2-small", &Hub::from_env())?;
 //! let (config, weights) = (source.file("config.json")?, source.weights()?);
-//! # Ok::<(), sconce_runtime::Error>(())
+//! # Ok::<(), sconce_formats::Error>(())
 //! ```
 
 mod cache;
@@ -20,18 +20,16 @@ mod hub;
 mod repository;
 #[cfg(test)]
 mod tests;
-mod text;
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
-use sconce_runtime::weights::WeightFile;
-use sconce_runtime::{Error, Result};
+use crate::weights::WeightFile;
+use crate::{Error, Result};
 
 pub use self::hub::{Download, Hub};
 use self::repository::{Repository, RepositoryId};
-#[doc(hidden)]
-pub use self::text::{expand_home, is_yaml, read_text};
+use crate::text::{self, expand_home};
 
 /// The files of one model. Displayed as its folder or its Hub id.
 #[derive(Clone, Debug)]

@@ -9,9 +9,10 @@ use candle_core::Tensor;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
-use super::output::{self, Existing, Output};
+use super::output::{self, Output};
 use super::view::{Buffer, Region, View};
 use super::{Contents, Format, StoredType, TensorInfo, WeightFile, truncated};
+use crate::staged::{Existing, refused};
 use crate::{Error, Result};
 
 /// Room for a quarter of a million tensors. Parsing JSON takes many times its length in memory.
@@ -98,7 +99,7 @@ fn write(
     let mut start = 0;
     for TensorInfo { name, dtype, shape, .. } in order.iter().map(|&i| &infos[i]) {
         let Some(stored) = dtype.safetensors().filter(|_| name != METADATA_KEY) else {
-            return Err(output::refused(path, format!("safetensors cannot hold the {dtype} tensor {name:?}")));
+            return Err(refused(path, format!("safetensors cannot hold the {dtype} tensor {name:?}")));
         };
         let end = start + shape.iter().product::<usize>() * dtype.size();
         header.insert(name.clone(), json!({ "dtype": stored, "shape": shape, "data_offsets": [start, end] }));
@@ -107,7 +108,7 @@ fn write(
     let mut header = serde_json::Value::Object(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_JSON_BYTES {
-        return Err(output::refused(path, format!("its header would pass the limit of {MAX_JSON_BYTES} bytes")));
+        return Err(refused(path, format!("its header would pass the limit of {MAX_JSON_BYTES} bytes")));
     }
     let mut out = Output::create(path, existing)?;
     out.put(&(header.len() as u64).to_le_bytes())?;

@@ -1,8 +1,8 @@
 use std::fs;
 
+use crate::ErrorKind;
+use crate::weights::write_safetensors;
 use candle_core::{Device, Tensor};
-use sconce_runtime::ErrorKind;
-use sconce_runtime::weights::write_safetensors;
 use tempfile::tempdir;
 
 use super::*;
@@ -302,7 +302,7 @@ mod online {
             assert_eq!(weights.info("embeddings.cls_token").unwrap().shape, [1, 1, 384]);
             // The digest that the Hub publishes for the file.
             let published = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1";
-            assert_eq!(sconce_runtime::weights::sha256(weights.path()).unwrap(), published);
+            assert_eq!(crate::sha256(weights.path()).unwrap(), published);
         }
     }
 }

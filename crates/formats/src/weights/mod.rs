@@ -6,7 +6,7 @@
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
-//! use sconce_runtime::weights::{WeightFile, write_torch};
+//! use sconce_formats::weights::{WeightFile, write_torch};
 //!
 //! # let folder = tempfile::tempdir()?;
 //! # let path = folder.path().join("checkpoint.pt");
@@ -33,22 +33,17 @@ mod view;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 
 pub use self::detect::Format;
 pub use self::dtype::StoredType;
-#[doc(hidden)]
-pub use self::output::{StagedFile, StagedFolder, discard_staged};
 pub use self::safetensors::write_safetensors;
-#[doc(hidden)]
-pub use self::shards::{FOLDER_FILES, shard_names};
+#[cfg(feature = "source")]
+pub(crate) use self::shards::{FOLDER_FILES, shard_names};
 pub use self::torch::write_torch;
 use self::view::{Region, View};
 use crate::{Error, Result};
@@ -156,7 +151,7 @@ impl WeightFile {
     }
 
     /// The accelerator that the tensors were saved on, if the file says. Most files say `cpu` wherever they were trained,
-    /// so that is `None` too. [`RuntimeOptions::saved_on`](crate::RuntimeOptions::saved_on) finds it or a stand-in.
+    /// so that is `None` too. `RuntimeOptions::saved_on` finds it or a stand-in.
     pub fn saved_on(&self) -> Option<&str> {
         self.tensors().iter().filter_map(|tensor| tensor.saved_on.as_deref()).find(|device| *device != "cpu")
     }
@@ -235,24 +230,6 @@ impl fmt::Debug for WeightFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "WeightFile({}, {}, {} tensors)", self.path().display(), self.format(), self.tensors().len())
     }
-}
-
-/// The SHA-256 of a file, in lower-case hex.
-#[doc(hidden)]
-pub fn sha256(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
-    let mut file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-    let (mut hasher, mut block) = (Sha256::new(), vec![0; 1 << 20]);
-    loop {
-        match file.read(&mut block).map_err(|cause| Error::reading(path, cause))? {
-            0 => return Ok(hex(&hasher.finalize())),
-            length => hasher.update(&block[..length]),
-        }
-    }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The error for a file that ends before its contents do.

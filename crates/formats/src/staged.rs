@@ -1,7 +1,5 @@
 //! Files and folders that appear whole or not at all. Each is written under a hidden name and then renamed.
 
-mod tensors;
-
 use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
@@ -9,7 +7,6 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(super) use self::tensors::{Output, describe, with_bytes};
 use crate::{Error, Result};
 
 /// The hidden names in use. They are made, renamed and removed only under this lock.
@@ -69,7 +66,7 @@ impl Drop for HiddenName {
 
 /// What to do about a file that is already at the destination.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Existing {
+pub(crate) enum Existing {
     Replace,
     Refuse,
 }
@@ -99,7 +96,7 @@ impl StagedFile {
     }
 
     /// Starts a file that will have exactly the name `destination`, in a folder that exists.
-    fn beside(destination: &Path, existing: Existing) -> Result<Self> {
+    pub(crate) fn beside(destination: &Path, existing: Existing) -> Result<Self> {
         if existing == Existing::Refuse && destination.symlink_metadata().is_ok() {
             return Err(already_exists(destination));
         }
@@ -204,7 +201,7 @@ fn require_plain(path: &Path) -> Result<()> {
 }
 
 /// The error for an output that the caller should not have asked for.
-pub(super) fn refused(path: &Path, why: impl fmt::Display) -> Error {
+pub(crate) fn refused(path: &Path, why: impl fmt::Display) -> Error {
     Error::input(Error::writing(path, why))
 }
 

@@ -1,6 +1,6 @@
 //! Mutates the weight fixtures at random and reads the results, for a given time.
 //!
-//!     cargo run -p sconce-runtime --example fuzz_weights -- SECONDS [SEED]
+//!     cargo run -p sconce-formats --example fuzz_weights -- SECONDS [SEED]
 //!
 //! A debug build also catches arithmetic overflow. After a panic, the input is left at the path printed first.
 
@@ -9,9 +9,9 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::weights::WeightFile;
+use crate::{ErrorKind, Rng};
 use candle_core::Device;
-use sconce_runtime::weights::WeightFile;
-use sconce_runtime::{ErrorKind, Rng};
 
 /// Lengths and offsets that sit on an edge.
 const EDGES: [u64; 9] = [0, 1, 0x7f, 0xff, 0xffff, 0x7fff_ffff, 0xffff_ffff, i64::MAX as u64, u64::MAX];
@@ -55,7 +55,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn read_everything(path: &Path) -> sconce_runtime::Result<()> {
+fn read_everything(path: &Path) -> crate::Result<()> {
     let file = WeightFile::open(path)?;
     for key in file.top_level_keys()? {
         // A value past the limits is an error of its own, and the tensors must still be readable.
