@@ -98,7 +98,6 @@ pub fn advise(mut error: Error, command: &Command) -> Error {
 
 /// A word as a shell must be given it.
 pub fn quote(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./=:,@+".contains(letter));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    // Only a zero byte cannot be quoted, and no argument or path has one.
+    shlex::try_quote(word).unwrap_or_default().into_owned()
 }

@@ -1,13 +1,18 @@
-//! One runtime, shared between threads.
+//! One runtime, or one model, shared between threads.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use sconce::Runtime;
 use sconce::candle::{DType, Module, Tensor};
+use sconce::models::source::Hub;
+use sconce::models::vision::{Autoencoder, Blueprint, Noise, Trainable};
 use sconce::runtime::protect::Linear;
-use sconce::runtime::{ErrorKind, Precision};
+use sconce::runtime::{ErrorKind, Precision, Rng};
+use sconce::train::Trainer;
+use sconce::train::config::Config;
 
 use crate::harness::*;
 
@@ -74,4 +79,63 @@ fn a_fault_that_another_thread_finds_redoes_unchecked_work() {
         attempts
     });
     assert_eq!(attempts, [32.0, 64.0]);
+}
+
+fn trainer(precision: Precision, ema: f64) -> Trainer {
+    let config =
+        Config::from_toml(&format!("train = {{ steps = 40, batch = 2 }}\noptimizer = {{ lr = 0.01, ema = {ema} }}"));
+    let blueprint = Blueprint::open(&fixture("vision/mae"), &Hub::from_env()).unwrap();
+    let model = blueprint.build(&options(precision).open().unwrap(), Trainable::Everything, 0).unwrap();
+    Trainer::new(model, &config.unwrap(), 2).unwrap()
+}
+
+fn two_images(model: &Autoencoder) -> Vec<u8> {
+    (0..6 * model.image_size().pow(2)).map(|index| (index * 37) as u8).collect()
+}
+
+fn loss_of(model: &Autoencoder) -> f64 {
+    let noise = [0, 1].map(|seed| Noise::Seeded(Rng::new(seed)));
+    model.reconstruct(&two_images(model), &noise).unwrap()[0].loss
+}
+
+#[test]
+fn a_clone_that_is_evaluated_during_training_sees_whole_steps_only() {
+    let mut alone = trainer(Precision::Bf16, 0.0);
+    let pixels = two_images(alone.model());
+    let mut after_each_step = vec![loss_of(alone.model())];
+    for _ in 0..40 {
+        alone.step(&pixels, false).unwrap();
+        after_each_step.push(loss_of(alone.model()));
+    }
+
+    let mut watched = trainer(Precision::Bf16, 0.0);
+    let clone = watched.model().clone();
+    let done = AtomicBool::new(false);
+    let mut seen = thread::scope(|scope| {
+        let watcher = scope.spawn(|| {
+            std::iter::from_fn(|| (!done.load(Ordering::Relaxed)).then(|| loss_of(&clone))).collect::<Vec<_>>()
+        });
+        let outcome = (0..40).try_for_each(|_| watched.step(&pixels, false).map(drop));
+        done.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+        watcher.join().unwrap()
+    });
+    seen.dedup();
+    assert!(seen.len() > 3, "the threads did not overlap: {seen:?}");
+    assert!(seen.iter().all(|loss| after_each_step.contains(loss)), "{seen:?} against {after_each_step:?}");
+    assert_eq!(loss_of(&clone), after_each_step[40]);
+}
+
+#[test]
+fn the_averaged_model_is_left_alone_by_later_steps() {
+    for (precision, ema) in [(Precision::F32, 0.5), (Precision::Bf16, 0.5), (Precision::F32, 0.0)] {
+        let mut trainer = trainer(precision, ema);
+        let pixels = two_images(trainer.model());
+        trainer.step(&pixels, true).unwrap();
+        let averaged = trainer.averaged_model().unwrap();
+        let before = loss_of(&averaged);
+        trainer.step(&pixels, true).unwrap();
+        assert_eq!(loss_of(&averaged), before, "{precision} with an average of {ema}");
+        assert!((loss_of(&trainer.averaged_model().unwrap()) - before).abs() > 0.0);
+    }
 }

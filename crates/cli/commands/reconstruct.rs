@@ -8,7 +8,6 @@ use sconce_formats::text::expand_home;
 use serde_json::json;
 
 use super::image_model::{Model, with_origin, with_origin_line};
-pub use super::outputs::refuse_to_replace;
 use super::outputs::{Inputs, output_paths};
 use crate::common::Common;
 use crate::console::{Console, with_runtime};

@@ -139,7 +139,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         }
     }
     if let Some(file) = args.config.as_deref().filter(|_| !args.resume) {
-        super::reconstruct::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
+        super::outputs::refuse_to_replace(&folder.join("run.toml"), &[expand_home(file)])?;
     }
     if config.data.train.is_none() && ranks.is_first() {
         console.notice("there is no `--data`, so the built-in photos are used");

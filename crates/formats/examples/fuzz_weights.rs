@@ -9,9 +9,10 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::weights::WeightFile;
-use crate::{ErrorKind, Rng};
 use candle_core::Device;
+use sconce_formats::ErrorKind;
+use sconce_formats::weights::WeightFile;
+use sconce_kernels::Rng;
 
 /// Lengths and offsets that sit on an edge.
 const EDGES: [u64; 9] = [0, 1, 0x7f, 0xff, 0xffff, 0x7fff_ffff, 0xffff_ffff, i64::MAX as u64, u64::MAX];
@@ -55,7 +56,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn read_everything(path: &Path) -> crate::Result<()> {
+fn read_everything(path: &Path) -> sconce_formats::Result<()> {
     let file = WeightFile::open(path)?;
     for key in file.top_level_keys()? {
         // A value past the limits is an error of its own, and the tensors must still be readable.

@@ -29,3 +29,13 @@ pub(crate) fn hash<D: Digest>(header: &str, path: &Path, stop: &AtomicBool) -> i
     }
     Err(io::ErrorKind::Interrupted.into())
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_first_test_vector_of_fips_180_is_met() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "abc").unwrap();
+        assert_eq!(super::sha256(&file).unwrap(), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    }
+}

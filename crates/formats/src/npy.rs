@@ -1,4 +1,6 @@
 //! NumPy's `.npy` format: a Python dict that describes the array, then its values.
+//!
+//! The header is read here because `npyz` 0.9 refuses Python 2's, and hangs or panics on some damaged ones.
 
 use std::fs::File;
 use std::io::Read;

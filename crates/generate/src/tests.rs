@@ -144,7 +144,7 @@ fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
 }
 
 #[test]
-fn the_seam_counts_every_product() -> Result<()> {
+fn the_dispatch_counts_every_product() -> Result<()> {
     for (options, asks_for_eager) in [(in_f32(), false), (in_f32().attention(AttentionMode::Eager), true)] {
         let model = load("tied", options)?;
         let runtime = model.network().runtime();

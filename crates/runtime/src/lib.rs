@@ -38,6 +38,8 @@ mod guard;
 #[doc(hidden)]
 pub mod ops;
 mod options;
+#[doc(hidden)]
+pub mod parameters;
 mod pass;
 pub mod placement;
 mod policy;

@@ -3,7 +3,7 @@
 use candle_core::{Shape, Tensor};
 pub use sconce_kernels::gpu::SideStream;
 pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
-pub use sconce_kernels::ops::causal::{Heads, Rotation, Span, Step};
+pub use sconce_kernels::ops::causal::{ForwardBatch, Heads, Rotation, Span};
 pub use sconce_kernels::ops::columns::Sink;
 pub use sconce_kernels::ops::decoder::RmsNorm;
 pub use sconce_kernels::ops::distance::FeatureDistance;
@@ -19,7 +19,7 @@ pub use sconce_kernels::ops::token_norm::TokenNorm;
 pub use sconce_kernels::ops::windows::{Fold, Window};
 
 pub use crate::dispatch::attention::AttentionSaved;
-pub use crate::dispatch::project::Finish;
+pub use crate::dispatch::project::Epilogue;
 pub use crate::dispatch::replay::Replay;
 pub use crate::site::Site;
 pub use crate::unchecked::UncheckedSteps;
@@ -64,8 +64,8 @@ labelled_kernels! {
     fn quantise(matrix: &Matrix, format: Format) -> Matrix;
     fn place(parts: Vec<Matrix>) -> Vec<Matrix>;
     fn unpack(matrix: &Matrix, chosen: Option<&Tensor>, precision: Precision) -> Tensor;
-    fn step(heads: Heads, tokens: &[u32], spans: Vec<Span>, earlier: Option<Step>) -> Step;
-    fn rotate(qkv: &Tensor, rotation: Rotation, step: &Step, layer: usize) -> Tensor;
+    fn forward_batch(heads: Heads, tokens: &[u32], spans: Vec<Span>, earlier: Option<ForwardBatch>) -> ForwardBatch;
+    fn rotate(qkv: &Tensor, rotation: Rotation, batch: &ForwardBatch, layer: usize) -> Tensor;
     fn add_rows(target: &Tensor, source: &Tensor, rows: &Tensor, shares: &Tensor) -> ();
     fn shortlist(logits: &Tensor) -> Tensor;
     fn read_shortlists(records: &Tensor) -> Vec<Shortlist>;

@@ -18,7 +18,7 @@ pub struct Timing {
     pub ms_per_step: f64,
     /// Images trained on each second.
     pub images_per_s: f64,
-    /// Matrix arithmetic, without what is recomputed. With LPIPS or a discriminator, all that the seam counted.
+    /// Matrix arithmetic, without what is recomputed. With LPIPS or a discriminator, all that the dispatch counted.
     pub tflops: f64,
     /// The most GPU memory that tensors held.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -13,14 +13,26 @@ pub mod data;
 mod evaluate;
 mod loss;
 pub mod metrics;
-mod optimizer;
 pub mod output;
-mod ranks;
 mod run;
 mod trainer;
 
 pub use evaluate::{Evaluated, Evaluation, Evaluator, LatentSummary};
 pub use loss::{Loss, LossInput};
-pub use ranks::Ranks;
 pub use run::{Progress, Run, RunSummary, Validation};
+/// Several processes train one model:
+///
+/// ```no_run
+/// use sconce_train::{Ranks, Run, config::Config};
+///
+/// let config = Config::from_file("my.toml")?;
+/// let ranks = Ranks::for_training(&config)?;
+/// let summary = Run::new(config, "runs/mine").ranks(&ranks).train()?;
+/// if ranks.is_first() {
+///     println!("{:?}", summary.best);
+/// }
+/// # Ok::<(), sconce_runtime::Error>(())
+/// ```
+#[doc(inline)]
+pub use sconce_fit::Ranks;
 pub use trainer::{DiscriminatorStep, Step, Trainer};

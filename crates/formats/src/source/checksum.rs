@@ -2,7 +2,7 @@
 //!
 //! A blob is hashed once. A stamp then records its size and times, and it is hashed again only if those change.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, Metadata};
 use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;

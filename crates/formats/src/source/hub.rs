@@ -116,7 +116,7 @@ impl Hub {
             Token::InFile(path) if !path.exists() => return None,
             Token::InFile(path) => {
                 let unreadable = |error: &_| self.notify(format!("the Hub is asked without a token: {error}"));
-                super::read_text(path).inspect_err(unreadable).ok()?
+                crate::text::read_text(path).inspect_err(unreadable).ok()?
             }
         };
         Some(token.trim().to_owned()).filter(|token| !token.is_empty())

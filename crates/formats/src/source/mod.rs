@@ -38,7 +38,7 @@ pub struct ModelSource(Location);
 #[derive(Clone, Debug)]
 enum Location {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl ModelSource {
@@ -61,7 +61,7 @@ impl ModelSource {
         if beside_a_folder && id.cached_commit(hub).is_none() {
             return Err(missing.advise(format!("If the model on the Hub is meant, write {name}@main")));
         }
-        Ok(Self(Location::Hub(Repository::open(id, hub)?)))
+        Ok(Self(Location::Hub(Box::new(Repository::open(id, hub)?))))
     }
 
     /// Whether the files are in a local folder, so that looking for one downloads nothing.

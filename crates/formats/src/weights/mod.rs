@@ -42,8 +42,8 @@ use serde::Serialize;
 pub use self::detect::Format;
 pub use self::dtype::StoredType;
 pub use self::safetensors::write_safetensors;
-#[cfg(feature = "source")]
-pub(crate) use self::shards::{FOLDER_FILES, shard_names};
+#[doc(hidden)]
+pub use self::shards::{FOLDER_FILES, shard_names};
 pub use self::torch::write_torch;
 use self::view::{Region, View};
 use crate::{Error, Result};

@@ -19,7 +19,7 @@ const HEADERS: [(&CStr, &str); 13] = [
     (c"operands.cuh", concat!(include_str!("../ops/project/operands.cuh"), "\0")),
     (c"share.cuh", concat!(include_str!("../ops/project/share.cuh"), "\0")),
     (c"fragment.cuh", concat!(include_str!("../ops/attention/fragment.cuh"), "\0")),
-    (c"step.cuh", concat!(include_str!("../ops/causal/step.cuh"), "\0")),
+    (c"forward_batch.cuh", concat!(include_str!("../ops/causal/forward_batch.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
     (c"warp.cuh", concat!(include_str!("../ops/attention/warp.cuh"), "\0")),

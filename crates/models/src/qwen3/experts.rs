@@ -1,7 +1,7 @@
 //! A mixture of experts. The host routes, and each chosen expert then runs once on all of its tokens.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Finish, RmsNorm};
+use sconce_runtime::ops::{Epilogue, RmsNorm};
 use sconce_runtime::{Error, ErrorKind, Precision, Result};
 
 use super::MoeConfig;
@@ -26,7 +26,7 @@ impl Experts {
     pub(super) fn forward(&self, x: &Tensor, norm: RmsNorm) -> Result<Tensor> {
         let site = &self.router.site;
         let visits =
-            self.route(&site.download(&self.router.forward(x, Some(norm), Finish::For(Precision::F32))?)?)?;
+            self.route(&site.download(&self.router.forward(x, Some(norm), Epilogue::For(Precision::F32))?)?)?;
         let tokens = Tensor::from_iter(visits.iter().map(|visit| visit.token), x.device())?;
         let shares = Tensor::from_iter(visits.iter().map(|visit| visit.share), x.device())?;
         let (sums, mut first) = (x.force_contiguous()?, 0);
@@ -35,7 +35,7 @@ impl Experts {
             let y = self.experts[visits[0].expert].forward(
                 &pick_rows(site, x, &tokens)?,
                 norm,
-                Finish::For(Precision::F32),
+                Epilogue::For(Precision::F32),
             )?;
             site.add_rows(&sums, &y, &tokens, &shares)?;
             first += visits.len();

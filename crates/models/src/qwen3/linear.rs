@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Finish, Format, Matrix, RmsNorm, Site};
+use sconce_runtime::ops::{Epilogue, Format, Matrix, RmsNorm, Site};
 use sconce_runtime::{Error, Precision, Result};
 
 use super::Checkpoint;
@@ -95,7 +95,7 @@ impl Linear {
         self.site.precision()
     }
 
-    pub(super) fn forward(&self, x: &Tensor, norm: Option<RmsNorm>, finish: Finish) -> Result<Tensor> {
-        self.site.project(x, norm, &self.parts, finish)
+    pub(super) fn forward(&self, x: &Tensor, norm: Option<RmsNorm>, epilogue: Epilogue) -> Result<Tensor> {
+        self.site.project(x, norm, &self.parts, epilogue)
     }
 }

@@ -4,8 +4,8 @@
 //! can redo a pass as often as it needs to.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Replay, Shortlist, Site, Step};
-use sconce_runtime::{Error, ErrorKind, Result};
+use sconce_runtime::ops::{ForwardBatch, Replay, Shortlist, Site};
+use sconce_runtime::{Error, ErrorKind, Guard, Result};
 
 use super::{Cache, Qwen3};
 
@@ -27,13 +27,20 @@ pub struct Session<'a> {
 #[derive(Default)]
 pub(super) struct Decoding {
     replay: Replay<[Tensor; 2]>,
-    step: Option<Step>,
+    batch: Option<ForwardBatch>,
 }
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         std::mem::swap(&mut *self.model.idle_decoding(), &mut self.decoding);
     }
+}
+
+/// The tokens that a pass makes logits for.
+#[derive(Clone, Copy, PartialEq)]
+enum LogitRows {
+    LastTokens,
+    EveryToken,
 }
 
 /// Rows of finite logits. They stay on the device, and the next pass may overwrite them.
@@ -55,15 +62,15 @@ impl Session<'_> {
     ///
     /// Without `spot_check`, only non-finite results are caught, until a later pass with it vouches for the kernels.
     pub fn advance(&mut self, feeds: &mut [Feed], spot_check: bool) -> Result<Logits<'_>> {
-        self.pass(feeds, spot_check, false)
+        self.forward(feeds, LogitRows::LastTokens, self.model.runtime().guard().spot_check(spot_check))
     }
 
     /// Like [`Self::advance`] with spot checks, but returns a row for every token.
     pub fn score(&mut self, feed: Feed) -> Result<Logits<'_>> {
-        self.pass(&mut [feed], true, true)
+        self.forward(&mut [feed], LogitRows::EveryToken, self.model.runtime().guard().spot_check(true))
     }
 
-    fn pass(&mut self, feeds: &mut [Feed], spot_check: bool, every_token: bool) -> Result<Logits<'_>> {
+    fn forward(&mut self, feeds: &mut [Feed], rows: LogitRows, guard: Guard) -> Result<Logits<'_>> {
         let Self { model, decoding } = self;
         let (runtime, site) = (model.runtime(), model.site());
         if feeds.is_empty() {
@@ -76,22 +83,24 @@ impl Session<'_> {
             ends.push(tokens.len() as u32 - 1);
         }
         let is_decoding = tokens.len() == feeds.len();
-        let chosen = (!every_token && !is_decoding).then(|| Tensor::new(ends, runtime.device())).transpose()?;
+        let chosen =
+            (rows == LogitRows::LastTokens && !is_decoding).then(|| Tensor::new(ends, runtime.device())).transpose()?;
 
-        let (values, shortlists) = runtime.guard().spot_check(spot_check).run(|| {
+        let (values, shortlists) = guard.run(|| {
             let spans =
                 feeds.iter_mut().map(|feed| feed.cache.reserve(model, feed.tokens.len())).collect::<Result<_>>()?;
-            let mut step = site.step(model.heads(), &tokens, spans, decoding.step.take_if(|_| is_decoding))?;
+            let mut batch =
+                site.forward_batch(model.heads(), &tokens, spans, decoding.batch.take_if(|_| is_decoding))?;
             let work = || {
-                let logits = model.forward(&step, chosen.as_ref())?;
+                let logits = model.forward(&batch, chosen.as_ref())?;
                 Ok([site.shortlist(&logits)?, logits])
             };
             let [records, logits] =
-                if is_decoding { decoding.replay.run(runtime, step.identity(), work)? } else { work()? };
+                if is_decoding { decoding.replay.run(runtime, batch.identity(), work)? } else { work()? };
             let shortlists = site.read_shortlists(&records)?;
             if is_decoding {
-                step.release_caches();
-                decoding.step = Some(step);
+                batch.release_caches();
+                decoding.batch = Some(batch);
             }
             match shortlists.iter().all(|list| list.log_sum.is_finite()) {
                 true => Ok((logits, shortlists)),

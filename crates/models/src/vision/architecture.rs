@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Framing;
+use super::{Family, Framing};
 
 /// Each channel's mean and deviation. LPIPS writes the same figures as a shift and a scale of values from -1 to 1.
 pub(super) const IMAGENET: [[f32; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
@@ -60,27 +60,6 @@ impl Stack {
     }
 }
 
-/// Whose encoder it is. That decides its extra tensors, their names, and how positions are resized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Family {
-    /// ViT-MAE.
-    Mae,
-    /// DINOv2.
-    Dinov2,
-    /// DINOv2 with register tokens.
-    Dinov2WithRegisters,
-    /// The image tower of SigLIP, or of SigLIP2 at a fixed resolution. It has no class token.
-    Siglip,
-}
-
-impl Family {
-    pub(crate) fn is_dinov2(self) -> bool {
-        matches!(self, Self::Dinov2 | Self::Dinov2WithRegisters)
-    }
-}
-
 /// An image encoder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -110,7 +89,21 @@ impl EncoderConfig {
 
     /// The class token and the registers, which come before an image's patches.
     pub(crate) fn learned_tokens(&self) -> usize {
-        if self.family == Family::Siglip { 0 } else { 1 + self.registers }
+        if self.family.spec().class_token { 1 + self.registers } else { 0 }
+    }
+
+    /// Whether it can be built for images with sides of `input` pixels.
+    pub(crate) fn check(&self, input: usize) -> Result<()> {
+        let Self { patch, size, registers, mean, std, .. } = *self;
+        self.stack.check("encoder")?;
+        require_sides(&[patch, size, input])?;
+        require(input.is_multiple_of(patch) && size >= patch, || {
+            format!("the encoder's input of {input} pixels does not divide into patches of {patch}")
+        })?;
+        require(registers <= MAX_LAYERS, || format!("an encoder cannot have {registers} registers"))?;
+        require(mean.iter().all(|mean| mean.is_finite()) && std.iter().all(|std| std.is_normal()), || {
+            format!("the image mean {mean:?} or deviation {std:?} is unusable")
+        })
     }
 }
 
@@ -163,6 +156,12 @@ pub struct Architecture {
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::input(otherwise())) }
+}
+
+fn require_sides(sides: &[usize]) -> Result<()> {
+    require(sides.iter().all(|side| (1..=MAX_SIDE).contains(side)), || {
+        format!("image and patch sizes must be 1 to {MAX_SIDE} pixels, not {sides:?}")
+    })
 }
 
 impl Architecture {
@@ -228,24 +227,15 @@ impl Architecture {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (EncoderConfig { patch, size, registers, mean, std, .. }, input) =
-            (self.encoder.clone(), self.encoder_input());
-        self.encoder.stack.check("encoder")?;
+        self.encoder.check(self.encoder_input())?;
         self.decoder.check("decoder")?;
-        let sides = [patch, size, input, self.decoder_patch()];
-        require(sides.iter().all(|side| (1..=MAX_SIDE).contains(side)) && self.image_size() <= MAX_SIDE, || {
-            format!("image and patch sizes must be 1 to {MAX_SIDE} pixels, not {sides:?}")
-        })?;
-        require(input.is_multiple_of(patch) && size >= patch, || {
-            format!("the encoder's input of {input} pixels does not divide into patches of {patch}")
-        })?;
-        require(registers <= MAX_LAYERS, || format!("an encoder cannot have {registers} registers"))?;
-        require(mean.iter().all(|mean| mean.is_finite()) && std.iter().all(|std| std.is_normal()), || {
-            format!("the image mean {mean:?} or deviation {std:?} is unusable")
-        })?;
+        require_sides(&[self.decoder_patch()])?;
+        require_sides(&[self.image_size()])?;
         match self.task {
             Task::Mae { mask_ratio, .. } => {
-                require(self.encoder.family == Family::Mae, || "masked reconstruction needs a ViT-MAE encoder".into())?;
+                require(self.encoder.family.spec().masks_patches, || {
+                    "masked reconstruction needs a ViT-MAE encoder".into()
+                })?;
                 require((1..self.patches()).contains(&self.visible_patches()), || {
                     format!(
                         "a mask ratio of {mask_ratio} must hide some of the {} patches and leave some",

@@ -12,9 +12,9 @@ use super::encoder::{Encoder, EncoderSaved};
 use super::input::{Input, Noise};
 use super::latents::Statistics;
 use super::layers::pick;
-use super::parameters::{Gradients, Layout, Spec, Weights};
 use super::transformer::Keep;
 use super::{Architecture, Origin, Stack, Task};
+use sconce_runtime::parameters::{Gradients, Layout, SharedWeights, Spec, Weights};
 
 /// Which parameters get gradients. Position tables never do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,9 @@ impl Network {
         }
         let mut layout = Layout::default();
         layout.trainable = trainable == Trainable::Everything;
-        let encoder = Encoder::new(runtime, "encoder", &mut layout, architecture);
+        let mut encoder =
+            Encoder::new(runtime, "encoder", &mut layout, &architecture.encoder, architecture.encoder_input());
+        encoder.transformer.norm.affine = !matches!(architecture.task, Task::Rae { encoder_affine: false, .. });
         layout.trainable = trainable != Trainable::Nothing;
         let decoder = Decoder::new(runtime, &mut layout, architecture);
         let statistics = Statistics::new(&mut layout, architecture);
@@ -53,11 +55,14 @@ impl Network {
     }
 }
 
-/// A ViT-MAE or an RAE on a runtime, made by a [`Blueprint`](super::Blueprint). Clones share their weights.
+/// A ViT-MAE or an RAE on a runtime, made by a [`Blueprint`](super::Blueprint).
+///
+/// Clones share their weights. One may be used on another thread while a trainer steps the model: each call then sees the
+/// weights after some whole step. For as long as a clone lives, every step copies the trained weights.
 #[derive(Clone)]
 pub struct Autoencoder {
     network: Arc<Network>,
-    weights: Weights,
+    weights: SharedWeights,
     encoder_positions: Tensor,
     origin: Origin,
 }
@@ -93,7 +98,7 @@ impl Autoencoder {
         Ok(Self {
             encoder_positions: network.encoder.resized_positions(&weights)?,
             network: Arc::new(network),
-            weights,
+            weights: SharedWeights::new(weights),
             origin,
         })
     }
@@ -126,7 +131,7 @@ impl Autoencoder {
         self.network
             .statistics
             .iter()
-            .try_fold(features, |features, statistics| statistics.standardise(&self.weights, &features))
+            .try_fold(features, |features, statistics| statistics.standardise(&self.weights(), &features))
     }
 
     /// What [`Self::encode`] gives before any latent statistics.
@@ -134,7 +139,7 @@ impl Autoencoder {
     pub fn features(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
         let input = self.prepare(self.upload(pixels)?, noise, false)?;
         let features = self.runtime().guard().run(|| {
-            let features = self.patch_features(&input)?;
+            let features = self.patch_features(&self.weights(), &input)?;
             self.runtime().require_finite("the encoder's output", &features).map(|()| features)
         })?;
         Ok(features.reshape((input.batch, (), self.architecture().encoder.stack.width))?)
@@ -143,25 +148,21 @@ impl Autoencoder {
     /// The patches that an RAE predicts from `latents` as [`Self::encode`] gives them. Of `input`, only the order is used.
     pub(super) fn decode_patches(&self, latents: &Tensor, input: &Input) -> Result<Tensor> {
         let Network { decoder, statistics, .. } = &*self.network;
+        let weights = self.weights();
         let features = statistics
             .iter()
-            .try_fold(latents.clone(), |latents, statistics| statistics.restore(&self.weights, &latents))?;
+            .try_fold(latents.clone(), |latents, statistics| statistics.restore(&weights, &latents))?;
         let (embed, features) = (decoder.embedding.projection.site(), features.flatten_to(1)?);
         self.runtime().guard().run(|| {
             let (patches, _) =
-                decoder.forward(&self.weights, embed.cast(&features, embed.precision())?, input, Keep::Nothing)?;
+                decoder.forward(&weights, embed.cast(&features, embed.precision())?, input, Keep::Nothing)?;
             self.runtime().require_finite("the reconstruction", &patches).map(|()| patches)
         })
     }
 
-    fn patch_features(&self, input: &Input) -> Result<Tensor> {
-        let (features, _) = self.network.encoder.forward(
-            &self.weights,
-            &self.encoder_positions,
-            input,
-            Precision::F32,
-            Keep::Nothing,
-        )?;
+    fn patch_features(&self, weights: &Weights, input: &Input) -> Result<Tensor> {
+        let (features, _) =
+            self.network.encoder.forward(weights, &self.encoder_positions, input, Precision::F32, Keep::Nothing)?;
         pick(self.network.decoder.embedding.projection.site(), &features, &input.encoder_patches, Precision::F32)
     }
 
@@ -173,13 +174,23 @@ impl Autoencoder {
 /// What `sconce-train` builds on. None of it is guarded by itself.
 #[doc(hidden)]
 impl Autoencoder {
-    pub fn weights(&self) -> &Weights {
-        &self.weights
+    pub fn weights(&self) -> Weights {
+        self.weights.current()
+    }
+
+    /// Lets `write` change the trained weights, of this model and of its clones.
+    pub fn update_weights(&mut self, write: impl FnOnce(&Weights) -> Result<()>) -> Result<()> {
+        self.weights.update(write)
+    }
+
+    /// The same model, with weights that later updates of this one leave alone.
+    pub fn detached(&self) -> Result<Self> {
+        Ok(Self { weights: SharedWeights::new(self.weights().detached()?), ..self.clone() })
     }
 
     /// The same model with other values for its trained parameters.
     pub fn with_trained(&self, values: Tensor) -> Result<Self> {
-        Ok(Self { weights: self.weights.with_trained(values)?, ..self.clone() })
+        Ok(Self { weights: SharedWeights::new(self.weights().with_trained(values)?), ..self.clone() })
     }
 
     /// Packed RGB pixels on the device, as `[batch, side, side, 3]`.
@@ -198,20 +209,21 @@ impl Autoencoder {
 
     pub fn forward(&self, input: &Input, keep: Keep) -> Result<(Prediction, Tape)> {
         let Network { architecture, trainable, encoder, decoder, .. } = &*self.network;
+        let weights = self.weights();
         let embed = decoder.embedding.projection.site();
         let (latents, encoder_saved) = match (&architecture.task, &input.latent_noise) {
             (Task::Mae { .. }, _) => {
                 let keep = if *trainable == Trainable::Everything { keep } else { Keep::Nothing };
                 let (latents, saved) =
-                    encoder.forward(&self.weights, &self.encoder_positions, input, embed.precision(), keep)?;
+                    encoder.forward(&weights, &self.encoder_positions, input, embed.precision(), keep)?;
                 (latents, (keep != Keep::Nothing).then_some(saved))
             }
             (_, Some((deviations, seeds))) => {
-                (embed.add_noise(&self.patch_features(input)?, deviations, seeds, embed.precision())?, None)
+                (embed.add_noise(&self.patch_features(&weights, input)?, deviations, seeds, embed.precision())?, None)
             }
-            (_, None) => (embed.cast(&self.patch_features(input)?, embed.precision())?, None),
+            (_, None) => (embed.cast(&self.patch_features(&weights, input)?, embed.precision())?, None),
         };
-        let (patches, decoder_saved) = decoder.forward(&self.weights, latents, input, keep)?;
+        let (patches, decoder_saved) = decoder.forward(&weights, latents, input, keep)?;
         let (size, patch, config) = (architecture.image_size(), architecture.decoder_patch(), &architecture.encoder);
         let settings =
             Patchify { size, patch, mean: config.mean, std: config.std, channels_first: false, output: Precision::F32 };
@@ -262,16 +274,11 @@ impl Autoencoder {
     /// Writes or adds to `gradients`, from the `gradient` of the predicted patches.
     pub fn backward(&self, input: &Input, tape: Tape, gradient: &Tensor, gradients: &mut Gradients) -> Result<()> {
         let Network { encoder, decoder, .. } = &*self.network;
-        let slope = decoder.backward(&self.weights, gradients, gradient, input, tape.decoder)?;
+        let weights = self.weights();
+        let grad = decoder.backward(&weights, gradients, gradient, input, tape.decoder)?;
         let Some(saved) = tape.encoder else { return Ok(()) };
         let embed = &decoder.embedding.projection;
-        encoder.backward(
-            &self.weights,
-            gradients,
-            &embed.input_gradient(&self.weights, &slope, embed.precision())?,
-            input,
-            saved,
-        )
+        encoder.backward(&weights, gradients, &embed.input_gradient(&weights, &grad, embed.precision())?, input, saved)
     }
 
     /// What one image costs on the device, with room for a pin or eager attention in one module at a time.

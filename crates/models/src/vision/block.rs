@@ -6,7 +6,7 @@ use sconce_runtime::ops::{AttentionSaved, Gelu, NormSaved, Site};
 
 use super::Stack;
 use super::layers::{Linear, Norm, Scheme, Stream, StreamGradient};
-use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 /// What differs between families of blocks, apart from their sizes.
 #[derive(Clone, Copy)]
@@ -33,14 +33,14 @@ pub(super) struct Block {
     /// DINOv2's factors on the two branches. Such blocks are never trained.
     scales: [Option<Parameter>; 2],
     heads: usize,
-    gelu: Gelu,
+    pub(super) gelu: Gelu,
 }
 
 pub(super) struct BlockSaved {
     norm1: NormSaved,
     attention_input: Tensor,
     attention: AttentionSaved,
-    mixed: Tensor,
+    context: Tensor,
     norm2: NormSaved,
     mlp_input: Tensor,
     hidden: Tensor,
@@ -80,8 +80,8 @@ impl Block {
     pub(super) fn forward(&self, weights: &Weights, stream: &Stream, batch: usize) -> Result<(Stream, BlockSaved)> {
         let (attention_input, norm1) = self.norm1.forward(weights, stream, self.qkv.precision())?;
         let qkv = self.qkv.forward(weights, &attention_input, self.attention.precision())?;
-        let (mixed, attention) = self.attention.attention(&qkv, batch, self.heads, self.proj.precision())?;
-        let branch = self.proj.forward(weights, &mixed, self.proj.precision())?;
+        let (context, attention) = self.attention.attention(&qkv, batch, self.heads, self.proj.precision())?;
+        let branch = self.proj.forward(weights, &context, self.proj.precision())?;
         let stream = Stream { sum: norm1.stream.clone(), branch: Some(branch), branch_scale: self.scales[0] };
 
         let (mlp_input, norm2) = self.norm2.forward(weights, &stream, self.fc1.precision())?;
@@ -89,7 +89,7 @@ impl Block {
         let (hidden, activated) = self.fc1.site().linear_gelu(&mlp_input, parameters, self.gelu, self.fc2.site())?;
         let branch = self.fc2.forward(weights, &activated, self.fc2.precision())?;
         let stream = Stream { sum: norm2.stream.clone(), branch: Some(branch), branch_scale: self.scales[1] };
-        Ok((stream, BlockSaved { norm1, attention_input, attention, mixed, norm2, mlp_input, hidden }))
+        Ok((stream, BlockSaved { norm1, attention_input, attention, context, norm2, mlp_input, hidden }))
     }
 
     /// The norm after this block has given `fc2`'s bias its gradient, and `norm1` does the same for `previous`.
@@ -102,27 +102,27 @@ impl Block {
         previous: Option<&Self>,
     ) -> Result<StreamGradient> {
         let bias = gradients.sink_if_trained(self.fc1.bias)?;
-        let (slope, activated) = self.fc2.site().linear_gelu_backward(
+        let (grad, activated) = self.fc2.site().linear_gelu_backward(
             &after.branch,
             weights.get(self.fc2.weight, self.fc2.precision()),
             (&saved.hidden, self.gelu),
             (self.fc1.site(), bias.as_ref()),
         )?;
         self.fc2.weight_gradient(gradients, &after.branch, &activated)?;
-        self.fc1.weight_gradient(gradients, &slope, &saved.mlp_input)?;
-        let slope = self.fc1.input_gradient(weights, &slope, self.fc1.precision())?;
+        self.fc1.weight_gradient(gradients, &grad, &saved.mlp_input)?;
+        let grad = self.fc1.input_gradient(weights, &grad, self.fc1.precision())?;
         let middle =
-            self.norm2.backward((weights, gradients), &slope, Some(&after.sum), &saved.norm2, Some(&self.proj))?;
+            self.norm2.backward((weights, gradients), &grad, Some(&after.sum), &saved.norm2, Some(&self.proj))?;
 
-        self.proj.weight_gradient(gradients, &middle.branch, &saved.mixed)?;
-        let slope = self.proj.input_gradient(weights, &middle.branch, self.attention.precision())?;
+        self.proj.weight_gradient(gradients, &middle.branch, &saved.context)?;
+        let grad = self.proj.input_gradient(weights, &middle.branch, self.attention.precision())?;
         let bias = gradients.sink_if_trained(self.qkv.bias)?;
-        let slope = self.attention.attention_backward(&slope, &saved.attention, self.qkv.precision(), bias.as_ref())?;
-        self.qkv.weight_gradient(gradients, &slope, &saved.attention_input)?;
-        let slope = self.qkv.input_gradient(weights, &slope, self.qkv.precision())?;
+        let grad = self.attention.attention_backward(&grad, &saved.attention, self.qkv.precision(), bias.as_ref())?;
+        self.qkv.weight_gradient(gradients, &grad, &saved.attention_input)?;
+        let grad = self.qkv.input_gradient(weights, &grad, self.qkv.precision())?;
         self.norm1.backward(
             (weights, gradients),
-            &slope,
+            &grad,
             Some(&middle.sum),
             &saved.norm1,
             previous.map(|block| &block.fc2),

@@ -6,9 +6,10 @@ use sconce_runtime::{Precision, Result, Runtime};
 use super::block::Style;
 use super::input::Input;
 use super::layers::{Embedding, Linear, Scheme, pick};
-use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use super::positions;
 use super::transformer::{Keep, Transformer, TransformerSaved};
 use super::{Architecture, Task};
+use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 pub(super) struct Decoder {
     pub(super) embedding: Embedding,
@@ -41,7 +42,11 @@ impl Decoder {
                 ),
                 tokens: Some(layout.add("decoder.token".into(), &[1, stack.width], token)),
             },
-            positions: layout.add("decoder.positions".into(), &[1 + architecture.patches(), stack.width], Init::SinCos),
+            positions: layout.add(
+                "decoder.positions".into(),
+                &[1 + architecture.patches(), stack.width],
+                Init::Fixed(positions::sin_cos_table),
+            ),
             transformer: Transformer::new(runtime, "decoder", layout, stack, Style::plain(scheme)),
             // The loss's gradient enters here, at its smallest.
             head: Linear::new(
@@ -83,9 +88,9 @@ impl Decoder {
     ) -> Result<Tensor> {
         let precision = self.head.precision();
         self.head.parameter_gradients(gradients, gradient, &saved.head_input)?;
-        let slope = self.head.input_gradient(weights, gradient, precision)?;
-        let slope = pick(self.head.site(), &slope, &input.decoder_patches_at, precision)?;
-        let slope = self.transformer.backward(weights, gradients, &slope, saved.transformer)?;
-        self.embedding.backward(gradients, &slope, &saved.latents, &input.decoder)
+        let grad = self.head.input_gradient(weights, gradient, precision)?;
+        let grad = pick(self.head.site(), &grad, &input.decoder_patches_at, precision)?;
+        let grad = self.transformer.backward(weights, gradients, &grad, saved.transformer)?;
+        self.embedding.backward(gradients, &grad, &saved.latents, &input.decoder)
     }
 }

@@ -81,6 +81,34 @@ fn upload<const N: usize>(lists: [Vec<u32>; N], device: &Device) -> Result<[Tens
     Ok(views)
 }
 
+impl Arrangement {
+    /// `rows` count the `embedded` rows first, and then the learned tokens.
+    fn new(rows: Vec<u32>, positions: Vec<u32>, embedded: usize, device: &Device) -> Result<Self> {
+        let [embedded_at, token_at] = invert(&rows, embedded);
+        let [rows, positions, embedded_at, token_at] = upload([rows, positions, embedded_at, token_at], device)?;
+        Ok(Self { rows, positions, embedded_at, token_at })
+    }
+
+    /// So many learned `tokens` and then all `patches`, for each of `batch` images.
+    pub(super) fn of_whole_images(batch: usize, tokens: usize, patches: usize, device: &Device) -> Result<Self> {
+        let embedded = batch * patches;
+        let mut rows = Vec::new();
+        let mut positions = Vec::new();
+        for image in 0..batch {
+            rows.extend((0..tokens).map(|token| (embedded + token) as u32));
+            positions.extend(token_positions(tokens));
+            rows.extend((0..patches).map(|patch| (image * patches + patch) as u32));
+            positions.extend(1..=patches as u32);
+        }
+        Self::new(rows, positions, embedded, device)
+    }
+}
+
+/// The class token has the table's first row, and registers have none.
+fn token_positions(tokens: usize) -> impl Iterator<Item = u32> {
+    (0..tokens).map(|token| if token == 0 { 0 } else { NOWHERE })
+}
+
 impl Input {
     pub(super) fn new(architecture: &Architecture, images: Tensor, noise: &[Noise], training: bool) -> Result<Self> {
         let (batch, side, patches, seen) =
@@ -110,7 +138,7 @@ impl Input {
             let chosen = if masked { choose_visible(noise, patches, seen)? } else { (0..patches).collect() };
             let sequence = &mut decoder_rows[image * (1 + patches)..];
             encoder_rows.extend((0..prefix).map(|token| (batch * seen + token) as u32));
-            encoder_positions.extend((0..prefix).map(|token| if token == 0 { 0 } else { NOWHERE }));
+            encoder_positions.extend(token_positions(prefix));
             if masked {
                 sequence[0] = (image * latents) as u32;
             }
@@ -126,11 +154,6 @@ impl Input {
             decoder_patches.extend((1..=patches).map(|row| (image * (1 + patches) + row) as u32));
         }
 
-        let arrange = |rows: Vec<u32>, positions, embedded| {
-            let [embedded_at, token_at] = invert(&rows, embedded);
-            let [rows, positions, embedded_at, token_at] = upload([rows, positions, embedded_at, token_at], device)?;
-            Ok::<_, Error>(Arrangement { rows, positions, embedded_at, token_at })
-        };
         let [decoder_patches_at, _] = invert(&decoder_patches, decoder_rows.len());
         let [visible, encoder_patches, decoder_patches, decoder_patches_at] =
             upload([visible, encoder_patches, decoder_patches, decoder_patches_at], device)?;
@@ -142,10 +165,10 @@ impl Input {
             visible: masked.then_some(visible),
             loss_weights: loss_weights.transpose()?,
             hidden: if masked { hidden } else { Vec::new() },
-            encoder: arrange(encoder_rows, encoder_positions, batch * seen)?,
+            encoder: Arrangement::new(encoder_rows, encoder_positions, batch * seen, device)?,
             encoder_patches,
             latent_noise: latent_noise(architecture, device, noise, training)?,
-            decoder: arrange(decoder_rows, decoder_positions, batch * latents)?,
+            decoder: Arrangement::new(decoder_rows, decoder_positions, batch * latents, device)?,
             decoder_patches,
             decoder_patches_at,
             images,

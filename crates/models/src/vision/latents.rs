@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use sconce_runtime::{Precision, Result};
 
 use super::Architecture;
-use super::parameters::{Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Init, Layout, Parameter, Weights};
 
 /// They are frozen parameters, and so go wherever the weights go.
 pub(super) const NAMES: [&str; 2] = ["latent.mean", "latent.variance"];

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 use sconce_runtime::ops::{Gather, LayerNorm, LayerNormBackward, NormSaved, Site};
 use sconce_runtime::{Precision, Result};
 
-use super::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 /// How a fresh linear layer's weights are drawn.
 #[derive(Clone, Copy)]

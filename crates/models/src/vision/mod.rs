@@ -24,17 +24,17 @@ mod critics;
 mod decoder;
 mod dinov2;
 mod encoder;
+mod family;
 mod files;
 mod framing;
 mod input;
 mod latents;
 mod layers;
-mod parameters;
 mod pictures;
 mod positions;
 mod transformer;
 
-pub use architecture::{Architecture, EncoderConfig, Family, Stack, Task};
+pub use architecture::{Architecture, EncoderConfig, Stack, Task};
 pub use autoencoder::{Autoencoder, Trainable};
 #[doc(hidden)]
 pub use autoencoder::{Prediction, Tape};
@@ -42,13 +42,12 @@ pub use critics::Lpips;
 #[doc(hidden)]
 pub use critics::{Discriminator, HeadSettings, HeadWeights, Judgement, Pictures};
 pub use dinov2::Dinov2;
+pub use family::Family;
 pub use files::{Blueprint, Origin, WeightSet};
 pub use framing::Framing;
 #[doc(hidden)]
 pub use input::Input;
 pub use input::Noise;
-#[doc(hidden)]
-pub use parameters::{Gradients, Weights};
 pub use pictures::Reconstruction;
 #[doc(hidden)]
 pub use transformer::Keep;

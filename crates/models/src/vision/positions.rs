@@ -3,7 +3,9 @@
 use sconce_runtime::ops::bicubic_taps;
 
 /// MAE's fixed table. The first half of a row encodes the column, and the second half the row.
-pub(super) fn sin_cos(grid: usize, width: usize) -> Vec<f32> {
+pub(super) fn sin_cos_table(shape: &[usize]) -> Vec<f32> {
+    let grid = (shape[0] - 1).isqrt();
+    let width = shape[1];
     let quarter = width / 4;
     let value = |patch: usize, channel: usize| {
         let coordinate = if channel < 2 * quarter { patch % grid } else { patch / grid };

@@ -1,13 +1,13 @@
 //! A chain of blocks and the norm that ends it.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::NormSaved;
-use sconce_runtime::{Precision, Result, Runtime};
+use sconce_runtime::ops::{Gelu, NormSaved};
+use sconce_runtime::{Error, Precision, Result, Runtime};
 
 use super::Stack;
 use super::block::{Block, BlockSaved, Style};
-use super::layers::{Norm, Stream};
-use super::parameters::{Gradients, Layout, Weights};
+use super::layers::{Norm, Stream, StreamGradient};
+use sconce_runtime::parameters::{Gradients, Layout, Weights};
 
 /// What a forward pass keeps for the backward pass.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,10 +25,29 @@ enum Kept {
     Activations(Box<BlockSaved>),
 }
 
+impl Kept {
+    fn activations(self, block: &Block, weights: &Weights, batch: usize) -> Result<BlockSaved> {
+        match self {
+            Self::Input(stream) => Ok(block.forward(weights, &stream, batch)?.1),
+            Self::Activations(activations) => Ok(*activations),
+        }
+    }
+}
+
 pub(super) struct TransformerSaved {
     blocks: Vec<Kept>,
     norm: NormSaved,
     batch: usize,
+    /// The f32 stream after some blocks, by their depth.
+    taps: Vec<(usize, Tensor)>,
+}
+
+impl TransformerSaved {
+    /// The f32 stream after block `depth`, which was tapped.
+    pub(super) fn tap(&self, depth: usize) -> Result<&Tensor> {
+        let found = self.taps.iter().find(|(at, _)| *at == depth);
+        found.map(|(_, stream)| stream).ok_or_else(|| Error::failed("a block's output was not kept"))
+    }
 }
 
 pub(super) struct Transformer {
@@ -44,6 +63,12 @@ impl Transformer {
         Self { blocks, norm: Norm::new(runtime.site(&format!("{path}.norm")), layout, stack.width, stack.epsilon) }
     }
 
+    pub(super) fn set_gelu(&mut self, gelu: Gelu) {
+        for block in &mut self.blocks {
+            block.gelu = gelu;
+        }
+    }
+
     /// From the f32 rows of `batch` sequences to normalised rows in `consumer`'s type.
     pub(super) fn forward(
         &self,
@@ -53,9 +78,31 @@ impl Transformer {
         consumer: Precision,
         keep: Keep,
     ) -> Result<(Tensor, TransformerSaved)> {
-        let (mut stream, mut blocks) = (Stream { sum: x, branch: None, branch_scale: None }, Vec::new());
-        for block in &self.blocks {
+        self.forward_with_taps(weights, x, batch, consumer, keep, &[])
+    }
+
+    /// Like [`Self::forward`], and keeps the stream after the blocks in `depths`.
+    pub(super) fn forward_with_taps(
+        &self,
+        weights: &Weights,
+        x: Tensor,
+        batch: usize,
+        consumer: Precision,
+        keep: Keep,
+        depths: &[usize],
+    ) -> Result<(Tensor, TransformerSaved)> {
+        let mut stream = Stream { sum: x, branch: None, branch_scale: None };
+        let mut blocks = Vec::new();
+        let mut taps = Vec::new();
+        // A block's last branch joins the stream in the next norm, so that is where its output is found.
+        let mut tap_before = |index: usize, sum: &Tensor| {
+            if index > 0 && depths.contains(&(index - 1)) {
+                taps.push((index - 1, sum.clone()));
+            }
+        };
+        for (index, block) in self.blocks.iter().enumerate() {
             let (next, saved) = block.forward(weights, &stream, batch)?;
+            tap_before(index, saved.input());
             match keep {
                 Keep::Nothing => {}
                 Keep::Inputs => blocks.push(Kept::Input(stream)),
@@ -64,7 +111,8 @@ impl Transformer {
             stream = next;
         }
         let (y, norm) = self.norm.forward(weights, &stream, consumer)?;
-        Ok((y, TransformerSaved { blocks, norm, batch }))
+        tap_before(self.blocks.len(), &norm.stream);
+        Ok((y, TransformerSaved { blocks, norm, batch, taps }))
     }
 
     /// Returns the f32 gradient of the input. Each block's activations are freed as soon as they are used.
@@ -76,15 +124,37 @@ impl Transformer {
         saved: TransformerSaved,
     ) -> Result<Tensor> {
         let last = self.blocks.last().map(|block| &block.fc2);
-        let mut slope = self.norm.backward((weights, gradients), gradient, None, &saved.norm, last)?;
+        let mut grad = self.norm.backward((weights, gradients), gradient, None, &saved.norm, last)?;
         for (index, (block, kept)) in self.blocks.iter().zip(saved.blocks).enumerate().rev() {
-            let activations = match kept {
-                Kept::Input(stream) => block.forward(weights, &stream, saved.batch)?.1,
-                Kept::Activations(activations) => *activations,
-            };
-            slope = block.backward(weights, gradients, slope, activations, self.blocks[..index].last())?;
+            let activations = kept.activations(block, weights, saved.batch)?;
+            grad = block.backward(weights, gradients, grad, activations, self.blocks[..index].last())?;
             gradients.settle()?;
         }
-        Ok(slope.sum)
+        Ok(grad.sum)
+    }
+
+    /// The f32 gradient of a frozen transformer's input, from those of its `taps` at some depths.
+    ///
+    /// `add` turns a tap's gradient into the stream's, and adds it to any that has come down from above.
+    pub(super) fn backward_from_taps(
+        &self,
+        weights: &Weights,
+        saved: TransformerSaved,
+        taps: &[(usize, Tensor)],
+        add: impl Fn(&Tensor, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let mut frozen = Gradients::new(weights)?;
+        let mut grad: Option<StreamGradient> = None;
+        for (depth, (block, kept)) in self.blocks.iter().zip(saved.blocks).enumerate().rev() {
+            for (_, tap) in taps.iter().filter(|(at, _)| *at == depth) {
+                let sum = add(tap, grad.as_ref().map(|grad| &grad.sum))?;
+                grad = Some(StreamGradient { branch: block.fc2.site().cast(&sum, block.fc2.precision())?, sum });
+            }
+            if let Some(after) = grad {
+                let activations = kept.activations(block, weights, saved.batch)?;
+                grad = Some(block.backward(weights, &mut frozen, after, activations, self.blocks[..depth].last())?);
+            }
+        }
+        grad.map(|grad| grad.sum).ok_or_else(|| Error::failed("no tap has a gradient"))
     }
 }

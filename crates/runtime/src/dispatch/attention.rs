@@ -47,12 +47,12 @@ impl Site {
             if output == precision && self.fuses_attention(&shape) {
                 fused = self.attempt_or_report(FusedForward { site: self, shape, qkv: &qkv }, ATTENTION_ROUTES)?;
             }
-            let mixed = match &fused {
+            let context = match &fused {
                 Some(attended) => attended.output.clone(),
                 None => self.eager(&qkv, shape, output)?,
             };
-            self.observe(&mixed)?;
-            Ok((mixed, AttentionSaved { shape, qkv, fused }))
+            self.observe(&context)?;
+            Ok((context, AttentionSaved { shape, qkv, fused }))
         })
     }
 
@@ -91,14 +91,14 @@ impl Site {
     }
 
     fn eager(&self, qkv: &Tensor, shape: AttentionShape, output: Precision) -> Result<Tensor> {
-        let mixed = self.unfilled((shape.batch * shape.tokens, shape.heads * shape.head_dim), output)?;
+        let context = self.unfilled((shape.batch * shape.tokens, shape.heads * shape.head_dim), output)?;
         for part in Part::all(shape) {
             let probabilities = self.probabilities(&part, qkv, Forward)?;
-            let (weights, values, mixed) =
-                (part.unpadded(&probabilities)?, part.heads(qkv, 2)?, part.heads(&mixed, 0)?);
-            self.gemm(Gemm::new(&weights, &values, &mixed), [true, false, true], Forward)?;
+            let (weights, values, context) =
+                (part.unpadded(&probabilities)?, part.heads(qkv, 2)?, part.heads(&context, 0)?);
+            self.gemm(Gemm::new(&weights, &values, &context), [true, false, true], Forward)?;
         }
-        Ok(mixed)
+        Ok(context)
     }
 
     fn eager_backward(

@@ -1,7 +1,7 @@
 //! Causal attention over a cache: the fused kernel if it passes its probe, and otherwise products around a softmax.
 
 use candle_core::Tensor;
-use sconce_kernels::ops::causal::{Heads, Span, Step};
+use sconce_kernels::ops::causal::{ForwardBatch, Heads, Span};
 use sconce_kernels::ops::gemm::Gemm;
 
 use super::attention::{ATTENTION_ROUTES, LARGEST_ATTENTION_INPUT, MAX_SCORES};
@@ -15,30 +15,42 @@ use crate::{Precision, Result};
 
 impl Site {
     /// Attends from the `queries` of [`Self::rotate`] to the caches of `layer`, in the type of those caches.
-    pub fn causal_attention(&self, queries: &Tensor, step: &Step, layer: usize, consumer: Precision) -> Result<Tensor> {
+    pub fn causal_attention(
+        &self,
+        queries: &Tensor,
+        batch: &ForwardBatch,
+        layer: usize,
+        consumer: Precision,
+    ) -> Result<Tensor> {
         self.labelled(|_| {
-            let mixed = match self.fused_causal(queries, step, layer, self.output_for(consumer))? {
-                Some(mixed) => mixed,
-                None => self.eager_causal(queries, step, layer, self.output_for(consumer))?,
+            let context = match self.fused_causal(queries, batch, layer, self.output_for(consumer))? {
+                Some(context) => context,
+                None => self.eager_causal(queries, batch, layer, self.output_for(consumer))?,
             };
-            self.observe(&mixed).map(|()| mixed)
+            self.observe(&context).map(|()| context)
         })
     }
 
-    fn fused_causal(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Option<Tensor>> {
-        let (backend, heads, precision) = (self.backend(), step.heads(), step.precision(layer)?);
+    fn fused_causal(
+        &self,
+        queries: &Tensor,
+        batch: &ForwardBatch,
+        layer: usize,
+        output: Precision,
+    ) -> Result<Option<Tensor>> {
+        let (backend, heads, precision) = (self.backend(), batch.heads(), batch.precision(layer)?);
         if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_causal_attention(heads, precision)
         {
             return Ok(None);
         }
-        self.attempt_or_report(FusedCausal { site: self, queries, step, layer, precision, output }, ATTENTION_ROUTES)
+        self.attempt_or_report(FusedCausal { site: self, queries, batch, layer, precision, output }, ATTENTION_ROUTES)
     }
 
-    fn eager_causal(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Tensor> {
-        let (backend, heads @ Heads { keys: key_heads, dim, .. }) = (self.backend(), step.heads());
+    fn eager_causal(&self, queries: &Tensor, batch: &ForwardBatch, layer: usize, output: Precision) -> Result<Tensor> {
+        let (backend, heads @ Heads { keys: key_heads, dim, .. }) = (self.backend(), batch.heads());
         backend.forbid_recording()?;
-        let (mixed, mut first_token) = (self.unfilled(queries.shape(), output)?, 0);
-        for Span { start, len, caches } in step.spans() {
+        let (context, mut first_token) = (self.unfilled(queries.shape(), output)?, 0);
+        for Span { start, len, caches } in batch.spans() {
             let most = (MAX_SCORES / (heads.queries * (start + len))).max(1);
             for (done, count) in (0..*len).step_by(most).map(|done| (done, most.min(len - done))) {
                 let seen = start + done + count;
@@ -48,29 +60,29 @@ impl Site {
                         rows.narrow(0, first_token + done, count)?.reshape((count, key_heads, heads.group(), dim))?;
                     if count == 1 { Ok(rows) } else { rows.permute((2, 1, 0, 3)) }
                 };
-                let (batch, _, rows, _) = by_head(queries)?.dims4()?;
+                let (outer, _, rows, _) = by_head(queries)?.dims4()?;
                 let cached = |part| {
-                    caches[layer].narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((batch, key_heads, seen, dim))
+                    caches[layer].narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((outer, key_heads, seen, dim))
                 };
-                let scores = self.unfilled((batch, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
+                let scores = self.unfilled((outer, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
                 let (a, b, c) = (by_head(queries)?, cached(0)?.t()?, scores.narrow(3, 0, seen)?);
                 self.gemm(Gemm { alpha: heads.scale(), ..Gemm::new(&a, &b, &c) }, [true, true, false], Forward)?;
                 if count > 1 {
                     backend.mask_future(&scores, seen)?;
                 }
-                let weights = backend.softmax(&scores, seen, step.precision(layer)?)?.narrow(3, 0, seen)?;
-                self.gemm(Gemm::new(&weights, &cached(1)?, &by_head(&mixed)?), [true, false, true], Forward)?;
+                let weights = backend.softmax(&scores, seen, batch.precision(layer)?)?.narrow(3, 0, seen)?;
+                self.gemm(Gemm::new(&weights, &cached(1)?, &by_head(&context)?), [true, false, true], Forward)?;
             }
             first_token += len;
         }
-        Ok(mixed)
+        Ok(context)
     }
 }
 
 struct FusedCausal<'a> {
     site: &'a Site,
     queries: &'a Tensor,
-    step: &'a Step,
+    batch: &'a ForwardBatch,
     layer: usize,
     /// The types of the caches and of the result.
     precision: Precision,
@@ -81,24 +93,24 @@ impl Rung for FusedCausal<'_> {
     type Output = Tensor;
 
     fn call(&self) -> Call {
-        let k = self.step.spans().iter().map(|span| span.start + span.len).fold(self.step.heads().dim, usize::max);
-        Call::fused(self.precision, Forward, k, self.step.attention_flops())
+        let k = self.batch.spans().iter().map(|span| span.start + span.len).fold(self.batch.heads().dim, usize::max);
+        Call::fused(self.precision, Forward, k, self.batch.attention_flops())
     }
 
     fn probe(&self, symptom: Option<Symptom>) -> Probe {
-        let heads = self.step.heads();
+        let heads = self.batch.heads();
         let keys = heads.keys.min(2);
         let heads = Heads { queries: keys * heads.group(), keys, ..heads };
         Job::CausalAttention { heads, precision: self.precision, symptom }.into()
     }
 
     fn describe(&self) -> String {
-        let heads = self.step.heads();
+        let heads = self.batch.heads();
         format!("{} causal attention with {} heads of {}", self.precision, heads.queries, heads.dim)
     }
 
     fn launch(&self) -> Result<Tensor> {
-        self.site.backend().causal_attention(self.queries, self.step, self.layer, self.output)
+        self.site.backend().causal_attention(self.queries, self.batch, self.layer, self.output)
     }
 
     fn result<'a>(&'a self, output: &'a Tensor) -> &'a Tensor {
@@ -108,12 +120,12 @@ impl Rung for FusedCausal<'_> {
     fn spot_check(&self, output: &Tensor, check: SpotCheck) -> Result<()> {
         let SpotCheck { seed, flag, label } = check;
         let backend = self.site.backend();
-        backend.spot_check_causal_attention([self.queries, output], (self.step, self.layer), seed, flag, label)
+        backend.spot_check_causal_attention([self.queries, output], (self.batch, self.layer), seed, flag, label)
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
         let mut largest = self.site.largest(self.queries)?;
-        for Span { start, len, caches } in self.step.spans() {
+        for Span { start, len, caches } in self.batch.spans() {
             largest = largest.max(self.site.largest(&caches[self.layer].narrow(2, *start, *len)?)?);
         }
         Ok((largest > LARGEST_ATTENTION_INPUT).then_some("input"))

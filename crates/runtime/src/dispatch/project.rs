@@ -22,7 +22,7 @@ const MAX_UNPACKED: [usize; 2] = [1 << 21, 1 << 26];
 
 /// What becomes of a layer's products.
 #[derive(Clone, Copy)]
-pub enum Finish<'a> {
+pub enum Epilogue<'a> {
     /// They go as they are to a module that computes in this type.
     For(Precision),
     /// The first half gates the second, as in SwiGLU, for a module that computes in this type.
@@ -51,13 +51,13 @@ impl Input<'_> {
 
 impl Site {
     /// `norm(x) weightsᵀ`, where `weights` are the layer's rows in one or more parts. With a norm, `x` is f32.
-    pub fn project(&self, x: &Tensor, norm: Option<RmsNorm>, weights: &[Matrix], finish: Finish) -> Result<Tensor> {
+    pub fn project(&self, x: &Tensor, norm: Option<RmsNorm>, weights: &[Matrix], epilogue: Epilogue) -> Result<Tensor> {
         self.labelled(|backend| {
             let input = Input { x, norm, precision: self.precision(), prepared: OnceCell::new() };
             let (tokens, n) = (x.dims2()?.0, weights.iter().map(|part| part.shape()[0]).sum::<usize>());
-            let y = match (finish, weights) {
-                (Finish::For(consumer), _) => self.side_by_side(&input, weights, (tokens, n), consumer)?,
-                (Finish::GatedFor(consumer), _) => {
+            let y = match (epilogue, weights) {
+                (Epilogue::For(consumer), _) => self.side_by_side(&input, weights, (tokens, n), consumer)?,
+                (Epilogue::GatedFor(consumer), _) => {
                     let y = self.unfilled((tokens, n / 2), self.output_for(consumer))?;
                     let halves = match weights {
                         [both] => Some([both.rows(0..n / 2), both.rows(n / 2..n)]),
@@ -72,7 +72,7 @@ impl Site {
                         }
                     }
                 }
-                (Finish::AddedTo(residual), [whole]) => {
+                (Epilogue::AddedTo(residual), [whole]) => {
                     let y = self.unfilled((tokens, n), Precision::F32)?;
                     if self.directly(&input, whole, None, Some(residual), &y)? {
                         y
@@ -81,7 +81,7 @@ impl Site {
                         residual.clone()
                     }
                 }
-                (Finish::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
+                (Epilogue::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
             };
             self.observe(&y).map(|()| y)
         })

@@ -1,6 +1,8 @@
 //! Keys that are set, and that other keys or the length of the run leave without effect.
 
-use super::{Config, DiscriminatorConfig, GanConfig, LpipsConfig, OptimizerConfig, Timeline, TrainConfig};
+use sconce_fit::settings::Timeline;
+
+use super::{Config, DiscriminatorConfig, GanConfig, LpipsConfig, TrainConfig};
 
 impl Config {
     /// A sentence for each such key.
@@ -41,21 +43,5 @@ impl Config {
             notes.push("`discriminator.cutout` has no effect while `discriminator.augment` is 0".into());
         }
         notes
-    }
-}
-
-impl OptimizerConfig {
-    fn idle_settings(&self, table: &str, updates: u64, timeline: &Timeline) -> Option<String> {
-        let warmup = timeline.steps_in(self.warmup);
-        if warmup > updates {
-            let outcome = if self.warmup_from_zero { "never reaches its peak" } else { "never falls" };
-            Some(format!("`{table}.warmup` is {warmup} updates and the run has {updates}, so the rate {outcome}"))
-        } else if self.final_lr != self.lr && self.decay_end.is_some_and(|end| timeline.steps_in(end) <= warmup) {
-            Some(format!(
-                "`{table}.decay_end` is not after the warm-up, so the rate drops to `{table}.final_lr` at once"
-            ))
-        } else {
-            None
-        }
     }
 }

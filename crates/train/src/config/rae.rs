@@ -80,19 +80,17 @@ impl Document {
                 .or(serde_json::from_value(value).ok())
                 .ok_or_else(|| Error::input(format!("`{table}.optimizer.betas` must be two numbers")))?,
         };
-        let constant = OptimizerConfig {
-            lr,
-            final_lr: lr,
-            warmup: Span::Steps(0),
-            betas,
-            epsilon: self.or(&format!("{table}.optimizer.eps"), 1e-8)?,
-            weight_decay: self.first(table, &["optimizer.weight_decay", "optimizer.wd"])?.unwrap_or(0.0),
-            decay_all: true,
-            ..OptimizerConfig::default()
-        };
+        let mut config = OptimizerConfig::default();
+        config.lr = lr;
+        config.final_lr = lr;
+        config.warmup = Span::Steps(0);
+        config.betas = betas;
+        config.epsilon = self.or(&format!("{table}.optimizer.eps"), 1e-8)?;
+        config.weight_decay = self.first(table, &["optimizer.weight_decay", "optimizer.wd"])?.unwrap_or(0.0);
+        config.decay_all = true;
         if !self.has(&format!("{table}.scheduler")) {
             self.note_overruled_rates(table, [base, stated], lr);
-            return Ok(constant);
+            return Ok(config);
         }
         let mut span = |steps: &str, epochs: &[&str]| match self.first(table, &[steps])? {
             Some(steps) => Ok(Some(Span::Steps(steps))),
@@ -106,15 +104,13 @@ impl Document {
         if final_lr.is_some() {
             self.note_overruled_rates(table, [base, stated], peak);
         }
-        Ok(OptimizerConfig {
-            lr: peak,
-            final_lr: final_lr.unwrap_or(lr),
-            schedule: self.choice(&format!("{table}.scheduler.type"), &schedules)?,
-            warmup: warmup.unwrap_or(Span::Steps(0)),
-            warmup_from_zero: self.or(&format!("{table}.scheduler.warmup_from_zero"), false)?,
-            decay_end: decay_end.or(Some(Span::Steps(0))),
-            ..constant
-        })
+        config.lr = peak;
+        config.final_lr = final_lr.unwrap_or(lr);
+        config.schedule = self.choice(&format!("{table}.scheduler.type"), &schedules)?;
+        config.warmup = warmup.unwrap_or(Span::Steps(0));
+        config.warmup_from_zero = self.or(&format!("{table}.scheduler.warmup_from_zero"), false)?;
+        config.decay_end = decay_end.or(Some(Span::Steps(0)));
+        Ok(config)
     }
 
     fn note_overruled_rates(&mut self, table: &str, rates: [Option<f64>; 2], used: f64) {

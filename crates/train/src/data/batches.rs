@@ -140,7 +140,8 @@ impl Loader {
         pixels.resize(draws.len() * self.image_bytes(), 0);
         let fill = |(slot, &(position, index)): (&mut [u8], _)| {
             let (index, image, skipped) = self.first_readable(position, index, stop)?;
-            slot.copy_from_slice(self.transform.apply(&image, &mut self.rng.named("augment").fork(position))?.pixels());
+            let prepared = self.transform.apply(&image, &mut self.rng.named("augment").fork(position));
+            slot.copy_from_slice(prepared.map_err(|error| error.within(self.dataset.name(index)))?.pixels());
             Ok((index, skipped))
         };
         // Collected whole, so that the error reported is the first in order and not the first in time.

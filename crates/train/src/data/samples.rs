@@ -34,7 +34,10 @@ impl Samples {
         let jobs = (0..dataset.len()).map(move |index| -> Job<Sample> {
             let (dataset, transform) = (dataset.clone(), transform.clone());
             Box::new(move |_| match dataset.load_or_skip(index)? {
-                Ok(image) => Ok(Sample::Image { index, image: transform.apply(&image, &mut Rng::new(index as u64))? }),
+                Ok(image) => match transform.apply(&image, &mut Rng::new(index as u64)) {
+                    Ok(image) => Ok(Sample::Image { index, image }),
+                    Err(error) => Err(error.within(dataset.name(index))),
+                },
                 Err(skipped) if strict => Err(skipped.to_strict_error()),
                 Err(skipped) => Ok(Sample::Skipped(skipped)),
             })

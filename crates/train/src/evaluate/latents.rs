@@ -7,9 +7,9 @@ use sconce_models::vision::Task;
 use sconce_runtime::{Error, Result};
 use serde::Serialize;
 
+use super::shard::Round;
 use super::{Evaluator, none_readable};
 use crate::data::{Dataset, Skipped};
-use crate::ranks::Round;
 use sconce_formats::staged::StagedFile;
 
 /// What latent statistics were taken over.
@@ -30,7 +30,8 @@ impl Evaluator<'_> {
     }
 
     fn measure_latents(&self, dataset: &Dataset, out: &Path) -> Result<LatentSummary> {
-        let (architecture, site) = (self.model.architecture(), self.model.weights().site());
+        let architecture = self.model.architecture();
+        let site = self.model.weights().site().clone();
         if !matches!(architecture.task, Task::Rae { .. }) {
             return Err(Error::input("only an RAE has latent statistics, and this model is a ViT-MAE"));
         }

@@ -5,6 +5,7 @@
 
 mod latents;
 mod results;
+mod shard;
 
 pub use latents::LatentSummary;
 use rayon::prelude::*;
@@ -14,10 +15,10 @@ use sconce_models::vision::{Architecture, Autoencoder, Dinov2, Keep, Lpips, Nois
 use sconce_runtime::stream::{BatchPlan, Limits};
 use sconce_runtime::{Error, Result, Rng};
 
+use self::shard::{Round, Shard};
 use crate::Ranks;
 use crate::data::{Dataset, Filter, Image, Skipped, Transform};
 use crate::metrics::{ImageMetrics, Moments, Summary};
-use crate::ranks::{Round, Shard};
 
 /// Past this share of unreadable images, the figures no longer stand for the data set.
 const MANY_SKIPPED: f64 = 0.05;

@@ -1,8 +1,7 @@
 //! The Fréchet distance between the Gaussians that fit two sets of features.
 
+use nalgebra::{DMatrix, DVector};
 use rayon::prelude::*;
-
-use super::spectrum::{dot, eigenvalues, square_root_factor};
 
 /// Running sums of features and of their products, in f64. Those of several ranks add up.
 pub(crate) struct Moments {
@@ -30,13 +29,12 @@ impl Moments {
     }
 
     /// The mean and the unbiased covariance of at least two rows.
-    fn gaussian(&self) -> (Vec<f64>, Vec<Vec<f64>>) {
+    fn gaussian(&self) -> (DVector<f64>, DMatrix<f64>) {
         let (count, (totals, products)) = (self.sums[0], self.sums[1..].split_at(self.width));
         let covariance = |i: usize, j: usize| {
             (products[i.max(j) * self.width + i.min(j)] - totals[i] * totals[j] / count) / (count - 1.0)
         };
-        let rows = (0..self.width).map(|i| (0..self.width).map(|j| covariance(i, j)).collect());
-        (totals.iter().map(|total| total / count).collect(), rows.collect())
+        (DVector::from_column_slice(totals) / count, DMatrix::from_fn(self.width, self.width, covariance))
     }
 
     /// `|m₁ - m₂|² + tr(C₁ + C₂ - 2 √(C₁ C₂))`, which is the squared distance, as is the custom.
@@ -44,17 +42,27 @@ impl Moments {
     /// With `C₁ = A Aᵀ` and `C₂ = B Bᵀ`, the root's trace is the sum of the singular values of `Aᵀ B`. That is real
     /// whatever the rounding, and as small as the ranks are when there are fewer images than features.
     pub(crate) fn distance(&self, other: &Self) -> f64 {
-        let [(first_mean, first), (second_mean, second)] = [self, other].map(Self::gaussian);
-        let apart = |i: usize| (first_mean[i] - second_mean[i]).powi(2) + first[i][i] + second[i][i];
-        let mut factors = <[_; 2]>::from(rayon::join(|| square_root_factor(&first), || square_root_factor(&second)));
-        factors.sort_by_key(Vec::len);
-        let products = |left: &[Vec<f64>], right: &[Vec<f64>]| -> Vec<Vec<f64>> {
-            left.par_iter().map(|row| right.iter().map(|other| dot(row, other)).collect()).collect()
-        };
-        let overlap = products(&factors[0], &factors[1]);
-        let root: f64 = eigenvalues(products(&overlap, &overlap)).into_iter().map(f64::sqrt).sum();
-        ((0..self.width).map(apart).sum::<f64>() - 2.0 * root).max(0.0)
+        let (first_mean, first) = self.gaussian();
+        let (second_mean, second) = other.gaussian();
+        let apart = (first_mean - second_mean).norm_squared() + first.trace() + second.trace();
+        // The decompositions would iterate for ever.
+        if !apart.is_finite() {
+            return f64::NAN;
+        }
+        let (first, second) = rayon::join(|| square_root_factor(first), || square_root_factor(second));
+        let overlap = first.transpose() * second;
+        let root = if overlap.is_empty() { 0.0 } else { overlap.singular_values().sum() };
+        (apart - 2.0 * root).max(0.0)
     }
+}
+
+/// An `A` with `A Aᵀ = covariance`, and as many columns as its rank.
+fn square_root_factor(covariance: DMatrix<f64>) -> DMatrix<f64> {
+    let rounding = covariance.trace().max(0.0) * 64.0 * f64::EPSILON;
+    let eigen = covariance.symmetric_eigen();
+    let kept: Vec<usize> = (0..eigen.eigenvalues.len()).filter(|index| eigen.eigenvalues[*index] > rounding).collect();
+    let deviations = eigen.eigenvalues.select_rows(&kept).map(f64::sqrt);
+    eigen.eigenvectors.select_columns(&kept) * DMatrix::from_diagonal(&deviations)
 }
 
 #[cfg(test)]

@@ -4,7 +4,6 @@
 //! images there are, and no score depends on how the images were batched.
 
 mod frechet;
-mod spectrum;
 mod ssim;
 
 pub(crate) use frechet::Moments;

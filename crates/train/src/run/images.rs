@@ -62,7 +62,7 @@ impl Images {
     /// The images of a run that release 0.1.0 began, if its checkpoint's `fingerprint` shows that it took others.
     ///
     /// That release knew only `train/` beside `val/`, and fewer kinds of file.
-    pub(super) fn as_begun(self, config: &DataConfig, fingerprint: &str) -> Self {
+    pub(super) fn kept_as_begun(self, config: &DataConfig, fingerprint: &str) -> Self {
         let is_chosen = config.split.as_ref().is_some_and(|split| split != ALL_SPLITS);
         if is_chosen || self.train.fingerprint() == fingerprint {
             return self;

@@ -1,130 +1,28 @@
-//! A whole training job in a folder: how it is set up or resumed. The loop is in `job`.
+//! A whole training job in a folder.
 
-mod folder;
 mod images;
-mod job;
-mod rescue;
+mod progress;
 mod resume;
+mod set_up;
 mod skips;
-mod validation;
+mod task;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use sconce_fit::checkpoint::Store;
+use sconce_fit::{Folder, Job, Task};
 use sconce_models::source::Hub;
-use sconce_models::vision::Trainable;
-use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
-use serde::{Deserialize, Serialize};
+use sconce_runtime::{Result, Runtime, RuntimeOptions};
 
-use self::folder::{Folder, Lock};
-use self::images::Images;
-use self::job::Job;
-use self::rescue::Trust;
-pub(crate) use self::resume::Contents;
-use self::resume::{adopt, inherit_pins, newest_checkpoint};
-use self::skips::Skips;
+pub use self::progress::{Progress, RunSummary, Validation};
+pub(crate) use self::resume::Fingerprints;
 pub(crate) use self::skips::too_many_unreadable;
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::data::{Dataset, Skipped};
-use crate::trainer::Critics;
-use crate::{Loss, Ranks, Step, Trainer};
-
-/// The figures of one validation.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Validation {
-    /// The steps taken before it.
-    pub step: u64,
-    /// The model's own loss.
-    pub loss: f64,
-    /// Peak signal-to-noise ratio in dB.
-    pub psnr: f64,
-    /// Structural similarity.
-    pub ssim: f64,
-}
-
-impl Validation {
-    fn figures(&self) -> [(&'static str, f64); 3] {
-        [("loss", self.loss), ("psnr", self.psnr), ("ssim", self.ssim)]
-    }
-}
-
-/// What a run tells its observer.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Progress<'a> {
-    /// The model is loaded.
-    #[non_exhaustive]
-    Started {
-        /// The steps already taken.
-        step: u64,
-        /// All steps.
-        steps: u64,
-        /// The number of trained parameters.
-        parameters: usize,
-        /// Training images.
-        images: usize,
-        /// The device and type.
-        runtime: &'a Report,
-    },
-    /// A step was taken.
-    #[non_exhaustive]
-    Stepped {
-        /// Its figures.
-        step: &'a Step,
-        /// Its speed.
-        images_per_s: f64,
-    },
-    /// A validation ended. Only rank 0 is told.
-    #[non_exhaustive]
-    Validated {
-        /// Its figures.
-        validation: &'a Validation,
-        /// The sheet of pictures that it left.
-        sheet: &'a Path,
-    },
-    /// A checkpoint was written. Only rank 0 is told.
-    #[non_exhaustive]
-    Saved {
-        /// Its folder.
-        checkpoint: &'a Path,
-    },
-}
-
-/// How a run ended.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct RunSummary {
-    /// The steps taken, those before a resume included.
-    pub steps: u64,
-    /// The training images, counting any that are unreadable.
-    pub images: usize,
-    /// The validation images, likewise. It is 0 if progress is shown on training images.
-    pub val_images: usize,
-    /// The last step's loss.
-    pub loss: f64,
-    /// The validation before the first step, unless the validation images have changed since.
-    pub initial: Option<Validation>,
-    /// The validation with the lowest loss.
-    pub best: Option<Validation>,
-    /// Whether validation stopped improving.
-    pub stopped_early: bool,
-    /// Whether it was asked to stop. It then has a checkpoint to resume from, and no model.
-    pub interrupted: bool,
-    /// The `final` folder, on rank 0.
-    #[serde(serialize_with = "lossy")]
-    pub model: Option<PathBuf>,
-    /// Images that could not be read, since the run was last started.
-    pub skipped: Vec<Skipped>,
-    /// The device, fallbacks and pins.
-    pub runtime: Report,
-}
-
-fn lossy<S: serde::Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
-    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
-}
+use crate::data::Dataset;
+use crate::{Loss, Ranks};
 
 type Observer<'a> = Box<dyn FnMut(Progress) + 'a>;
 
@@ -175,13 +73,13 @@ impl<'a> Run<'a> {
 
     /// The config that the run in `folder` was last started with, if there is one.
     pub fn saved_config(folder: &Path) -> Result<Option<Config>> {
-        let path = folder.join(folder::CONFIG);
+        let path = folder.join(Folder::CONFIG);
         if path.exists() {
             return Config::from_file(&path).map(Some);
         }
         let newest_whole =
             Store::of_run(folder).list().into_iter().rev().find_map(|(_, path)| Checkpoint::open(&path).ok());
-        Ok(newest_whole.map(|checkpoint| checkpoint.state.config))
+        Ok(newest_whole.map(|checkpoint| checkpoint.state.task.config))
     }
 
     /// Goes on from the folder's newest whole checkpoint, or from the start if it has none.
@@ -228,131 +126,39 @@ impl<'a> Run<'a> {
     /// writes a checkpoint of the newest state that it can vouch for.
     pub fn train(mut self) -> Result<RunSummary> {
         let ranks = self.ranks.take().map_or_else(|| Ranks::for_training(&self.config), Ok)?;
-        ranks.run(|| self.set_up(&ranks)?.run())
+        ranks.run(|| self.train_on(&ranks))
     }
 
-    fn set_up(self, ranks: &Ranks) -> Result<Job<'a>> {
-        let Self { mut config, out, resume, options, hub, default_images, loss, observer, stop, .. } = self;
-        config.validate()?;
-        if config.lpips.weight > 0.0 {
-            // Before any model is fetched.
-            config.lpips.heads()?;
-        }
-        // For what is true of every rank.
-        let notices = if ranks.is_first() { options.clone() } else { Runtime::options() };
-        let claim = || {
-            let lock = Lock::take(&out)?;
-            match !resume && folder::holds_run(&out) {
-                true => Err(Error::input(format!(
-                    "{} already holds a run: resume it with `--resume`, or choose another folder",
-                    out.display()
-                ))),
-                false => Ok(lock),
-            }
-        };
-        let early_lock = (ranks.is_first() && out.exists()).then(claim).transpose()?;
-        let mut images = Images::open(&config.data, default_images)?;
-        let mut checkpoint = newest_checkpoint(ranks, &out, &notices)?;
-        if let Some(checkpoint) = &checkpoint {
-            images = images.as_begun(&config.data, &checkpoint.state.data_fingerprint);
-        }
-        for note in &images.notes {
-            notices.notify(note);
-        }
-        let names = images.train.fingerprint();
-        require_same_run(ranks, &config, &names)?;
-        let contents = Contents::of(&images, ranks)?;
-        let (blueprint, trainable) = match &mut checkpoint {
-            Some(checkpoint) => {
-                adopt(checkpoint, &mut config, &notices)?;
-                if let Some(change) = contents.training_change(&names, &checkpoint.state) {
-                    notices.notify(change);
-                }
-                let trainable =
-                    if checkpoint.state.frozen_encoder { Trainable::Decoder } else { Trainable::Everything };
-                (checkpoint.blueprint()?.use_average(false), trainable)
-            }
-            None if resume && out.join("final").exists() => {
-                return Err(Error::input(format!(
-                    "the run in {} has finished, and has no checkpoint left to go on from",
-                    out.display()
-                )));
-            }
-            None => {
-                if resume {
-                    notices.notify(format!("{} has no checkpoint, so the run starts at the beginning", out.display()));
-                }
-                if std::mem::take(&mut config.runtime.forget_pins) {
-                    notices.notify("`runtime.forget_pins` has no effect, since there is no checkpoint to resume from");
-                }
-                config.model.open(&hub)?
-            }
-        };
-
-        let same_setting = |checkpoint: &&Checkpoint| checkpoint.state.config.runtime.device == config.runtime.device;
-        let same_setting = checkpoint.as_ref().filter(same_setting).filter(|_| ranks.size() == 1);
-        let device = same_setting.map(|checkpoint| checkpoint.state.runtime.device.to_string());
-        let device = device
-            .or(config.runtime.device.clone().filter(|device| device != "auto"))
-            .or(blueprint.saved_on().map(Into::into));
-        let options = device.into_iter().fold(options, RuntimeOptions::saved_on);
-        let options = config.runtime.dtype.into_iter().fold(options, RuntimeOptions::precision);
-        let runtime = ranks.open_runtime(config.runtime.pin_f32.iter().fold(options, RuntimeOptions::pin_f32))?;
-        let model = blueprint.build(&runtime, trainable, config.train.seed)?;
-
-        let (steps, mut planned) = (config.total_steps(images.train.len()), config.clone());
-        let plan =
-            checkpoint.as_ref().map(|checkpoint| checkpoint.state.plan).filter(|plan| plan.ranks == ranks.size());
-        planned.train.micro_batch = config.train.micro_batch.or(plan.map(|plan| plan.micro_batch));
-        let mut trainer = Trainer::with_critics(model, &planned, images.train.len(), ranks, Critics::Named(&hub))?;
-        runtime.check_pins()?;
-        for note in config.idle_settings(&trainer.timeline()) {
-            notices.notify(note);
-        }
-        loss.into_iter().for_each(|loss| trainer.set_loss(loss));
-        if let Some(checkpoint) = &checkpoint {
-            // It holds for this resume only, so that later pins survive the next one.
-            if !std::mem::take(&mut config.runtime.forget_pins) {
-                inherit_pins(&runtime, &checkpoint.state.runtime, &notices);
-            }
-            trainer.restore(&checkpoint.snapshot(&trainer)?)?;
-        }
-        let open_folder = || Folder::open(&out, early_lock.map_or_else(claim, Ok)?, &config, trainer.steps_taken());
-        let folder = ranks.is_first().then(open_folder).transpose()?;
-        let val_has_changed = checkpoint.as_ref().is_some_and(|earlier| contents.val_differs_from(&earlier.state));
-        Ok(Job {
-            config,
-            steps,
-            frozen_encoder: trainable == Trainable::Decoder,
-            saved_step: trainer.steps_taken(),
-            trainer,
+    fn train_on(mut self, ranks: &Ranks) -> Result<RunSummary> {
+        let mut observer = std::mem::replace(&mut self.observer, Box::new(|_| ()));
+        let (mut task, options) = self.set_up(ranks)?;
+        let images = task.images.train.len();
+        observer(Progress::Started {
+            step: options.step,
+            steps: options.timeline.steps,
+            parameters: task.trainer.model().weights().counts().0,
             images,
-            names,
-            contents,
-            val_has_changed,
-            store: Store::of_run(&out),
-            folder,
-            history: checkpoint.map(|checkpoint| checkpoint.state.history).unwrap_or_default(),
-            observer,
-            stop,
-            skips: Skips::default(),
-            trust: Trust::Checked,
-            verified: None,
+            runtime: &task.runtime().report(),
+        });
+        if task.images.val_is_seen && options.train.patience > 0 {
+            task.notify("there is no validation set, so `train.patience` judges by some of the training images");
+        }
+        if task.images.val_is_seen && options.step == 0 {
+            task.notify("there is no validation set, so progress is shown on some of the training images");
+        }
+        let outcome = Job::run(&mut task, options, &mut |event| progress::relay(event, &mut observer))?;
+        Ok(RunSummary {
+            steps: outcome.steps,
+            images,
+            val_images: if task.images.val_is_seen { 0 } else { task.images.val.len() },
+            loss: outcome.history.loss,
+            initial: outcome.history.initial.as_ref().map(Validation::of),
+            best: outcome.history.best.as_ref().map(Validation::of),
+            stopped_early: outcome.stopped_early,
+            interrupted: outcome.interrupted,
+            model: outcome.model,
+            runtime: task.runtime().report(),
+            skipped: task.skips.into_files(),
         })
-    }
-}
-
-/// Ranks may differ in where their files are and in how they compute, and in nothing that defines the run.
-fn require_same_run(ranks: &Ranks, config: &Config, names: &str) -> Result<()> {
-    let mut shared = Config { runtime: Default::default(), ..config.clone() };
-    (shared.data.train, shared.data.val, shared.data.workers) = (None, None, 0);
-    (shared.model.from, shared.model.encoder.from, shared.model.latent_statistics) = (None, None, None);
-    (shared.lpips.vgg, shared.lpips.heads, shared.discriminator.backbone) = Default::default();
-    if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
-        return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));
-    }
-    match ranks.odd_one_out(|| Ok(names.to_owned()))? {
-        Some(rank) => Err(Error::input(format!("rank {rank} finds other training images than rank 0"))),
-        None => Ok(()),
     }
 }

@@ -1,24 +1,22 @@
 //! What a resumed run takes from its checkpoint, and what it says of the things that have changed since.
 
-use std::path::Path;
-
 use sconce_runtime::placement::DeviceId;
 use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
 use serde::{Deserialize, Serialize};
 
 use super::images::Images;
 use crate::Ranks;
-use crate::checkpoint::{Checkpoint, State, Store};
+use crate::checkpoint::{Checkpoint, State};
 use crate::config::Config;
 
 /// The fingerprints of the names and sizes of a run's images.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Contents {
+pub(crate) struct Fingerprints {
     train: String,
     val: String,
 }
 
-impl Contents {
+impl Fingerprints {
     /// Rank 0's, since it asks the file system about every image.
     pub(super) fn of(images: &Images, ranks: &Ranks) -> Result<Self> {
         let mut contents = Self { train: String::new(), val: String::new() };
@@ -31,35 +29,23 @@ impl Contents {
 
     /// Whether the validation images are known not to be those of `state`.
     pub(super) fn val_differs_from(&self, state: &State) -> bool {
-        state.contents.as_ref().is_some_and(|before| before.val != self.val)
+        state.task.contents.as_ref().is_some_and(|before| before.val != self.val)
     }
 
     /// Says how the training images, whose names have the fingerprint `names`, differ from those of `state`.
     pub(super) fn training_change(&self, names: &str, state: &State) -> Option<String> {
         // A fingerprint begins with the number of images.
-        let [was, is] = [&state.data_fingerprint, names].map(|text| text.split('-').next().unwrap_or_default());
+        let [was, is] = [&state.task.data_fingerprint, names].map(|text| text.split('-').next().unwrap_or_default());
         let how = if was != is {
             format!("there were {was} and there are {is}, so their order and the length of an epoch change")
-        } else if state.data_fingerprint != names {
+        } else if state.task.data_fingerprint != names {
             "some have other names".into()
-        } else if state.contents.as_ref().is_some_and(|before| before.train != self.train) {
+        } else if state.task.contents.as_ref().is_some_and(|before| before.train != self.train) {
             "some were replaced".into()
         } else {
             return None;
         };
         Some(format!("the training images are not the ones that this run began with: {how}"))
-    }
-}
-
-/// Rank 0 chooses it, since that may set damaged ones aside.
-pub(super) fn newest_checkpoint(ranks: &Ranks, out: &Path, notices: &RuntimeOptions) -> Result<Option<Checkpoint>> {
-    let store = Store::of_run(out);
-    let found = if ranks.is_first() { store.newest_whole(|warning| notices.notify(warning))? } else { None };
-    match (ranks.first(found.as_ref().map(|checkpoint| checkpoint.state.step))?, found) {
-        (Some(step), None) => Checkpoint::open(&store.path(step))
-            .map(Some)
-            .map_err(|error| error.advise("To resume, every rank must be able to read the run's folder")),
-        (_, found) => Ok(found),
     }
 }
 
@@ -75,7 +61,7 @@ pub(super) fn inherit_pins(runtime: &Runtime, earlier: &Report, notices: &Runtim
 
 /// Makes `config` agree with what `checkpoint` fixes, and refuses what would make it another run.
 pub(super) fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, options: &RuntimeOptions) -> Result<()> {
-    let (state, before) = (&checkpoint.state, &checkpoint.state.config);
+    let (state, before) = (&checkpoint.state, &checkpoint.state.task.config);
     for (key, was, is) in [
         ("train.batch", before.train.batch as u64, config.train.batch as u64),
         ("train.seed", before.train.seed, config.train.seed),
@@ -87,7 +73,7 @@ pub(super) fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, options: &
             )));
         }
     }
-    if state.discriminator_updates.is_some() {
+    if state.task.discriminator_updates.is_some() {
         if config.gan.weight == 0.0 {
             options.notify("`gan.weight` is now 0, so later checkpoints will not hold the discriminator");
         } else if config.discriminator.heads() != before.discriminator.heads() {
@@ -100,10 +86,10 @@ pub(super) fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, options: &
         options.notify("`[model]` differs from the checkpoint's, and the checkpoint's is used");
         config.model = before.model.clone();
     }
-    if state.plan.threads != rayon::current_num_threads() && state.runtime.device == DeviceId::Cpu {
+    if state.task.plan.threads != rayon::current_num_threads() && state.runtime.device == DeviceId::Cpu {
         options.notify(format!(
             "the run had {} threads, and with another number its last bits may differ",
-            state.plan.threads
+            state.task.plan.threads
         ));
     }
     if before.optimizer.ema > 0.0 && config.optimizer.ema == 0.0 {

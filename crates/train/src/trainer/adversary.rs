@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use candle_core::Tensor;
-use sconce_models::vision::{Discriminator, Gradients, HeadWeights, Judgement, Keep, Pictures};
+use sconce_fit::Optimizer;
+use sconce_fit::settings::Timeline;
+use sconce_models::vision::{Discriminator, HeadWeights, Judgement, Keep, Pictures};
 use sconce_runtime::Result;
+use sconce_runtime::parameters::Gradients;
 
 use super::pass::{Pass, require_finite};
 use super::{DiscriminatorStep, augment};
-use crate::config::{Config, DiscriminatorConfig, DiscriminatorLoss, GanConfig, Timeline};
-use crate::optimizer::Optimizer;
+use crate::config::{Config, DiscriminatorConfig, DiscriminatorLoss, GanConfig};
 
 /// A discriminator, its gradients and its optimiser.
 pub(super) struct Adversary {
@@ -82,7 +84,7 @@ impl Adversary {
             quantise: false,
             augmentations: &augment::draw(&self.config, &pass.augmentation_rng(0), places, pass.model.image_size()),
             weights,
-            slope: &mut |logit| {
+            grad: &mut |logit| {
                 loss -= share * f64::from(logit);
                 (-share * pass.loss_scale) as f32
             },
@@ -104,14 +106,14 @@ impl Adversary {
                 let kinds = [(fakes, &for_fakes, -1.0), (model.originals(input)?, &for_originals, 1.0)];
                 for (turn, (pictures, weights, side)) in kinds.iter().enumerate() {
                     let rng = pass.augmentation_rng(1 + 2 * update + turn as u64);
-                    let slope = &mut |logit: f32| {
-                        let (cost, slope) = penalty(config.loss, side * f64::from(logit));
+                    let grad = &mut |logit: f32| {
+                        let (cost, grad) = penalty(config.loss, side * f64::from(logit));
                         loss += 0.5 * share * cost;
                         logits[turn] += share * f64::from(logit);
-                        (0.5 * share * side * slope * pass.loss_scale) as f32
+                        (0.5 * share * side * grad * pass.loss_scale) as f32
                     };
                     let augmentations = &augment::draw(config, &rng, places.clone(), model.image_size());
-                    let judgement = Judgement { pictures, quantise: turn == 0, augmentations, weights, slope };
+                    let judgement = Judgement { pictures, quantise: turn == 0, augmentations, weights, grad };
                     network.head_gradients(judgement, gradients)?;
                 }
             }

@@ -5,8 +5,8 @@ use sconce_models::vision::Autoencoder;
 use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, Result};
 
+use crate::Ranks;
 use crate::config::Config;
-use crate::ranks::Ranks;
 
 /// The masks and index lists of one patch.
 const BYTES_PER_PATCH: u64 = 48;

@@ -14,20 +14,20 @@ mod step;
 use std::ops::Range;
 
 use candle_core::Tensor;
-use sconce_models::vision::{Autoencoder, Gradients, Keep, Lpips, Noise};
+use sconce_fit::settings::Timeline;
+use sconce_fit::{LossScale, Optimizer, Ranks, Reducer};
+use sconce_models::vision::{Autoencoder, Keep, Lpips, Noise};
+use sconce_runtime::parameters::Gradients;
 use sconce_runtime::stream::BatchPlan;
 use sconce_runtime::{Error, ErrorKind, Precision, Result, Rng};
 pub(crate) use set_up::Critics;
-pub(crate) use snapshot::{DiscriminatorState, NetworkState, Snapshot};
 pub use step::{DiscriminatorStep, Step};
 
 use self::adversary::Adversary;
 use self::objective::{Objective, Outcome};
 use self::pass::Pass;
-use crate::config::{LpipsConfig, Timeline};
+use crate::config::LpipsConfig;
 use crate::loss::Loss;
-use crate::optimizer::{LossScale, Optimizer};
-use crate::ranks::{Ranks, Reducer};
 
 /// A model, its gradients and its optimiser, and the networks that judge it.
 ///
@@ -85,7 +85,14 @@ impl Trainer {
     }
 
     /// The model to validate or export: with the moving average of the weights, if one is kept.
+    ///
+    /// It is a copy, which later steps leave alone.
     pub fn averaged_model(&self) -> Result<Autoencoder> {
+        self.averaged_view()?.detached()
+    }
+
+    /// Like [`Self::averaged_model`] without the copy, so it must be dropped before the next step.
+    pub(crate) fn averaged_view(&self) -> Result<Autoencoder> {
         self.optimizer.average.clone().map_or(Ok(self.model.clone()), |average| self.model.with_trained(average))
     }
 
@@ -145,8 +152,11 @@ impl Trainer {
             };
             objective.differentiate(pass, gradients)
         })?;
-        let (grad_norm, lr) = (scaled_norm / self.scale(), self.optimizer.config.rate(step, &self.timeline));
-        self.optimizer.update(self.model.weights(), self.gradients.complete()?, (self.scale(), grad_norm), step, lr)?;
+        let scale = self.scale();
+        let grad_norm = scaled_norm / scale;
+        let lr = self.optimizer.config.rate(step, &self.timeline);
+        let gradients = self.gradients.complete()?;
+        self.model.update_weights(|weights| self.optimizer.update(weights, gradients, (scale, grad_norm), step, lr))?;
 
         let mut discriminator = None;
         for update in 0..self.adversary.as_ref().map_or(0, |adversary| adversary.updates_after(self.step)) {
@@ -213,6 +223,8 @@ impl Trainer {
     }
 }
 
+#[cfg(test)]
+mod rank_tests;
 #[cfg(test)]
 mod recipe_tests;
 #[cfg(test)]

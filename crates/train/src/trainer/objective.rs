@@ -5,8 +5,9 @@
 //! backward pass starts, so it depends neither on micro-batches nor on ranks.
 
 use candle_core::Tensor;
-use sconce_models::vision::{Gradients, Input, Keep, Lpips, Prediction, Tape};
+use sconce_models::vision::{Input, Keep, Lpips, Prediction, Tape};
 use sconce_runtime::ops::Sink;
+use sconce_runtime::parameters::Gradients;
 use sconce_runtime::{Precision, Result};
 
 use super::adversary::Adversary;
@@ -87,10 +88,10 @@ impl Objective<'_> {
         tally.0.push((0, losses, share));
         if let Some((lpips, weight)) = self.lpips {
             let (pictures, originals) = (model.reconstructions(prediction)?, model.originals(input)?);
-            let (distances, slope) = lpips.compare(&pictures, &originals, Some(weight * each_image))?;
+            let (distances, grad) = lpips.compare(&pictures, &originals, Some(weight * each_image))?;
             tally.0.push((1, distances, share));
-            if let Some(slope) = slope {
-                gradient = (model.weights().site().cast(&gradient, Precision::F32)? + slope)?;
+            if let Some(grad) = grad {
+                gradient = (model.weights().site().cast(&gradient, Precision::F32)? + grad)?;
             }
         }
         Ok(gradient)
@@ -103,29 +104,30 @@ impl Objective<'_> {
         adversary: &Adversary,
         gradients: &mut Gradients,
     ) -> Result<([f64; 3], f64, f64)> {
-        let (model, site) = (pass.model, pass.model.weights().site());
+        let model = pass.model;
+        let site = model.weights().site().clone();
         // There is room for the activations of one micro-batch, so the others go forward a second time.
         let kept_part = pass.parts.len() - 1;
-        let ((means, slopes, mut kept), pulls) = pass.reducer.tensors(pass.guard, || {
+        let ((means, grads, mut kept), pulls) = pass.reducer.tensors(pass.guard, || {
             let weights = adversary.network.settled_weights()?;
             let pulls = [(); 2].map(|()| site.zeros(model.last_layer_shape(), Precision::F32));
             let pulls = pulls.into_iter().collect::<Result<Vec<_>>>()?;
-            let (mut tally, mut adversarial, mut slopes, mut kept) = (Tally::default(), 0.0, Vec::new(), None);
+            let (mut tally, mut adversarial, mut grads, mut kept) = (Tally::default(), 0.0, Vec::new(), None);
             for (index, (input, places)) in pass.parts.iter().enumerate() {
                 let (prediction, tape) =
                     model.forward(input, if index == kept_part { self.keep } else { Keep::Nothing })?;
                 let likeness = site.cast(&self.likeness(pass, input, &prediction, &mut tally)?, Precision::F32)?;
                 let (loss, fooling) =
                     adversary.fool(pass, &weights, &model.reconstructions(&prediction)?, places.clone())?;
-                for (slope, pull) in [&likeness, &fooling].into_iter().zip(&pulls) {
-                    model.last_layer_gradient(&tape, slope, &Sink { tensor: pull.clone(), accumulate: index > 0 })?;
+                for (grad, pull) in [&likeness, &fooling].into_iter().zip(&pulls) {
+                    model.last_layer_gradient(&tape, grad, &Sink { tensor: pull.clone(), accumulate: index > 0 })?;
                 }
                 adversarial += loss;
-                slopes.push([likeness, fooling]);
+                grads.push([likeness, fooling]);
                 kept = (index == kept_part).then_some(tape);
             }
             pulls.iter().try_for_each(|pull| model.runtime().require_finite("the last layer's gradient", pull))?;
-            Ok(((tally.read(pass, adversarial)?, slopes, kept), pulls))
+            Ok(((tally.read(pass, adversarial)?, grads, kept), pulls))
         })?;
 
         let norm = |term: usize| site.summary(&pulls[term]).map(|summary| summary.norm / pass.loss_scale);
@@ -137,7 +139,7 @@ impl Objective<'_> {
                 None => model.forward(input, self.keep).map(|(_, tape)| tape),
             };
             backward_in(pass, (0..pass.parts.len()).rev(), gradients, |index, input| {
-                let [likeness, fooling] = &slopes[index];
+                let [likeness, fooling] = &grads[index];
                 Ok((tape_of(index, input)?, (likeness + (fooling * (adversary.gan.weight * adaptive))?)?))
             })
         })?;

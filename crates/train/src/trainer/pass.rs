@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use sconce_fit::Reducer;
 use sconce_models::vision::{Autoencoder, Input};
 use sconce_runtime::{Error, ErrorKind, Guard, Result, Rng};
-
-use crate::ranks::Reducer;
 
 /// One pass over this rank's images.
 pub(super) struct Pass<'a> {

@@ -92,13 +92,13 @@ fn every_term_the_adaptive_weight_and_ten_steps_match_pytorch() {
         let mut trainer = trainer("paper", options, settings);
         compare_figures("paper", &take(&mut trainer, 10));
 
-        let (Snapshot { model, discriminator, .. }, heads) =
-            (trainer.snapshot().unwrap(), trainer.head_weights().unwrap());
-        let DiscriminatorState { updates, heads: state, vectors } = discriminator.unwrap();
+        let heads = trainer.head_weights().unwrap();
+        let [model, state] = &trainer.snapshot().unwrap().networks[..] else { panic!("two networks are trained") };
+        let vectors = state.buffers.as_ref().unwrap();
         let parts =
-            [trainer.model.weights().split(&model.weights), heads.split(&state.weights), heads.split_frozen(&vectors)];
+            [trainer.model.weights().split(&model.weights), heads.split(&state.weights), heads.split_frozen(vectors)];
         let parts = parts.map(Result::unwrap).concat();
-        assert_eq!((parts.len(), updates), (expected.tensors().len(), 8));
+        assert_eq!((parts.len(), state.updates), (expected.tensors().len(), 8));
         for (name, part) in parts {
             let theirs = expected.load(&name, &Device::Cpu).unwrap();
             let error = values(&(part.flatten_all().unwrap() - theirs).unwrap().sqr().unwrap().mean_all().unwrap())[0];
@@ -143,7 +143,7 @@ fn with_every_narrow_plan_broken_the_recipe_gives_the_f32_result() {
 
 /// So frozen weights get no gradient, and the adaptive weight costs two products and no backward pass.
 #[test]
-fn the_seam_counts_exactly_the_analytic_flops_of_a_whole_step() {
+fn the_dispatch_counts_exactly_the_analytic_flops_of_a_whole_step() {
     let linears = |tokens: u64, width: u64, mlp: u64| 2 * tokens * width * (4 * width + 2 * mlp);
     let attention = |tokens: u64, width: u64| 2 * tokens * tokens * width;
     let encoder = 2 * 16 * 27 * 16 + 2 * (linears(19, 16, 32) + 2 * attention(19, 16));

@@ -1,16 +1,16 @@
 //! From a model and a config to a [`Trainer`].
 
+use sconce_fit::{LossScale, Optimizer, Ranks, Reducer};
 use sconce_models::source::Hub;
-use sconce_models::vision::{Autoencoder, Discriminator, Gradients, Keep, Lpips, Task};
+use sconce_models::vision::{Autoencoder, Discriminator, Keep, Lpips, Task};
+use sconce_runtime::parameters::Gradients;
 use sconce_runtime::stream::{BatchPlan, Bound};
 use sconce_runtime::{Error, Result};
 
 use super::Trainer;
 use super::adversary::Adversary;
 use super::batch_memory::limits_beside_batch;
-use crate::config::{Config, Timeline};
-use crate::optimizer::{LossScale, Optimizer};
-use crate::ranks::{Ranks, Reducer};
+use crate::config::Config;
 
 /// On the CPU, larger micro-batches are no faster, and would take all the memory that other programs have left.
 const CPU_MICRO_BATCH: usize = 256;
@@ -82,7 +82,7 @@ impl Trainer {
         ranks.together(|| {
             check(&model, config, ranks)?;
             let train = &config.train;
-            let timeline = Timeline { steps: config.total_steps(images), images, batch: train.batch };
+            let timeline = train.timeline(images);
             // All of these come before the plan, so that their memory is not planned for images.
             let reducer = Reducer::new(ranks, model.runtime())?;
             let lpips = (config.lpips.weight > 0.0).then(|| critics.lpips(&model, config)).transpose()?;
@@ -91,8 +91,8 @@ impl Trainer {
             Ok(Self {
                 adversary: (config.gan.weight > 0.0).then(adversary).transpose()?,
                 lpips: lpips.map(|lpips| (lpips, config.lpips.clone())),
-                gradients: Gradients::new(model.weights())?,
-                optimizer: Optimizer::new(&config.optimizer, model.weights())?,
+                gradients: Gradients::new(&model.weights())?,
+                optimizer: Optimizer::new(&config.optimizer, &model.weights())?,
                 plan: plan(&model, config, keep, ranks)?,
                 model,
                 loss: None,

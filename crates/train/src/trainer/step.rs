@@ -1,5 +1,6 @@
 //! The figures of one step.
 
+use sconce_fit::StepFigures;
 use serde::Serialize;
 
 /// What one step did. Losses are means over its images, before the update.
@@ -29,6 +30,12 @@ pub struct Step {
     /// The discriminator's last update, once it is trained.
     #[serde(flatten)]
     pub discriminator: Option<DiscriminatorStep>,
+}
+
+impl StepFigures for Step {
+    fn loss(&self) -> f64 {
+        self.loss
+    }
 }
 
 /// What one update of the discriminator did.

@@ -178,7 +178,7 @@ fn a_loss_written_in_candle_gives_the_same_gradients() {
 }
 
 #[test]
-fn the_seam_counts_exactly_the_analytic_flops() {
+fn the_dispatch_counts_exactly_the_analytic_flops() {
     let attention = |tokens: u64, width: u64| 2 * tokens * tokens * width;
     let linears = |tokens: u64, width: u64, mlp: u64| 2 * tokens * width * (4 * width + 2 * mlp);
     // A trained linear layer has three products, and attention has two forward and five backward.

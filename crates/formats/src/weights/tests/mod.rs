@@ -7,6 +7,7 @@ use std::fs;
 
 use candle_core::DType;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use tempfile::tempdir;
 
 use super::*;
@@ -25,7 +26,8 @@ fn assert_refused<T: fmt::Debug>(result: Result<T>, expected: &str) {
 /// Each tensor as the reference script describes it, sorted.
 fn digests(file: &WeightFile) -> Vec<String> {
     let digest = |TensorInfo { name, dtype, shape, .. }: &TensorInfo| {
-        format!("{name} {dtype} {shape:?} {}", hex(&Sha256::digest(file.bytes(name).unwrap())[..8]))
+        let digest = Sha256::digest(file.bytes(name).unwrap());
+        format!("{name} {dtype} {shape:?} {:016x}", u64::from_be_bytes(*digest.first_chunk().unwrap()))
     };
     let mut lines: Vec<_> = file.tensors().iter().map(digest).collect();
     lines.sort();
@@ -152,8 +154,7 @@ fn writers_refuse_what_would_lose_data() {
     assert_refused(write_torch(path.join("out"), &tensors), "folder does not exist");
     fs::write(&path, "abc").unwrap();
     assert_refused(WeightFile::open(fixture("written.pt")).unwrap().convert(&path), "already exists");
-    // The first test vector of FIPS 180.
-    assert_eq!(sha256(&path).unwrap(), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    assert_eq!(fs::read(&path).unwrap(), b"abc");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
 

@@ -77,9 +77,9 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
         UNROLL for (int t = 0; t < TILES; t++) multiply_transposed(scores[t], queries, stage.first + row + t * TILE);
         if (!whole.value) mask_past_the_end(scores[0], token, place);
         softmax.weigh(scores, scale * LOG2_E);
-        UNROLL for (int t = 0; t < TILES; t++) accumulate(softmax.mixed, scores[t], stage.second + row + t * TILE);
+        UNROLL for (int t = 0; t < TILES; t++) accumulate(softmax.context, scores[t], stage.second + row + t * TILE);
     });
-    if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.mixed, softmax.finish(log_sums, place), stages, place);
+    if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.context, softmax.finish(log_sums, place), stages, place);
 }
 
 KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_query_gradient(
@@ -97,12 +97,12 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_q
     float to_log2 = scale * LOG2_E;
     stream.run(place.active(), [&](const Stage& stage, int first, int token, auto whole) {
         UNROLL for (int t = 0; t < (whole.value ? CHUNK / TILE : 1); t++) {
-            Scores scores, score_slopes;
+            Scores scores, score_grads;
             multiply_transposed(scores, own.queries, stage.first + first + t * TILE);
-            multiply_transposed(score_slopes, own.slopes, stage.second + first + t * TILE);
+            multiply_transposed(score_grads, own.grads, stage.second + first + t * TILE);
             if (!whole.value) mask_past_the_end(scores, token, place);
-            differentiate_rows(scores, score_slopes, terms, to_log2);
-            accumulate(sums, score_slopes, stage.first + first + t * TILE);
+            differentiate_rows(scores, score_grads, terms, to_log2);
+            accumulate(sums, score_grads, stage.first + first + t * TILE);
         }
     });
     if (place.active()) store_gradient(result, partials, 0, sums, scale, stages, place);
@@ -125,12 +125,12 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
     stream.run(place.active(), [&](const Stage& stage, int first, int, auto whole) {
         UNROLL for (int t = 0; t < (whole.value ? CHUNK / TILE : 1); t++) {
             int row = first + t * TILE;
-            Scores weights, score_slopes;
+            Scores weights, score_grads;
             multiply_transposed(weights, keys, stage.first + row);
-            multiply_transposed(score_slopes, values, stage.second + row);
-            differentiate_columns(weights, score_slopes, stage.row_terms + row, to_log2);
+            multiply_transposed(score_grads, values, stage.second + row);
+            differentiate_columns(weights, score_grads, stage.row_terms + row, to_log2);
             accumulate(value_sums, weights, stage.second + row);
-            accumulate(key_sums, score_slopes, stage.first + row);
+            accumulate(key_sums, score_grads, stage.first + row);
         }
     });
     if (!place.active()) return;

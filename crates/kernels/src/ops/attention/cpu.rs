@@ -59,7 +59,7 @@ pub(super) fn forward(simd: Simd, shape: AttentionShape, qkv: Buffer, output: Bu
             let head = Head { shape, index: heads.start };
             let (queries, keys, values) = (head.read(qkv, 3, 0), head.read(qkv, 3, 1), head.read(qkv, 3, 2));
             let (keys, values) = (Matrix::row_major(&keys, head_dim), Matrix::row_major(&values, head_dim));
-            let (mut scores, mut mixed) = (vec![0.0; block_rows(tokens) * tokens], vec![0.0; tokens * head_dim]);
+            let (mut scores, mut context) = (vec![0.0; block_rows(tokens) * tokens], vec![0.0; tokens * head_dim]);
             for first in (0..tokens).step_by(block_rows(tokens)) {
                 let rows = block_rows(tokens).min(tokens - first);
                 let queries = Matrix::row_major(&queries[first * head_dim..], head_dim);
@@ -74,10 +74,10 @@ pub(super) fn forward(simd: Simd, shape: AttentionShape, qkv: Buffer, output: Bu
                 product(simd, [rows, head_dim, tokens], 1.0, false).run(
                     Matrix::row_major(&scores, tokens),
                     values,
-                    &mut mixed[first * head_dim..],
+                    &mut context[first * head_dim..],
                 );
             }
-            head.write(output, 1, 0, &mixed);
+            head.write(output, 1, 0, &context);
         },
     );
 }
@@ -97,47 +97,43 @@ pub(super) fn backward(
             let head = Head { shape, index: heads.start };
             let (queries, keys, values) = (head.read(qkv, 3, 0), head.read(qkv, 3, 1), head.read(qkv, 3, 2));
             let (keys, values) = (Matrix::row_major(&keys, head_dim), Matrix::row_major(&values, head_dim));
-            let (mixed, slopes) = (head.read(output, 1, 0), head.read(gradient, 1, 0));
-            let [mut weights, mut weight_slopes] = [(); 2].map(|()| vec![0.0; block_rows(tokens) * tokens]);
+            let (context, grads) = (head.read(output, 1, 0), head.read(gradient, 1, 0));
+            let [mut weights, mut weight_grads] = [(); 2].map(|()| vec![0.0; block_rows(tokens) * tokens]);
             let [mut dq, mut dk, mut dv] = [(); 3].map(|()| vec![0.0; tokens * head_dim]);
             for first in (0..tokens).step_by(block_rows(tokens)) {
                 let (rows, start) = (block_rows(tokens).min(tokens - first), first * head_dim);
-                let (block_queries, block_slopes) =
-                    (Matrix::row_major(&queries[start..], head_dim), Matrix::row_major(&slopes[start..], head_dim));
+                let (block_queries, block_grads) =
+                    (Matrix::row_major(&queries[start..], head_dim), Matrix::row_major(&grads[start..], head_dim));
                 product(simd, [rows, tokens, head_dim], scale, false).run(
                     block_queries,
                     keys.transposed(),
                     &mut weights,
                 );
                 product(simd, [rows, tokens, head_dim], 1.0, false).run(
-                    block_slopes,
+                    block_grads,
                     values.transposed(),
-                    &mut weight_slopes,
+                    &mut weight_grads,
                 );
-                for (token, (weights, weight_slopes)) in
-                    (first..first + rows).zip(weights.chunks_mut(tokens).zip(weight_slopes.chunks_mut(tokens)))
+                for (token, (weights, weight_grads)) in
+                    (first..first + rows).zip(weights.chunks_mut(tokens).zip(weight_grads.chunks_mut(tokens)))
                 {
                     let own = token * head_dim..(token + 1) * head_dim;
                     let (log_sum, mean) =
-                        (log_sums.get(head.index * tokens + token), dot(&slopes[own.clone()], &mixed[own]));
-                    for (weight, slope) in weights.iter_mut().zip(weight_slopes) {
+                        (log_sums.get(head.index * tokens + token), dot(&grads[own.clone()], &context[own]));
+                    for (weight, grad) in weights.iter_mut().zip(weight_grads) {
                         *weight = exp(*weight - log_sum);
-                        *slope = *weight * (*slope - mean);
+                        *grad = *weight * (*grad - mean);
                     }
                 }
-                let (weights, score_slopes) =
-                    (Matrix::row_major(&weights, tokens), Matrix::row_major(&weight_slopes, tokens));
-                product(simd, [rows, head_dim, tokens], scale, false).run(score_slopes, keys, &mut dq[start..]);
+                let (weights, score_grads) =
+                    (Matrix::row_major(&weights, tokens), Matrix::row_major(&weight_grads, tokens));
+                product(simd, [rows, head_dim, tokens], scale, false).run(score_grads, keys, &mut dq[start..]);
                 product(simd, [tokens, head_dim, rows], scale, first > 0).run(
-                    score_slopes.transposed(),
+                    score_grads.transposed(),
                     block_queries,
                     &mut dk,
                 );
-                product(simd, [tokens, head_dim, rows], 1.0, first > 0).run(
-                    weights.transposed(),
-                    block_slopes,
-                    &mut dv,
-                );
+                product(simd, [tokens, head_dim, rows], 1.0, first > 0).run(weights.transposed(), block_grads, &mut dv);
             }
             for (part, values) in [dq, dk, dv].iter().enumerate() {
                 head.write(target, 3, part, values);

@@ -123,19 +123,19 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention(Buffer qkv, Buffer outp
             [&](int first, auto count) { keys.multiply_transposed<count.value>(scores, queries, first); },
             [&](int first, auto count) {
                 constexpr int COUNT = count.value;
-                pin<COUNT * TILE>(scores[0][0]), pin<HEAD>(softmax.mixed[0]);
+                pin<COUNT * TILE>(scores[0][0]), pin<HEAD>(softmax.context[0]);
                 if (first + CHUNK >= PADDED) mask_past_the_end(scores[COUNT - 1], PADDED - TILE, place);
                 softmax.weigh((Scores(&)[COUNT])scores, scale * LOG2_E);
                 u32 weights[COUNT][2][2];
-                round(weights, scores), pin<HEAD>(softmax.mixed[0]);
+                round(weights, scores), pin<HEAD>(softmax.context[0]);
                 begin_products();
-                values.accumulate(softmax.mixed, weights, first);
+                values.accumulate(softmax.context, weights, first);
             });
-        pin<HEAD>(softmax.mixed[0]);
+        pin<HEAD>(softmax.context[0]);
         if (!place.active()) continue;
-        Rows mixed;
-        round_rows(mixed, softmax.mixed, softmax.finish(log_sums, place));
-        store_shuffled(place.matrix(output, 1, 0), place.width, mixed, place);
+        Rows context;
+        round_rows(context, softmax.context, softmax.finish(log_sums, place));
+        store_shuffled(place.matrix(output, 1, 0), place.width, context, place);
     }
 }
 
@@ -152,23 +152,23 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
     for (int turn = 0; turn < TURNS; turn++, place = next(place)) {
         float2 terms[2];
         own.leave_terms(terms, row_terms, place);
-        Rows queries, output_slopes;
-        take(queries, own.queries, place), take(output_slopes, own.slopes, place);
+        Rows queries, output_grads;
+        take(queries, own.queries, place), take(output_grads, own.grads, place);
         Sums sums;
-        Scores scores[CHUNK / TILE], slopes[CHUNK / TILE];
+        Scores scores[CHUNK / TILE], grads[CHUNK / TILE];
         for_each_chunk(
             [&](int first, auto count) {
                 keys.multiply_transposed<count.value>(scores, queries, first);
-                values.multiply_transposed<count.value>(slopes, output_slopes, first);
+                values.multiply_transposed<count.value>(grads, output_grads, first);
             },
             [&](int first, auto count) {
                 constexpr int COUNT = count.value;
-                pin<COUNT * TILE>(scores[0][0]), pin<COUNT * TILE>(slopes[0][0]);
+                pin<COUNT * TILE>(scores[0][0]), pin<COUNT * TILE>(grads[0][0]);
                 if (first == LOAD_AT) own.load(load_shuffled, qkv, output, log_sums, gradient, next(place));
                 if (first + CHUNK >= PADDED) mask_past_the_end(scores[COUNT - 1], PADDED - TILE, place);
-                UNROLL for (int t = 0; t < COUNT; t++) differentiate_rows(scores[t], slopes[t], terms, scale * LOG2_E);
+                UNROLL for (int t = 0; t < COUNT; t++) differentiate_rows(scores[t], grads[t], terms, scale * LOG2_E);
                 u32 rounded[COUNT][2][2];
-                round(rounded, slopes);
+                round(rounded, grads);
                 begin_products();
                 keys.accumulate(sums, rounded, first);
             });
@@ -180,7 +180,7 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
 KERNEL void __launch_bounds__(THREADS, BLOCKS)
     attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
     Place place = first_place(tokens, heads);
-    Resident &queries = shared->first, &output_slopes = shared->second;
+    Resident &queries = shared->first, &output_grads = shared->second;
     u32 pitch = 3 * place.width;
     for (int row = 2 * threadIdx.x; row < PADDED; row += 2 * THREADS)
         copy_async(shared->row_terms + row, (const float2*)row_terms.data + place.head * PADDED + row, true);
@@ -197,23 +197,23 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS)
         Rows keys, values;
         take(keys, coming[0], place), take(values, coming[1], place);
         Sums key_sums, value_sums;
-        Scores weights[CHUNK / TILE], slopes[CHUNK / TILE];
+        Scores weights[CHUNK / TILE], grads[CHUNK / TILE];
         for_each_chunk(
             [&](int first, auto count) {
                 queries.multiply_transposed<count.value>(weights, keys, first);
-                output_slopes.multiply_transposed<count.value>(slopes, values, first);
+                output_grads.multiply_transposed<count.value>(grads, values, first);
             },
             [&](int first, auto count) {
                 constexpr int COUNT = count.value;
-                pin<COUNT * TILE>(weights[0][0]), pin<COUNT * TILE>(slopes[0][0]);
+                pin<COUNT * TILE>(weights[0][0]), pin<COUNT * TILE>(grads[0][0]);
                 if (first == LOAD_AT) load_own(next(place));
                 UNROLL for (int t = 0; t < COUNT; t++)
-                    differentiate_columns(weights[t], slopes[t], shared->row_terms + first + t * TILE, scale * LOG2_E);
-                u32 rounded_weights[COUNT][2][2], rounded_slopes[COUNT][2][2];
-                round(rounded_weights, weights), round(rounded_slopes, slopes);
+                    differentiate_columns(weights[t], grads[t], shared->row_terms + first + t * TILE, scale * LOG2_E);
+                u32 rounded_weights[COUNT][2][2], rounded_grads[COUNT][2][2];
+                round(rounded_weights, weights), round(rounded_grads, grads);
                 begin_products();
-                output_slopes.accumulate(value_sums, rounded_weights, first);
-                queries.accumulate(key_sums, rounded_slopes, first);
+                output_grads.accumulate(value_sums, rounded_weights, first);
+                queries.accumulate(key_sums, rounded_grads, first);
             });
         pin<HEAD>(key_sums[0]), pin<HEAD>(value_sums[0]);
         if (!place.active()) continue;

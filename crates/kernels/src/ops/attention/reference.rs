@@ -29,12 +29,12 @@ fn attention(shape: AttentionShape, qkv: &[f64], gradient: Option<&[f64]>) -> (V
                 .zip(&weights)
                 .for_each(|(&[.., value], weight)| add(&mut output[own..], *weight, &qkv[value..]));
             let Some(gradient) = gradient else { continue };
-            let slopes: Vec<f64> = tokens.iter().map(|&[.., value]| dot(&gradient[own..], &qkv[value..])).collect();
-            for ((&[_, key, value], weight), slope) in
-                tokens.iter().zip(&weights).zip(softmax_backward(&slopes, &weights))
+            let grads: Vec<f64> = tokens.iter().map(|&[.., value]| dot(&gradient[own..], &qkv[value..])).collect();
+            for ((&[_, key, value], weight), grad) in
+                tokens.iter().zip(&weights).zip(softmax_backward(&grads, &weights))
             {
-                add(&mut result[query..], scale * slope, &qkv[key..]);
-                add(&mut result[key..], scale * slope, &qkv[query..]);
+                add(&mut result[query..], scale * grad, &qkv[key..]);
+                add(&mut result[key..], scale * grad, &qkv[query..]);
                 add(&mut result[value..], *weight, &gradient[own..]);
             }
         }
@@ -49,8 +49,8 @@ fn compare(
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
     let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
-    let (gradient, slopes) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
-    let (output, result) = attention(shape, &inputs, backward.then_some(&slopes));
+    let (gradient, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
+    let (output, result) = attention(shape, &inputs, backward.then_some(&grads));
     // The kernels round the probabilities and the score gradients to the 16-bit type.
     let slack = 8.0 * shape.precision.roundoff() + 2e-5;
     let (backend, seed) = (trial.backend.clone(), trial.rng.bits());

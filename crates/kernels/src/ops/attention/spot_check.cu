@@ -30,10 +30,10 @@ KERNEL void spot_check_attention(Buffer qkv, Buffer output, Buffer log_sums, Buf
         float2 score = dot(qkv, start(3, 0, query), qkv, start(3, 1, key), head_dim);
         float weight = expf(scale * score.x - get(log_sums, head * tokens + query)), noise = 0;
         if (backward && part != 2) {
-            float2 slope = dot(gradient, start(1, 0, query), qkv, start(3, 2, key), head_dim);
+            float2 grad = dot(gradient, start(1, 0, query), qkv, start(3, 2, key), head_dim);
             float2 mean = dot(gradient, start(1, 0, query), output, start(1, 0, query), head_dim);
-            noise = 4e-6f * scale * weight * (slope.y + mean.y);
-            weight *= scale * (slope.x - mean.x);
+            noise = 4e-6f * scale * weight * (grad.y + mean.y);
+            weight *= scale * (grad.x - mean.x);
             // The kernel rounds a score's gradient before it scales it, so that may overflow where the result does not.
             if (!(fabsf(weight) < scale * limit)) noise = INFINITY;
         }

@@ -82,13 +82,13 @@ impl Backend {
                         let relative = of_terms + 4e-6 * scale * magnitude(q, k);
                         let (weight, noise, terms) = match &backward {
                             None => (probability, 0.0, v),
-                            Some((slopes, _)) if part == 2 => (probability, 0.0, &slopes[row(query)]),
-                            Some((slopes, mixed)) => {
-                                let (slope, mixed) = (&slopes[row(query)], &mixed[row(query)]);
+                            Some((grads, _)) if part == 2 => (probability, 0.0, &grads[row(query)]),
+                            Some((grads, context)) => {
+                                let (grad, context) = (&grads[row(query)], &context[row(query)]);
                                 let noise =
-                                    4e-6 * scale * probability * (magnitude(slope, v) + magnitude(slope, mixed));
+                                    4e-6 * scale * probability * (magnitude(grad, v) + magnitude(grad, context));
                                 (
-                                    scale * probability * (dot(slope, v) - dot(slope, mixed)),
+                                    scale * probability * (dot(grad, v) - dot(grad, context)),
                                     noise,
                                     if part == 0 { k } else { q },
                                 )

@@ -69,17 +69,17 @@ INLINE void mask_past_the_end(Scores& scores, int first_token, const Place& plac
         if (first_token + i / 4 * 8 + place.lane % 4 * 2 + i % 2 >= place.tokens) scores[i / 4][i % 4] = -INFINITY;
 }
 
-// A softmax over scores that arrive a few tiles at a time, and the values that it has mixed so far.
+// A softmax over scores that arrive a few tiles at a time, and the values that it has weighted so far.
 struct Softmax {
-    Sums mixed = {};
+    Sums context = {};
     float maxima[2] = {-INFINITY, -INFINITY}, totals[2] = {};
 
-    // Turns `scores` into weights, which the caller then adds to `mixed`.
+    // Turns `scores` into weights, which the caller then adds to `context`.
     template <int TILES> INLINE void weigh(Scores (&scores)[TILES], float to_log2) {
-        ::weigh(scores, mixed, maxima, totals, to_log2);
+        ::weigh(scores, context, maxima, totals, to_log2);
     }
 
-    // Stores the log of each row's denominator, and returns the factors that normalise `mixed`.
+    // Stores the log of each row's denominator, and returns the factors that normalise `context`.
     INLINE float2 finish(const Buffer& log_sums, const Place& place) {
         UNROLL for (int half = 0; half < 2; half++) totals[half] = row_sum(totals[half]);
         int half = place.lane % 2;
@@ -91,14 +91,14 @@ struct Softmax {
 
 // What the gradient of 16 queries is made from.
 struct QueryRows {
-    Rows queries, slopes, mixed;
+    Rows queries, grads, context;
     float log_sums[2];
 
     template <typename Load>
     INLINE void load(Load load_rows, const Buffer& qkv, const Buffer& output, const Buffer& all_log_sums, const Buffer& gradient, const Place& place) {
         load_rows(queries, place.matrix(qkv, 3, 0), 3 * place.width, place);
-        load_rows(slopes, place.matrix(gradient, 1, 0), place.width, place);
-        load_rows(mixed, place.matrix(output, 1, 0), place.width, place);
+        load_rows(grads, place.matrix(gradient, 1, 0), place.width, place);
+        load_rows(context, place.matrix(output, 1, 0), place.width, place);
         UNROLL for (int half = 0; half < 2; half++)
             log_sums[half] = __ldg((const float*)all_log_sums.data + place.head * place.tokens + min(place.row(half), place.tokens - 1));
     }
@@ -109,7 +109,7 @@ struct QueryRows {
         UNROLL for (int half = 0; half < 2; half++) {
             float mean = 0;
             UNROLL for (int group = 0; group < GROUPS; group++) {
-                float2 a = unpack(ELEMENT, slopes[group][half]), b = unpack(ELEMENT, mixed[group][half]);
+                float2 a = unpack(ELEMENT, grads[group][half]), b = unpack(ELEMENT, context[group][half]);
                 mean += a.x * b.x + a.y * b.y;
             }
             // An infinite log sum gives the rows past the end no weight.
@@ -121,20 +121,20 @@ struct QueryRows {
 };
 
 // Turns the gradients of the weights into those of the scores, where a row is a query.
-INLINE void differentiate_rows(const Scores& scores, Scores& slopes, const float2 (&terms)[2], float to_log2) {
+INLINE void differentiate_rows(const Scores& scores, Scores& grads, const float2 (&terms)[2], float to_log2) {
     UNROLL for (int i = 0; i < 8; i++) {
         float2 term = terms[i % 4 / 2];
-        slopes[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] * to_log2 - term.x) * (slopes[i / 4][i % 4] - term.y);
+        grads[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] * to_log2 - term.x) * (grads[i / 4][i % 4] - term.y);
     }
 }
 
 // The same where a column is a query. It also turns `scores` into weights.
-INLINE void differentiate_columns(Scores& scores, Scores& slopes, const float2* terms, float to_log2) {
+INLINE void differentiate_columns(Scores& scores, Scores& grads, const float2* terms, float to_log2) {
     UNROLL for (int group = 0; group < 2; group++) {
         float4 pair = *(const float4*)&terms[8 * group + threadIdx.x % 4 * 2];
         UNROLL for (int i = 0; i < 4; i++) {
             scores[group][i] = fast_exp2(scores[group][i] * to_log2 - (i % 2 ? pair.z : pair.x));
-            slopes[group][i] = scores[group][i] * (slopes[group][i] - (i % 2 ? pair.w : pair.y));
+            grads[group][i] = scores[group][i] * (grads[group][i] - (i % 2 ? pair.w : pair.y));
         }
     }
 }

@@ -2,7 +2,7 @@
 // through two stages of shared memory, 70 KB at most.
 // variant: ELEMENT=BF16 HEAD=128
 // variant: ELEMENT=F16 HEAD=24
-#include "step.cuh"
+#include "forward_batch.cuh"
 #include "tiles.cuh"
 
 constexpr int WARPS = 6, THREADS = 32 * WARPS, TILES = CHUNK / TILE;
@@ -18,7 +18,7 @@ extern __shared__ __align__(16) Stage stages[];
 // Whole chunks, so that a short context leaves the later splits with nothing.
 INLINE int keys_per_split(int keys, int splits) { return ((keys + CHUNK - 1) / CHUNK + splits - 1) / splits * CHUNK; }
 
-KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Buffer mixed, Buffer parts, i64 splits, float scale) {
+KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
     let_next_kernel_start();
     const u32 blocks = gridDim.x / (u32)splits, split = blockIdx.x / blocks, head = blockIdx.x % (u32)layer.key_heads;
     const i64 entry = layer.tiles + 3 * (blockIdx.x % blocks / (u32)layer.key_heads);
@@ -82,13 +82,13 @@ KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Bu
             if (lane % 4 == 0) part[HEAD / 2] = {maxima[half], total};
         } else UNROLL for (int i = 0; i < GROUPS; i++) {
             float pair[2] = {sums[i][2 * half] * inverse, sums[i][2 * half + 1] * inverse};
-            store(mixed, mixed.element == F32 ? F32 : ELEMENT, head_index(row) * HEAD + 8 * i + lane % 4 * 2, pair);
+            store(context, context.element == F32 ? F32 : ELEMENT, head_index(row) * HEAD + 8 * i + lane % 4 * 2, pair);
         }
     }
 }
 
 // A block takes one head of one token, and a lane weighs one split.
-KERNEL void merge_splits(Layer layer, Buffer parts, Buffer mixed, i64 splits) {
+KERNEL void merge_splits(Layer layer, Buffer parts, Buffer context, i64 splits) {
     let_next_kernel_start();
     int seen = layer.position(blockIdx.x / (u32)layer.query_heads) + 1, share = keys_per_split(seen, splits);
     int used = (seen + share - 1) / share, lane = threadIdx.x % 32, column = min(threadIdx.x, HEAD - 1);
@@ -99,5 +99,5 @@ KERNEL void merge_splits(Layer layer, Buffer parts, Buffer mixed, i64 splits) {
     UNROLL for (int split = 0; split < 32; split++) values[split] = split < used ? first[split * PART + column] : 0;
     float weight = fast_exp2(own.x - warp_max(own.x)), total = warp_sum(weight * own.y);
     UNROLL for (int split = 0; split < 32; split++) sum += __shfl_sync(~0u, weight, split) * values[split];
-    if (threadIdx.x < HEAD) set(mixed, blockIdx.x * HEAD + column, sum / total);
+    if (threadIdx.x < HEAD) set(context, blockIdx.x * HEAD + column, sum / total);
 }

@@ -1,8 +1,8 @@
 // variant: ELEMENT=BF16
-#include "step.cuh"
+#include "forward_batch.cuh"
 
 // A block recomputes eight columns of one head of one token with scalar code, and a thread takes a key at a time.
-KERNEL void __launch_bounds__(1024) check_causal(Layer layer, Buffer queries, Buffer mixed, Buffer flag, i64 label, u64 seed,
+KERNEL void __launch_bounds__(1024) check_causal(Layer layer, Buffer queries, Buffer context, Buffer flag, i64 label, u64 seed,
                                                 float scale, float of_terms, float floor) {
     __shared__ float query[128], maxima[32], scratch[32][17];
     int dim = layer.dim;
@@ -41,6 +41,6 @@ KERNEL void __launch_bounds__(1024) check_causal(Layer layer, Buffer queries, Bu
     float sum = 0, tolerance = 0, total = 0;
     for (int warp = 0; warp < 32; warp++) sum += scratch[warp][threadIdx.x], tolerance += scratch[warp][8 + threadIdx.x], total += scratch[warp][16];
     tolerance = tolerance / total + floor * (1 + seen * fabsf(sum / total));
-    bool right = fabsf(get(mixed, first + threadIdx.x) - sum / total) <= tolerance;
+    bool right = fabsf(get(context, first + threadIdx.x) - sum / total) <= tolerance;
     if (tolerance < 1e37f && !right) atomicMin((u32*)flag.data, (u32)label);
 }

@@ -1,6 +1,6 @@
+use super::forward_batch::TILE_ROWS;
 use super::reference::attention;
-use super::step::TILE_ROWS;
-use super::{Heads, Step};
+use super::{ForwardBatch, Heads};
 use crate::cpu::lanes::{Lanes, with_lanes};
 use crate::cpu::math::softmax;
 use crate::memory::Buffer;
@@ -18,16 +18,16 @@ pub(super) fn attend(
     backend: &Backend,
     simd: Simd,
     queries: Buffer,
-    step: &Step,
+    batch: &ForwardBatch,
     layer: usize,
-    mixed: Buffer,
+    context: Buffer,
 ) -> Result<()> {
-    let (heads @ Heads { keys: key_heads, dim, .. }, precision) = (step.heads, step.precision(layer)?);
+    let (heads @ Heads { keys: key_heads, dim, .. }, precision) = (batch.heads, batch.precision(layer)?);
     let (group, pitch) = (heads.group(), dim.div_ceil(RUN));
-    let caches = (0..step.spans.len()).map(|span| step.cache(span, layer)).collect::<Result<Vec<_>>>()?;
-    backend.team.run(step.tiles.len() * key_heads, &|task| {
-        let ([first_token, len, first_row], head) = (step.tiles[task / key_heads], task % key_heads);
-        let ([span, start], rows) = (step.places[first_token], first_row..(len * group).min(first_row + TILE_ROWS));
+    let caches = (0..batch.spans.len()).map(|span| batch.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+    backend.team.run(batch.tiles.len() * key_heads, &|task| {
+        let ([first_token, len, first_row], head) = (batch.tiles[task / key_heads], task % key_heads);
+        let ([span, start], rows) = (batch.places[first_token], first_row..(len * group).min(first_row + TILE_ROWS));
         let offset = |row: usize| ((first_token + row / group) * heads.queries + head * group + row % group) * dim;
         let visible = |row: usize| start + row / group + 1;
         let ((cache, capacity), seen) = (caches[span], visible(rows.end - 1));
@@ -52,7 +52,7 @@ pub(super) fn attend(
                 }
             }
             for (row, sums) in rows.clone().zip(runs.chunks(pitch)) {
-                mixed.write(offset(row), &flat(sums)[..dim]);
+                context.write(offset(row), &flat(sums)[..dim]);
             }
         });
     });
@@ -74,16 +74,16 @@ fn add_weighted<V: Lanes>(sums: &mut [Run], weights: &[f32], panel: &[Run]) {
 
 /// Recomputes one head of one token in f64.
 pub(super) fn sample_is_right(
-    [queries, mixed]: [Buffer; 2],
-    step: &Step,
+    [queries, context]: [Buffer; 2],
+    batch: &ForwardBatch,
     layer: usize,
     seed: u64,
     [of_terms, floor]: [f32; 2],
 ) -> Result<bool> {
-    let heads @ Heads { dim, .. } = step.heads;
+    let heads @ Heads { dim, .. } = batch.heads;
     let index = (draw(seed, 0) % (queries.len / dim) as u64) as usize;
-    let ([span, position], head) = (step.places[index / heads.queries], index % heads.queries / heads.group());
-    let (cache, capacity) = step.cache(span, layer)?;
+    let ([span, position], head) = (batch.places[index / heads.queries], index % heads.queries / heads.group());
+    let (cache, capacity) = batch.cache(span, layer)?;
     let rows = |buffer: Buffer, first: usize, count: usize| {
         let mut values = vec![0.0; count * dim];
         buffer.read(first * dim, &mut values);
@@ -91,7 +91,7 @@ pub(super) fn sample_is_right(
     };
     let [keys, values] = [head, heads.keys + head].map(|head| rows(cache, head * capacity, position + 1));
     let expected = attention(&rows(queries, index, 1), &keys, &values);
-    Ok(rows(mixed, index, 1).into_iter().zip(expected).all(|(got, (sum, terms))| {
+    Ok(rows(context, index, 1).into_iter().zip(expected).all(|(got, (sum, terms))| {
         !terms.is_finite() || (f64::from(got) - sum).abs() <= f64::from(of_terms) * terms + f64::from(floor)
     }))
 }

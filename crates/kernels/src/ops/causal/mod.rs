@@ -4,15 +4,15 @@
 //! tokens cannot fill a GPU, so there the keys are split among blocks and the parts merged.
 
 mod cpu;
+mod forward_batch;
 pub(crate) mod reference;
 mod rotate;
-mod step;
 
 use candle_core::Tensor;
 
+pub use forward_batch::{ForwardBatch, Heads, Span};
 pub use reference::probe_causal_attention;
 pub use rotate::Rotation;
-pub use step::{Heads, Span, Step};
 
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
@@ -34,7 +34,7 @@ impl Heads {
     }
 }
 
-impl Step {
+impl ForwardBatch {
     /// Floating-point operations in one layer's attention, counting only the keys that each token sees.
     pub fn attention_flops(&self) -> u64 {
         let keys: u64 = self.places.iter().map(|[_, position]| *position as u64 + 1).sum();
@@ -49,10 +49,10 @@ impl Backend {
         self.gpu().is_none_or(|gpu| gpu.info().has_bf16() && fits)
     }
 
-    fn query_buffer<'a>(&self, rows: &'a Tensor, step: &Step, layer: usize) -> Result<Buffer<'a>> {
-        let buffer = self.buffer(rows, step.places.len() * step.heads.queries * step.heads.dim)?;
-        let (precision, aligned) = (step.precision(layer)?, self.gpu().is_none() || buffer.allows_lanes(8));
-        if !self.fuses_causal_attention(step.heads, precision) || Precision::of(rows)? != precision || !aligned {
+    fn query_buffer<'a>(&self, rows: &'a Tensor, batch: &ForwardBatch, layer: usize) -> Result<Buffer<'a>> {
+        let buffer = self.buffer(rows, batch.places.len() * batch.heads.queries * batch.heads.dim)?;
+        let (precision, aligned) = (batch.precision(layer)?, self.gpu().is_none() || buffer.allows_lanes(8));
+        if !self.fuses_causal_attention(batch.heads, precision) || Precision::of(rows)? != precision || !aligned {
             return Err(Error::input(format!(
                 "the fused kernels cannot compute {precision} attention on these tensors"
             )));
@@ -60,62 +60,70 @@ impl Backend {
         Ok(buffer)
     }
 
-    /// Attends from `queries` to the caches of `layer`, which already hold this step's keys and values.
-    pub fn causal_attention(&self, queries: &Tensor, step: &Step, layer: usize, output: Precision) -> Result<Tensor> {
-        let (heads, tokens) = (step.heads, step.places.len());
-        let mixed = self.output(queries.shape(), output)?;
-        let (queries, result) = (self.query_buffer(queries, step, layer)?, Buffer::of(&mixed)?);
+    /// Attends from `queries` to the caches of `layer`, which already hold this batch's keys and values.
+    pub fn causal_attention(
+        &self,
+        queries: &Tensor,
+        batch: &ForwardBatch,
+        layer: usize,
+        output: Precision,
+    ) -> Result<Tensor> {
+        let (heads, tokens) = (batch.heads, batch.places.len());
+        let context = self.output(queries.shape(), output)?;
+        let (queries, result) = (self.query_buffer(queries, batch, layer)?, Buffer::of(&context)?);
         let gpu = match &self.engine {
-            Engine::Cpu(simd) => return cpu::attend(self, *simd, queries, step, layer, result).map(|()| mixed.clone()),
+            Engine::Cpu(simd) => {
+                return cpu::attend(self, *simd, queries, batch, layer, result).map(|()| context.clone());
+            }
             Engine::Gpu(gpu) => gpu,
         };
-        let blocks = step.tiles.len() * heads.keys;
+        let blocks = batch.tiles.len() * heads.keys;
         let splits =
-            if step.is_decoding() { (2 * gpu.info().multiprocessors / blocks).clamp(1, MAX_SPLITS) } else { 1 };
+            if batch.is_decoding() { (2 * gpu.info().multiprocessors / blocks).clamp(1, MAX_SPLITS) } else { 1 };
         let parts = (splits > 1).then(|| self.output((tokens * heads.queries * splits, heads.dim + 2), Precision::F32));
-        let (parts, table) = (parts.transpose()?, step.layer(layer)?);
+        let (parts, table) = (parts.transpose()?, batch.layer(layer)?);
         let parts = parts.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
         let kernel = |name| Launch::new(&SOURCE, name).element("ELEMENT", queries.element).constant("HEAD", heads.dim);
         let stage_bytes = 2 * CHUNK * ((heads.dim / 8) | 1) * 16;
-        let attend = kernel("attend").grid(blocks * splits, 2 * step::TILE_ROWS).shared_bytes(2 * stage_bytes);
+        let attend = kernel("attend").grid(blocks * splits, 2 * forward_batch::TILE_ROWS).shared_bytes(2 * stage_bytes);
         gpu.launch(&attend.overlapping(), &[&table, &queries, &result, &parts, &splits, &heads.scale()])?;
         if splits > 1 {
             let merge = kernel("merge_splits").grid(tokens * heads.queries, heads.dim.next_multiple_of(32));
             gpu.launch(&merge.overlapping(), &[&table, &parts, &result, &splits])?;
         }
-        Ok(mixed)
+        Ok(context)
     }
 
-    /// Raises `flag` with `label` if a sampled part of `mixed` is not the attention of `queries`.
+    /// Raises `flag` with `label` if a sampled part of `context` is not the attention of `queries`.
     pub fn spot_check_causal_attention(
         &self,
-        [queries, mixed]: [&Tensor; 2],
-        (step, layer): (&Step, usize),
+        [queries, context]: [&Tensor; 2],
+        (batch, layer): (&ForwardBatch, usize),
         seed: u64,
         flag: &FaultFlag,
         label: usize,
     ) -> Result<()> {
-        let (queries, precision) = (self.query_buffer(queries, step, layer)?, step.precision(layer)?);
-        let mixed = self.optional(Some(mixed), queries.len)?;
+        let (queries, precision) = (self.query_buffer(queries, batch, layer)?, batch.precision(layer)?);
+        let context = self.optional(Some(context), queries.len)?;
         // A weight and the result are each rounded once. The rest is room for the f32 scores and exponential.
         let (of_terms, floor) = (2.5 * precision.roundoff() as f32 + 1e-3, precision.underflow() as f32);
         match &self.engine {
             Engine::Gpu(gpu) => gpu.launch(
                 &Launch::new(&SPOT_CHECK, "check_causal").element("ELEMENT", queries.element).grid(GPU_SAMPLES, 1024),
                 &[
-                    &step.layer(layer)?,
+                    &batch.layer(layer)?,
                     &queries,
-                    &mixed,
+                    &context,
                     &flag.buffer()?,
                     &label,
                     &seed,
-                    &step.heads.scale(),
+                    &batch.heads.scale(),
                     &of_terms,
                     &floor,
                 ],
             ),
             Engine::Cpu(_) => {
-                if !cpu::sample_is_right([queries, mixed], step, layer, seed, [of_terms, floor])? {
+                if !cpu::sample_is_right([queries, context], batch, layer, seed, [of_terms, floor])? {
                     flag.raise(label);
                 }
                 Ok(())

@@ -1,6 +1,6 @@
 use candle_core::Tensor;
 
-use super::{Heads, Rotation, Span, Step};
+use super::{ForwardBatch, Heads, Rotation, Span};
 use crate::ops::decoder::reference::{EPS, rms_norm};
 use crate::ops::softmax::reference::softmax;
 use crate::suite::{Size, Trial};
@@ -20,9 +20,9 @@ pub(super) fn attention<T: Copy + Into<f64>>(query: &[T], keys: &[T], values: &[
     sums
 }
 
-/// A step of two layers over spans given as `(start, len)`, and the second layer's caches. Past its span, a cache has one
+/// A batch of two layers over spans given as `(start, len)`, and the second layer's caches. Past its span, a cache has one
 /// row of NaN.
-fn random_step(trial: &mut Trial, heads: Heads, spans: &[(usize, usize)]) -> Result<(Step, Vec<Vec<f64>>)> {
+fn random_batch(trial: &mut Trial, heads: Heads, spans: &[(usize, usize)]) -> Result<(ForwardBatch, Vec<Vec<f64>>)> {
     let mut exact = Vec::new();
     let mut span = |&(start, len): &(usize, usize)| {
         let (shape, precision) = ((2, heads.keys, start + len + 1, heads.dim), trial.precision);
@@ -37,7 +37,7 @@ fn random_step(trial: &mut Trial, heads: Heads, spans: &[(usize, usize)]) -> Res
     };
     let spans = spans.iter().map(&mut span).collect::<Result<Vec<_>>>()?;
     let tokens = vec![0; spans.iter().map(|span| span.len).sum()];
-    Ok((trial.backend.step(heads, &tokens, spans, None)?, exact))
+    Ok((trial.backend.forward_batch(heads, &tokens, spans, None)?, exact))
 }
 
 fn compare(
@@ -46,19 +46,19 @@ fn compare(
     spans: &[(usize, usize)],
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
-    let ((step, caches), dim) = (random_step(trial, heads, spans)?, heads.dim);
-    let (queries, exact) = trial.normal((step.places.len(), heads.queries * dim), trial.precision, 0.0, 2.0)?;
+    let ((batch, caches), dim) = (random_batch(trial, heads, spans)?, heads.dim);
+    let (queries, exact) = trial.normal((batch.places.len(), heads.queries * dim), trial.precision, 0.0, 2.0)?;
     let expected = exact.chunks(dim).enumerate().flat_map(|(index, query)| {
-        let ([span, position], head) = (step.places[index / heads.queries], index % heads.queries / heads.group());
+        let ([span, position], head) = (batch.places[index / heads.queries], index % heads.queries / heads.group());
         let rows = |head: usize| &caches[span][head * caches[span].len() / 2 / heads.keys..][..(position + 1) * dim];
         attention(query, rows(head), rows(heads.keys + head)).into_iter().map(|(sum, _)| sum)
     });
     let (backend, seed, slack) = (trial.backend.clone(), trial.rng.bits(), 4.0 * trial.precision.roundoff() + 2e-5);
-    let mixed = backend.causal_attention(&queries, &step, 1, trial.precision)?;
-    tamper(&mixed)?;
-    trial.expect_within("causal attention", &mixed, &expected.collect::<Vec<_>>(), slack)?;
-    trial.expect_spot_check("attention output", &mixed, 0.5, |flag| {
-        backend.spot_check_causal_attention([&queries, &mixed], (&step, 1), seed, flag, 0)
+    let context = backend.causal_attention(&queries, &batch, 1, trial.precision)?;
+    tamper(&context)?;
+    trial.expect_within("causal attention", &context, &expected.collect::<Vec<_>>(), slack)?;
+    trial.expect_spot_check("attention output", &context, 0.5, |flag| {
+        backend.spot_check_causal_attention([&queries, &context], (&batch, 1), seed, flag, 0)
     })
 }
 
@@ -90,14 +90,14 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
 pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
     for (dim, normed, interleaved) in [(trial.width.min(132).next_multiple_of(2), true, false), (6, false, true)] {
         let (heads, len) = (Heads { queries: 2, keys: 1, dim }, trial.rows.clamp(1, 5));
-        let (step, mut caches) = random_step(trial, heads, &[(0, len), (trial.rows, 1)])?;
+        let (batch, mut caches) = random_batch(trial, heads, &[(0, len), (trial.rows, 1)])?;
         let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;
         let [query_gain, key_gain] = [(); 2].map(|()| trial.normal(dim, Precision::F32, 1.0, 0.2));
         let (gains, (frequencies, radians)) =
             ([query_gain?, key_gain?], trial.normal(dim / 2, Precision::F32, 0.0, 1.0)?);
         let mut queries = Vec::new();
         for (index, row) in inputs.chunks(dim).enumerate() {
-            let ([span, position], head) = (step.places[index / 4], index % 4);
+            let ([span, position], head) = (batch.places[index / 4], index % 4);
             let mut row = if normed && head < 3 { rms_norm(row, &gains[head / 2].1) } else { row.to_vec() };
             for pair in (0..dim / 2).filter(|_| head < 3) {
                 let (sin, cos) = f64::from(position as f32 * radians[pair] as f32).sin_cos();
@@ -112,9 +112,9 @@ pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
         }
         let gains = normed.then_some([&gains[0].0, &gains[1].0]);
         let rotation = Rotation { gains, eps: EPS, frequencies: &frequencies, magnitude: 1.25, interleaved };
-        let got = trial.backend.rotate(&qkv, rotation, &step, 1)?;
+        let got = trial.backend.rotate(&qkv, rotation, &batch, 1)?;
         trial.expect("queries", &got, &queries)?;
-        for (span, mut expected) in step.spans.iter().zip(caches) {
+        for (span, mut expected) in batch.spans.iter().zip(caches) {
             expected.retain(|value| !value.is_nan());
             let written = trial.backend.to_host(&span.caches[1])?.narrow(2, 0, span.start + span.len)?;
             trial.expect("cache", &written, &expected)?;

@@ -1,4 +1,4 @@
-#include "step.cuh"
+#include "forward_batch.cuh"
 
 // A warp takes one head of one token.
 KERNEL void rotate(Layer layer, Buffer qkv, Buffer query_gain, Buffer key_gain, Buffer frequencies, Buffer queries,

@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::{Heads, Step};
+use super::{ForwardBatch, Heads};
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::Buffer;
@@ -28,10 +28,10 @@ pub struct Rotation<'a> {
 
 impl Backend {
     /// From rows of all query, key and value heads: writes the caches of `layer`, and returns the queries in their type.
-    pub fn rotate(&self, qkv: &Tensor, rotation: Rotation, step: &Step, layer: usize) -> Result<Tensor> {
-        let (Heads { queries, keys, dim }, tokens) = (step.heads, step.places.len());
+    pub fn rotate(&self, qkv: &Tensor, rotation: Rotation, batch: &ForwardBatch, layer: usize) -> Result<Tensor> {
+        let (Heads { queries, keys, dim }, tokens) = (batch.heads, batch.places.len());
         let (Rotation { eps, magnitude, .. }, heads) = (rotation, queries + 2 * keys);
-        let output = self.output((tokens, queries * dim), step.precision(layer)?)?;
+        let output = self.output((tokens, queries * dim), batch.precision(layer)?)?;
         let (qkv, result) = (self.optional(Some(qkv), tokens * heads * dim)?, Buffer::of(&output)?);
         let [query_gain, key_gain] =
             [0, 1].map(|which| self.optional_f32(rotation.gains.map(|gains| gains[which]), dim));
@@ -39,10 +39,10 @@ impl Backend {
         let (stride, apart) = if rotation.interleaved { (2usize, 1) } else { (1, dim / 2) };
         match &self.engine {
             Engine::Cpu(_) => {
-                let caches = (0..step.spans.len()).map(|span| step.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+                let caches = (0..batch.spans.len()).map(|span| batch.cache(span, layer)).collect::<Result<Vec<_>>>()?;
                 let gains = rotation.gains.map(|_| gains.map(|gain| gain.to_vec_or(1.0, dim)));
                 self.team.run(tokens, &|token| {
-                    let ([span, position], mut values) = (step.places[token], vec![0.0; dim]);
+                    let ([span, position], mut values) = (batch.places[token], vec![0.0; dim]);
                     let (cache, capacity) = caches[span];
                     let turns: Vec<_> =
                         (0..dim / 2).map(|pair| (position as f32 * frequencies.get(pair)).sin_cos()).collect();
@@ -68,7 +68,7 @@ impl Backend {
             Engine::Gpu(gpu) => gpu.launch(
                 &Launch::new(&SOURCE, "rotate").warps_for(tokens * heads).overlapping(),
                 &[
-                    &step.layer(layer)?,
+                    &batch.layer(layer)?,
                     &qkv,
                     &gains[0],
                     &gains[1],

@@ -26,7 +26,7 @@ INLINE void sum_columns(const Buffer& first, const Buffer& second, const Buffer&
         UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; r++) {
             if (first_row + r >= rows) break;
             UNROLL for (int i = 0; i < LANES; i++) {
-                if (GELU) values[r][i] *= gelu_slope(inputs[r][i]), inputs[r][i] = gelu_value(inputs[r][i]);
+                if (GELU) values[r][i] *= gelu_derivative(inputs[r][i]), inputs[r][i] = gelu_value(inputs[r][i]);
                 sums[i] += values[r][i];
             }
             if (GELU) store(third, REST, (first_row + r) * width + column, values[r]);

@@ -3,7 +3,7 @@
 constexpr float EPSILON = 1e-10f;
 
 // A warp takes a row.
-KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer terms, Buffer slopes, i64 each, i64 images, float scale) {
+KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer terms, Buffer grads, i64 each, i64 images, float scale) {
     i64 row = thread_index() / 32, start = row * weights.len;
     if (row >= terms.len) return;
     int lane = threadIdx.x % 32, width = weights.len;
@@ -19,6 +19,6 @@ KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer
     for (int i = lane; i < width; i += 32) total += pull(i) * difference(i), along += pull(i) * a(i);
     total = warp_sum(total), along = warp_sum(along) * inverse / norm;
     if (lane == 0) ((float*)terms.data)[row % each * images + row / each] = total;
-    if (!slopes.data) return;
-    for (int i = lane; i < width; i += 32) set(slopes, start + i, a(i) > 0 ? 2 * scale * inverse * (pull(i) - a(i) * along) : 0);
+    if (!grads.data) return;
+    for (int i = lane; i < width; i += 32) set(grads, start + i, a(i) > 0 ? 2 * scale * inverse * (pull(i) - a(i) * along) : 0);
 }

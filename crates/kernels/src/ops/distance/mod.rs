@@ -42,7 +42,7 @@ impl Backend {
         let scale = distance.gradient.map_or(0.0, |(scale, _)| scale);
         let [first, second] = distance.features.map(|features| self.optional(Some(features), rows * width));
         let (first, second, weights) = (first?, second?, self.f32_buffer(distance.weights, width)?);
-        let (results, slopes) = (Buffer::of(&terms)?, self.optional(gradient.as_ref(), rows * width)?);
+        let (results, grads) = (Buffer::of(&terms)?, self.optional(gradient.as_ref(), rows * width)?);
         match &self.engine {
             Engine::Cpu(simd) => {
                 let weights: Vec<f32> = weights.to_vec_or(1.0, width).iter().map(|w| w / each as f32).collect();
@@ -63,12 +63,12 @@ impl Backend {
                                 *pull = weight * *b;
                             }
                             results.write(row % each * images + row / each, &[dot(&pulls, &b)]);
-                            if slopes.is_present() {
+                            if grads.is_present() {
                                 let along = dot(&pulls, &a) * inverse / norm;
                                 for (a, pull) in a.iter_mut().zip(&pulls) {
                                     *a = if *a > 0.0 { 2.0 * scale * inverse * (pull - *a * along) } else { 0.0 };
                                 }
-                                slopes.write(row * width, &a);
+                                grads.write(row * width, &a);
                             }
                         }
                     },
@@ -76,7 +76,7 @@ impl Backend {
             }
             Engine::Gpu(gpu) => gpu.launch(
                 &Launch::new(&SOURCE, "feature_distance").warps_for(rows),
-                &[&first, &second, &weights, &results, &slopes, &each, &images, &scale],
+                &[&first, &second, &weights, &results, &grads, &each, &images, &scale],
             )?,
         }
         self.column_sums(&terms, distance.distances).map(|()| gradient)

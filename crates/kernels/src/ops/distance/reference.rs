@@ -14,13 +14,13 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         let norm = row.iter().map(|x| x.max(0.0).powi(2)).sum::<f64>().sqrt() + 1e-10;
         (row.iter().map(|x| x.max(0.0) / norm).collect::<Vec<_>>(), norm)
     };
-    let (mut distances, mut slopes) = (vec![0.0; images], Vec::new());
+    let (mut distances, mut grads) = (vec![0.0; images], Vec::new());
     for (row, (first, second)) in firsts.chunks(width).zip(seconds.chunks(width)).enumerate() {
         let ((a, norm), (b, _)) = (unit(first), unit(second));
         distances[row / each] += (0..width).map(|i| factors[i] * (a[i] - b[i]).powi(2)).sum::<f64>() / each as f64;
         let outer = |i: usize| 2.0 * factors[i] * (a[i] - b[i]) * scale / each as f64;
         let along: f64 = (0..width).map(|i| outer(i) * a[i]).sum();
-        slopes.extend((0..width).map(|i| if first[i] > 0.0 { (outer(i) - along * a[i]) / norm } else { 0.0 }));
+        grads.extend((0..width).map(|i| if first[i] > 0.0 { (outer(i) - along * a[i]) / norm } else { 0.0 }));
     }
     let sink = Sink { tensor: trial.backend.output(images, Precision::F32)?, accumulate: false };
     let gradient = trial.backend.feature_distance(FeatureDistance {
@@ -30,5 +30,5 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         gradient: Some((scale as f32, trial.precision)),
     })?;
     trial.expect("distances", &sink.tensor, &distances)?;
-    trial.expect("gradient", &gradient.unwrap_or(first), &slopes)
+    trial.expect("gradient", &gradient.unwrap_or(first), &grads)
 }

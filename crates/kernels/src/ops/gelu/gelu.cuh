@@ -17,7 +17,7 @@ INLINE float2 gelu_terms(float x) { return TANH ? logistic_terms(x) : normal_ter
 
 INLINE float gelu_value(float x) { return x * gelu_terms(x).x; }
 
-INLINE float gelu_slope(float x) {
+INLINE float gelu_derivative(float x) {
     float2 terms = gelu_terms(x);
     return terms.x + x * terms.y;
 }

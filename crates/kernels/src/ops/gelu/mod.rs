@@ -24,7 +24,7 @@ pub enum Gelu {
     Tanh,
 }
 
-/// Evaluates `$body` with `$terms` as the function that gives the factor on `x` and that factor's slope. The body is
+/// Evaluates `$body` with `$terms` as the function that gives the factor on `x` and that factor's derivative. The body is
 /// compiled once for each form, so that its loops vectorise.
 macro_rules! with_terms {
     ($form:expr, $terms:ident => $body:expr) => {

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::ops::columns::reference::{column_sums, fresh_sink};
 use crate::suite::Trial;
 
-/// The factor on `x`, and that factor's slope.
+/// The factor on `x`, and that factor's derivative.
 fn terms(form: Gelu, x: f64) -> (f64, f64) {
     if form == Gelu::Erf {
         return (0.5 * (1.0 + erf_f64(x / SQRT_2)), (-0.5 * x * x).exp() / TAU.sqrt());
@@ -21,9 +21,9 @@ pub(crate) fn value(form: Gelu, x: f64) -> f64 {
     x * terms(form, x).0
 }
 
-pub(crate) fn slope(form: Gelu, x: f64) -> f64 {
-    let (factor, factor_slope) = terms(form, x);
-    factor + x * factor_slope
+pub(crate) fn derivative(form: Gelu, x: f64) -> f64 {
+    let (factor, factor_derivative) = terms(form, x);
+    factor + x * factor_derivative
 }
 
 pub(crate) fn check(trial: &mut Trial, form: Gelu) -> Result<()> {
@@ -37,7 +37,8 @@ pub(crate) fn check(trial: &mut Trial, form: Gelu) -> Result<()> {
     let bias = fresh_sink(trial)?;
     let (x_gradient, again) = trial.backend.gelu_backward(&gradient, &x, form, Some(&bias))?;
     trial.expect("recomputed gelu", &again, &expected)?;
-    let expected: Vec<f64> = inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * slope(form, *x)).collect();
+    let expected: Vec<f64> =
+        inputs.iter().zip(&gradients).map(|(x, gradient)| gradient * derivative(form, *x)).collect();
     trial.expect("gradient", &x_gradient, &expected)?;
     trial.expect("bias gradient", &bias.tensor, &column_sums(&expected, trial.width))
 }

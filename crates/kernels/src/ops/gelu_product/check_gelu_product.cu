@@ -2,12 +2,12 @@
 // variant: BACKWARD=1 TANH=1
 #include "gelu_product.cuh"
 
-// GELU and its slope, with nothing in common with the kernels' own.
+// GELU and its derivative, with nothing in common with the kernels' own.
 INLINE double2 exact_gelu(double x) {
     constexpr double ROOT = 0.7978845608028654, CUBIC = 0.044715;
     double odd = TANH ? tanh(ROOT * (x + CUBIC * x * x * x)) : erf(x * 0.7071067811865476);
-    double odd_slope = ROOT * (TANH ? (1 - odd * odd) * (1 + 3 * CUBIC * x * x) : exp(-0.5 * x * x));
-    return {0.5 * x * (1 + odd), 0.5 * (1 + odd + x * odd_slope)};
+    double odd_derivative = ROOT * (TANH ? (1 - odd * odd) * (1 + 3 * CUBIC * x * x) : exp(-0.5 * x * x));
+    return {0.5 * x * (1 + odd), 0.5 * (1 + odd + x * odd_derivative)};
 }
 
 // A block takes one sampled place in both outputs. The first is the last element, where tails go wrong.

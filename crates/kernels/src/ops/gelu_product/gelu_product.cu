@@ -122,12 +122,12 @@ INLINE void multiply_tiles(const TensorMap& rows, const TensorMap& weights, cons
 INLINE void finish_piece(const Operands& p, i64 offset, bool inside, Words<4> product, Words<4> hidden, float (&column_sums)[8]) {
     Words<4> activated, gradient;
     UNROLL for (int i = 0; i < 4; i++) {
-        float2 x = unpack(ELEMENT, (BACKWARD ? hidden : product).at[i]), slope = unpack(ELEMENT, product.at[i]);
+        float2 x = unpack(ELEMENT, (BACKWARD ? hidden : product).at[i]), grad = unpack(ELEMENT, product.at[i]);
         activated.at[i] = pack(ELEMENT, gelu_value(x.x), gelu_value(x.y));
         if (!BACKWARD) continue;
-        slope.x *= gelu_slope(x.x), slope.y *= gelu_slope(x.y);
-        column_sums[2 * i] += slope.x, column_sums[2 * i + 1] += slope.y;
-        gradient.at[i] = pack(ELEMENT, slope.x, slope.y);
+        grad.x *= gelu_derivative(x.x), grad.y *= gelu_derivative(x.y);
+        column_sums[2 * i] += grad.x, column_sums[2 * i + 1] += grad.y;
+        gradient.at[i] = pack(ELEMENT, grad.x, grad.y);
     }
     if (inside) *(Words<4>*)(p.activated.data + offset) = activated, *(Words<4>*)(p.hidden.data + offset) = BACKWARD ? gradient : product;
 }

@@ -3,7 +3,7 @@ use candle_core::Tensor;
 use super::{GeluPass, GeluProduct, GeluProductShape};
 use crate::ops::columns::Sink;
 use crate::ops::gelu::Gelu;
-use crate::ops::gelu::reference::{slope, value};
+use crate::ops::gelu::reference::{derivative, value};
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
@@ -40,12 +40,12 @@ fn compare(
     let made = backend.gelu_product_within(product, most_pairs)?;
     tamper(if backward { &made.hidden } else { &made.activated })?;
 
-    // The sum is made in f32, and rounded once more before a slope multiplies it.
+    // The sum is made in f32, and rounded once more before a derivative multiplies it.
     let (sum_slack, rounding) = (k as f64 * 0.5f64.powi(23), Precision::Bf16.roundoff());
     let gelu = |x: &f64| value(form, *x);
     if backward {
-        let slopes = hiddens.iter().map(|x| slope(form, *x));
-        let expected: Vec<f64> = whole(slopes.collect()).iter().zip(whole(products)).map(|(a, b)| a * b).collect();
+        let derivatives = hiddens.iter().map(|x| derivative(form, *x));
+        let expected: Vec<f64> = whole(derivatives.collect()).iter().zip(whole(products)).map(|(a, b)| a * b).collect();
         trial.expect_within("gradient", &made.hidden, &expected, sum_slack + rounding)?;
         trial.expect("recomputed gelu", &made.activated, &whole(hiddens.iter().map(gelu).collect()))?;
         let (tensor, mut sums) = trial.normal(n, Precision::F32, 0.0, 1.0)?;

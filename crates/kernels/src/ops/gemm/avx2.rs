@@ -104,7 +104,7 @@ fn multiply_rows(product: Product, a: Matrix, top: usize, panels: &Panels, c: &m
     let (height, mut tiles) = (c.len() / n, vec![[0.0; ROWS * PITCH]; (c.len() / n).div_ceil(ROWS)]);
     for terms in pieces(panels.terms.clone(), DEPTH) {
         pack_tiles(a, top..top + height, terms.clone(), &mut tiles);
-        let finish = Finish { alpha: product.alpha, accumulate: product.accumulate || terms.start > 0, pitch: n };
+        let epilogue = Epilogue { alpha: product.alpha, accumulate: product.accumulate || terms.start > 0, pitch: n };
         for (lines, left) in panels.lines.chunks(panels.terms.len()).zip(panels.columns.clone().step_by(COLUMNS)) {
             let lines = &lines[terms.start - panels.terms.start..][..terms.len()];
             let (next_panel, share) =
@@ -116,7 +116,7 @@ fn multiply_rows(product: Product, a: Matrix, top: usize, panels: &Panels, c: &m
                 }
                 (0..ROWS).for_each(|row| prefetch(c, row * n + left + COLUMNS - 1, 1));
                 let sums = if by_rows { multiply::<PITCH, 1>(tile, lines) } else { multiply::<1, ROWS>(tile, lines) };
-                finish.store(sums, c, left);
+                epilogue.store(sums, c, left);
             }
         }
     }
@@ -185,13 +185,13 @@ fn prefetch(values: &[f32], start: usize, len: usize) {
 }
 
 /// How sums reach the result.
-struct Finish {
+struct Epilogue {
     alpha: f32,
     accumulate: bool,
     pitch: usize,
 }
 
-impl Finish {
+impl Epilogue {
     /// Into the rows `c`, from column `left` on and as far as they go.
     #[inline]
     #[target_feature(enable = "avx2,fma")]

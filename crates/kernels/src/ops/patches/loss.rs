@@ -45,7 +45,7 @@ impl Backend {
         let (prediction, target) =
             (self.f32_buffer(loss.prediction, rows * width)?, self.f32_buffer(loss.target, rows * width)?);
         let weights = self.optional_f32(loss.row_weights, rows)?;
-        let (results, slopes) = (Buffer::of(&losses)?, self.optional(gradient.as_ref(), rows * width)?);
+        let (results, grads) = (Buffer::of(&losses)?, self.optional(gradient.as_ref(), rows * width)?);
         let squared = loss.distance == Distance::Squared;
         match &self.engine {
             Engine::Cpu(simd) => {
@@ -70,12 +70,12 @@ impl Backend {
                             }
                             let weight = if weights.is_present() { weights.get(row) } else { 1.0 } / width as f32;
                             results.write(row, &[weight * sum_of(&values, |x| if squared { x * x } else { x.abs() })]);
-                            if slopes.is_present() {
+                            if grads.is_present() {
                                 for (value, channel) in values.iter_mut().zip(&channel_scales) {
                                     let sign = f32::from(i8::from(*value > 0.0) - i8::from(*value < 0.0));
                                     *value = scale * weight * channel * if squared { 2.0 * *value } else { sign };
                                 }
-                                slopes.write(row * width, &values);
+                                grads.write(row * width, &values);
                             }
                         }
                     },
@@ -90,7 +90,7 @@ impl Backend {
                         &target,
                         &weights,
                         &results,
-                        &slopes,
+                        &grads,
                         &width,
                         &standardise,
                         &squared,

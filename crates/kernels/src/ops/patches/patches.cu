@@ -36,7 +36,7 @@ KERNEL void patchify(Buffer pixels, Buffer patches, i64 side, i64 size, i64 patc
 }
 
 // A warp takes a row.
-KERNEL void patch_loss(Buffer prediction, Buffer target, Buffer weights, Buffer losses, Buffer slopes, i64 width, i64 standardise,
+KERNEL void patch_loss(Buffer prediction, Buffer target, Buffer weights, Buffer losses, Buffer grads, i64 width, i64 standardise,
                        i64 squared, float3 channel_scales, float scale) {
     i64 row = thread_index() / 32;
     if (row >= losses.len) return;
@@ -55,8 +55,8 @@ KERNEL void patch_loss(Buffer prediction, Buffer target, Buffer weights, Buffer 
         float channel = i % 3 == 0 ? channel_scales.x : i % 3 == 1 ? channel_scales.y : channel_scales.z;
         float difference = (values[i] - (wanted[i] - mean) * inverse) * channel;
         total += squared ? difference * difference : fabsf(difference);
-        float slope = squared ? 2 * difference : (difference > 0) - (difference < 0);
-        if (slopes.data) set(slopes, row * width + i, scale * weight * channel * slope);
+        float grad = squared ? 2 * difference : (difference > 0) - (difference < 0);
+        if (grads.data) set(grads, row * width + i, scale * weight * channel * grad);
     }
     total = warp_sum(total);
     if (lane == 0) ((float*)losses.data)[row] = weight * total;

@@ -64,7 +64,7 @@ pub(crate) fn check_loss(trial: &mut Trial) -> Result<()> {
     let (target, targets) = trial.normal((rows, width), Precision::F32, 0.5, 2.0)?;
     let (row_weights, weights) = trial.normal(rows, Precision::F32, 1.0, 0.2)?;
     for (distance, standardise) in [(Distance::Absolute, false), (Distance::Squared, true)] {
-        let (mut losses, mut slopes) = (Vec::new(), Vec::new());
+        let (mut losses, mut grads) = (Vec::new(), Vec::new());
         for ((values, wanted), weight) in values.chunks(width).zip(targets.chunks(width)).zip(&weights) {
             let mean = wanted.iter().sum::<f64>() / width as f64;
             let variance = wanted.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / (width.max(2) - 1) as f64;
@@ -73,12 +73,12 @@ pub(crate) fn check_loss(trial: &mut Trial) -> Result<()> {
                 let channel = f64::from(channel_scales[column % 3]);
                 let difference =
                     channel * (value - if standardise { (wanted - mean) / (variance + 1e-6).sqrt() } else { *wanted });
-                let (loss, slope) = match distance {
+                let (loss, grad) = match distance {
                     Distance::Absolute => (difference.abs(), if difference == 0.0 { 0.0 } else { difference.signum() }),
                     Distance::Squared => (difference * difference, 2.0 * difference),
                 };
                 total += loss;
-                slopes.push(weight * channel * slope);
+                grads.push(weight * channel * grad);
             }
             losses.push(weight * total / width as f64);
         }
@@ -94,7 +94,7 @@ pub(crate) fn check_loss(trial: &mut Trial) -> Result<()> {
         };
         let (got, gradient) = trial.backend.patch_loss(loss)?;
         trial.expect("losses", &got, &losses)?;
-        trial.expect("gradient", &gradient.unwrap_or(got), &slopes)?;
+        trial.expect("gradient", &gradient.unwrap_or(got), &grads)?;
     }
     Ok(())
 }

@@ -18,22 +18,22 @@ fn check_resample(trial: &mut Trial, images: usize, [from, to]: [usize; 2], patc
         let centre = ((line as f64 + 0.5) * from as f64 / to as f64 - 0.5).max(0.0);
         [(centre as usize, 1.0 - centre.fract()), ((centre as usize + 1).min(from - 1), centre.fract())]
     };
-    let (mut expected, mut slopes) = (Vec::new(), vec![0.0; values.len()]);
-    for (index, slope) in gradients.iter().enumerate() {
+    let (mut expected, mut grads) = (Vec::new(), vec![0.0; values.len()]);
+    for (index, grad) in gradients.iter().enumerate() {
         let (row, channel, pixel) = (index / area / 3, index / area % 3, index % area);
         let (y, x) = (row / grid % grid * patch + pixel / patch, row % grid * patch + pixel % patch);
         let mut sum = f64::from(shift[channel]);
         for ((line, first), (column, second)) in taps(y).into_iter().flat_map(|line| taps(x).map(|tap| (line, tap))) {
             let at = ((row / grid / grid * from + line) * from + column) * 3 + channel;
             sum += f64::from(scale[channel]) * first * second * values[at];
-            slopes[at] += f64::from(scale[channel]) * first * second * slope;
+            grads[at] += f64::from(scale[channel]) * first * second * grad;
         }
         expected.push(sum);
     }
     let resample =
         Resample { from: Tiling::pixels(from), to: Tiling::patches(to, patch, true), scale, shift, quantise: false };
     trial.expect("resampled values", &trial.backend.resample(&source, resample, trial.precision)?, &expected)?;
-    trial.expect("resampling's gradient", &trial.backend.resample_backward(&gradient, resample)?, &slopes)
+    trial.expect("resampling's gradient", &trial.backend.resample_backward(&gradient, resample)?, &grads)
 }
 
 fn check_quantising(trial: &mut Trial, images: usize, side: usize) -> Result<()> {
@@ -84,8 +84,8 @@ fn check_augment(trial: &mut Trial, images: usize, side: usize) -> Result<()> {
         forward.extend((0..each).map(|index| kept(index) * coloured[index]));
 
         let masked = (0..each).map(|index| kept(index) * values[index]).collect();
-        for (index, slope) in stretch(stretch(masked, each, change.contrast), 3, change.saturation).iter().enumerate() {
-            source(index).into_iter().for_each(|at| backward[image * each + at] += slope);
+        for (index, grad) in stretch(stretch(masked, each, change.contrast), 3, change.saturation).iter().enumerate() {
+            source(index).into_iter().for_each(|at| backward[image * each + at] += grad);
         }
     }
     trial.expect("augmented values", &trial.backend.augment(&pictures, side, changes, false)?, &forward)?;

@@ -36,17 +36,17 @@ fn check_group(trial: &mut Trial, group: usize) -> Result<()> {
     let gradients = all(&|at| if values[at].abs() < 1e-4 { 0.0 } else { skips[at] });
     let gradient = trial.backend.upload(gradients.iter().map(|value| *value as f32).collect(), shape, precision)?;
     let dy = all(&|at| gradients[at] * if values[at] > 0.0 { 1.0 } else { 0.2 });
-    let mut slopes = all(&|at| dy[at] * gains[at % width]);
+    let mut grads = all(&|at| dy[at] * gains[at % width]);
     for first in firsts() {
-        let (offset, tilt) = (mean(first, &|at| slopes[at]), mean(first, &|at| slopes[at] * normalised[at]));
-        members(first).for_each(|at| slopes[at] = (slopes[at] - offset - normalised[at] * tilt) / deviations[at]);
+        let (offset, tilt) = (mean(first, &|at| grads[at]), mean(first, &|at| grads[at] * normalised[at]));
+        members(first).for_each(|at| grads[at] = (grads[at] - offset - normalised[at] * tilt) / deviations[at]);
     }
     let sink = || trial.backend.output(width, Precision::F32).map(|tensor| Sink { tensor, accumulate: false });
     let sinks = [sink()?, sink()?, sink()?];
     let got = trial.backend.token_norm_backward(norm, &gradient, sinks.each_ref().map(Some), precision)?;
-    trial.expect("gradient", &got, &slopes)?;
+    trial.expect("gradient", &got, &grads)?;
     trial.expect("gain's gradient", &sinks[0].tensor, &column_sums(&all(&|at| dy[at] * normalised[at]), width))?;
     trial.expect("offset's gradient", &sinks[1].tensor, &column_sums(&dy, width))?;
     // A channel that is normalised alone sums to zero, so what is left is the rounding of every term.
-    trial.expect_within("bias's gradient", &sinks[2].tensor, &column_sums(&slopes, width), 1e-4)
+    trial.expect_within("bias's gradient", &sinks[2].tensor, &column_sums(&grads, width), 1e-4)
 }

@@ -65,9 +65,9 @@ KERNEL void __launch_bounds__(32 * WARPS)
     float sums[3] = {own.sum([&](i64 at) { return dy(at) * own.normalised(at); }), own.sum(dy)};
     float tilt = own.group_mean(sums[0] * own.gain), offset = own.group_mean(sums[1] * own.gain);
     sums[2] = own.sum([&](i64 at) {
-        float slope = (dy(at) * own.gain - offset - own.normalised(at) * tilt) * own.inverse;
-        set(dx, at, slope);
-        return slope;
+        float grad = (dy(at) * own.gain - offset - own.normalised(at) * tilt) * own.inverse;
+        set(dx, at, grad);
+        return grad;
     });
     if (!own.active || threadIdx.x >= 32) return;
     UNROLL for (int i = 0; i < 3; i++) ((float*)partials.data)[(3 * own.sequence + i) * own.width + own.channel] = sums[i];

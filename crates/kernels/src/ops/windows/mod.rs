@@ -1,4 +1,4 @@
-//! The parts of a convolution that only move data, so that its arithmetic is a plain matrix product at the seam.
+//! The parts of a convolution that only move data, so that its arithmetic is a plain matrix product at the dispatch.
 //!
 //! A batch of grids is a matrix with a row for each cell and a column for each channel. ReLU is applied by whatever
 //! reads a convolution's output, which saves a pass over it.

@@ -75,15 +75,15 @@ impl Backend {
                     4 * channels,
                     #[inline(always)]
                     |cells| {
-                        let ([mut slopes, mut values], mut chosen) =
+                        let ([mut grads, mut values], mut chosen) =
                             ([(); 2].map(|()| vec![0.0; channels]), vec![0; channels]);
                         for cell in cells {
-                            choose(x, corners(cell, side), &mut slopes, &mut chosen, &mut values);
-                            gradient.read(cell * channels, &mut slopes);
+                            choose(x, corners(cell, side), &mut grads, &mut chosen, &mut values);
+                            gradient.read(cell * channels, &mut grads);
                             for (corner, row) in (0..).zip(corners(cell, side)) {
                                 total.read(row * channels, &mut values);
-                                for ((value, slope), chosen) in values.iter_mut().zip(&slopes).zip(&chosen) {
-                                    *value += if *chosen == corner { *slope } else { 0.0 };
+                                for ((value, grad), chosen) in values.iter_mut().zip(&grads).zip(&chosen) {
+                                    *value += if *chosen == corner { *grad } else { 0.0 };
                                 }
                                 total.write(row * channels, &values);
                             }

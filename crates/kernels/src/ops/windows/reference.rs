@@ -16,7 +16,7 @@ fn check_window(trial: &mut Trial, batch: usize, window: Window) -> Result<()> {
     let (precision, rectify) = (trial.precision, window.wraps == 0);
     let (x, inputs) = trial.normal((rows, channels), precision, 0.0, 1.0)?;
     let (gradient, gradients) = trial.normal((rows, taps * channels), precision, 0.0, 1.0)?;
-    let (added, mut slopes) = trial.normal((rows, channels), precision, 0.0, 1.0)?;
+    let (added, mut grads) = trial.normal((rows, channels), precision, 0.0, 1.0)?;
     let mut unfolded = vec![0.0; gradients.len()];
     for (index, value) in unfolded.iter_mut().enumerate() {
         let (row, tap) = ((index / channels / taps) as i64, (index / channels % taps) as i64);
@@ -26,14 +26,14 @@ fn check_window(trial: &mut Trial, batch: usize, window: Window) -> Result<()> {
             let from = cell as usize * channels + index % channels;
             if !rectify || inputs[from] > 0.0 {
                 *value = inputs[from];
-                slopes[from] += gradients[index];
+                grads[from] += gradients[index];
             }
         }
     }
     trial.expect("unfolded values", &trial.backend.unfold(&x, window, rectify, precision)?, &unfolded)?;
     let fold =
         Fold { gradient: &gradient, window, rectified: rectify.then_some(&x), added: Some(&added), output: precision };
-    trial.expect("folded gradient", &trial.backend.fold(fold)?, &slopes)
+    trial.expect("folded gradient", &trial.backend.fold(fold)?, &grads)
 }
 
 fn check_pool(trial: &mut Trial, batch: usize, side: usize) -> Result<()> {
@@ -43,7 +43,7 @@ fn check_pool(trial: &mut Trial, batch: usize, side: usize) -> Result<()> {
     let (total, mut totals) = trial.normal(x.shape(), precision, 0.0, 1.0)?;
     let (gradient, gradients) = trial.normal((batch * half * half, channels), precision, 0.0, 1.0)?;
     let mut pooled = Vec::new();
-    for (index, slope) in gradients.iter().enumerate() {
+    for (index, grad) in gradients.iter().enumerate() {
         let (image, y, x) = (index / channels / half / half, index / channels / half % half, index / channels % half);
         let at = |(i, j): (usize, usize)| ((image * side + 2 * y + i) * side + 2 * x + j) * channels + index % channels;
         let best = [(0, 1), (1, 0), (1, 1)]
@@ -51,7 +51,7 @@ fn check_pool(trial: &mut Trial, batch: usize, side: usize) -> Result<()> {
             .into_iter()
             .fold(at((0, 0)), |best, other| if inputs[other] > inputs[best] { other } else { best });
         pooled.push(inputs[best]);
-        totals[best] += slope;
+        totals[best] += grad;
     }
     trial.expect("pooled values", &trial.backend.max_pool(&x, side)?, &pooled)?;
     trial.backend.max_pool_backward(&gradient, &x, side, &total)?;

@@ -81,13 +81,13 @@ KERNEL void max_pool(Buffer x, Buffer pooled, i64 side, i64 channels) {
 KERNEL void max_pool_backward(Buffer gradient, Buffer x, Buffer total, i64 side, i64 channels) {
     i64 index = thread_index() * LANES, corners[4];
     if (index >= gradient.len) return;
-    float slopes[LANES], values[LANES];
+    float grads[LANES], values[LANES];
     int chosen[LANES];
     choose(x, index, side, channels, corners, values, chosen);
-    load(gradient, CELLS, index, slopes);
+    load(gradient, CELLS, index, grads);
     UNROLL for (int corner = 0; corner < 4; corner++) {
         load(total, total.element, corners[corner], values);
-        UNROLL for (int i = 0; i < LANES; i++) values[i] += chosen[i] == corner ? slopes[i] : 0;
+        UNROLL for (int i = 0; i < LANES; i++) values[i] += chosen[i] == corner ? grads[i] : 0;
         store(total, total.element, corners[corner], values);
     }
 }

@@ -63,7 +63,7 @@ impl Builder<'_> {
         Ok(Attention {
             qkv: self.linear(format!("{path}.qkv_proj"), path, &parts, width)?,
             head_norms: if self.config.qk_norm { Some([head_norm("q_norm")?, head_norm("k_norm")?]) } else { None },
-            mixing: self.runtime.site(&format!("{path}.attn")),
+            core: self.runtime.site(&format!("{path}.attn")),
             out: self.linear(format!("{path}.o_proj"), path, &[("o_proj", width)], queries)?,
         })
     }

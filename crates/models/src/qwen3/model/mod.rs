@@ -7,7 +7,7 @@ mod load;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::{Tensor, TensorId};
-use sconce_runtime::ops::{Finish, Gather, Heads, RmsNorm, Rotation, Site, Step};
+use sconce_runtime::ops::{Epilogue, ForwardBatch, Gather, Heads, RmsNorm, Rotation, Site};
 use sconce_runtime::{Precision, Result, Runtime};
 
 use super::Qwen3Config;
@@ -43,7 +43,7 @@ struct Block {
 struct Attention {
     qkv: Linear,
     head_norms: Option<[Tensor; 2]>,
-    mixing: Site,
+    core: Site,
     out: Linear,
 }
 
@@ -58,25 +58,32 @@ pub(super) struct Mlp {
 }
 
 impl Qwen3 {
-    /// The logits of every token of `step`, or of the `chosen` ones. It writes their keys and values to the caches.
-    pub(super) fn forward(&self, step: &Step, chosen: Option<&Tensor>) -> Result<Tensor> {
+    /// The logits of every token of `batch`, or of the `chosen` ones. It writes their keys and values to the caches.
+    pub(super) fn forward(&self, batch: &ForwardBatch, chosen: Option<&Tensor>) -> Result<Tensor> {
         let norm = |gain| RmsNorm { gain, eps: self.config.rms_norm_eps as f32 };
-        let mut x = self.site().unpack(&self.embedding.parts[0], Some(&step.tokens()?), Precision::F32)?;
+        let mut x = self.site().unpack(&self.embedding.parts[0], Some(&batch.tokens()?), Precision::F32)?;
         for (layer, block) in self.blocks.iter().enumerate() {
-            x = self.attend(&block.attention, &x, norm(&block.attention_norm), step, layer)?;
+            x = self.attend(&block.attention, &x, norm(&block.attention_norm), batch, layer)?;
             x = match &block.mlp {
-                FeedForward::Dense(mlp) => mlp.forward(&x, norm(&block.mlp_norm), Finish::AddedTo(&x))?,
+                FeedForward::Dense(mlp) => mlp.forward(&x, norm(&block.mlp_norm), Epilogue::AddedTo(&x))?,
                 FeedForward::Sparse(experts) => experts.forward(&x, norm(&block.mlp_norm))?,
             };
         }
         if let Some(rows) = chosen {
             x = pick_rows(self.site(), &x, rows)?;
         }
-        self.head.forward(&x, Some(norm(&self.norm)), Finish::For(Precision::F32))
+        self.head.forward(&x, Some(norm(&self.norm)), Epilogue::For(Precision::F32))
     }
 
-    fn attend(&self, attention: &Attention, x: &Tensor, norm: RmsNorm, step: &Step, layer: usize) -> Result<Tensor> {
-        let Attention { qkv, head_norms, mixing, out } = attention;
+    fn attend(
+        &self,
+        attention: &Attention,
+        x: &Tensor,
+        norm: RmsNorm,
+        batch: &ForwardBatch,
+        layer: usize,
+    ) -> Result<Tensor> {
+        let Attention { qkv, head_norms, core, out } = attention;
         let rotation = Rotation {
             gains: head_norms.as_ref().map(|gains| gains.each_ref()),
             eps: norm.eps,
@@ -84,17 +91,17 @@ impl Qwen3 {
             magnitude: self.config.rope.attention_factor(),
             interleaved: self.config.interleaved_qk,
         };
-        let heads = qkv.forward(x, Some(norm), Finish::For(mixing.precision()))?;
-        let queries = mixing.rotate(&heads, rotation, step, layer)?;
-        let mixed = mixing.causal_attention(&queries, step, layer, out.precision())?;
-        out.forward(&mixed, None, Finish::AddedTo(x))
+        let heads = qkv.forward(x, Some(norm), Epilogue::For(core.precision()))?;
+        let queries = core.rotate(&heads, rotation, batch, layer)?;
+        let context = core.causal_attention(&queries, batch, layer, out.precision())?;
+        out.forward(&context, None, Epilogue::AddedTo(x))
     }
 }
 
 impl Mlp {
-    pub(super) fn forward(&self, x: &Tensor, norm: RmsNorm, finish: Finish) -> Result<Tensor> {
-        let hidden = self.gate_up.forward(x, Some(norm), Finish::GatedFor(self.down.precision()))?;
-        self.down.forward(&hidden, None, finish)
+    pub(super) fn forward(&self, x: &Tensor, norm: RmsNorm, epilogue: Epilogue) -> Result<Tensor> {
+        let hidden = self.gate_up.forward(x, Some(norm), Epilogue::GatedFor(self.down.precision()))?;
+        self.down.forward(&hidden, None, epilogue)
     }
 }
 
@@ -157,6 +164,6 @@ impl Qwen3 {
     }
 
     pub(super) fn cache_precisions(&self) -> impl Iterator<Item = Precision> {
-        self.blocks.iter().map(|block| block.attention.mixing.precision())
+        self.blocks.iter().map(|block| block.attention.core.precision())
     }
 }

@@ -10,9 +10,9 @@ use super::pictures::{MINUS_ONE_TO_ONE, Pictures};
 use super::spectral::{Scaled, unit};
 use crate::source::Hub;
 use crate::vision::architecture::IMAGENET;
-use crate::vision::files::critics::DinoFile;
-use crate::vision::parameters::{Gradients, Layout, Weights};
+use crate::vision::files::EncoderFile;
 use crate::vision::{EncoderConfig, Stack};
+use sconce_runtime::parameters::{Gradients, Layout, Weights};
 
 /// Tells reconstructions from originals. None of it is guarded by itself.
 pub struct Discriminator {
@@ -37,7 +37,7 @@ pub struct Judgement<'a> {
     /// The heads' weights to judge them with.
     pub weights: &'a HeadWeights,
     /// Is shown every logit, and returns its gradient.
-    pub slope: &'a mut dyn FnMut(f32) -> f32,
+    pub grad: &'a mut dyn FnMut(f32) -> f32,
 }
 
 /// Fresh weights. Spectral normalisation's vectors start at a length of 1.
@@ -51,7 +51,7 @@ fn draw(runtime: &Runtime, layout: Layout, seed: u64) -> Result<Weights> {
 impl Discriminator {
     /// Loads the DINO `backbone` from a file, a folder or a Hub id, and draws the heads from `seed`.
     pub fn open(runtime: &Runtime, backbone: &str, settings: &HeadSettings, seed: u64, hub: &Hub) -> Result<Self> {
-        let mut file = DinoFile::open(backbone, hub)?;
+        let mut file = EncoderFile::dino(backbone, hub)?;
         file.config.stack.epsilon = settings.epsilon;
         Self::new(
             runtime,
@@ -69,7 +69,7 @@ impl Discriminator {
     }
 
     fn new(runtime: &Runtime, backbone: Backbone, settings: &HeadSettings, seed: u64) -> Result<Self> {
-        let (stack, tokens) = (backbone.config.stack, backbone.patches());
+        let (stack, tokens) = (backbone.config().stack, backbone.patches());
         if let Some(depth) = settings.depths.iter().find(|depth| **depth >= stack.layers) {
             return Err(Error::input(format!(
                 "a head cannot be on block {depth}: the blocks are 0 to {}",
@@ -147,7 +147,7 @@ impl Discriminator {
     }
 
     fn judge(&self, judgement: Judgement, mut gradients: Option<&mut Gradients>) -> Result<Vec<Tensor>> {
-        let Judgement { pictures, quantise, mut augmentations, weights, slope } = judgement;
+        let Judgement { pictures, quantise, mut augmentations, weights, grad } = judgement;
         if augmentations.len() != pictures.count() {
             return Err(Error::failed(format!(
                 "{} pictures have {} augmentations",
@@ -169,21 +169,23 @@ impl Discriminator {
             let patches = site.resample(&augmented, to_patches, site.precision())?;
             let features = self.backbone.forward(&patches, &depths, gradients.is_none())?;
 
-            let mut feature_slopes = Vec::new();
+            let mut feature_grads = Vec::new();
             for (head, scaled) in self.heads.iter().zip(&weights.0) {
                 let [first, _, last] = head.sites();
                 let (logits, saved) = head.forward(&self.weights, scaled, features.after(head.depth, first)?)?;
-                let slopes = last.download(&logits)?.into_iter().map(&mut *slope).collect();
-                let slopes = last.upload(slopes, logits.shape(), Precision::F32)?;
-                let mixed = head.backward((&self.weights, scaled), gradients.as_deref_mut(), &slopes, &saved)?;
+                let grads = last.download(&logits)?.into_iter().map(&mut *grad).collect();
+                let grads = last.upload(grads, logits.shape(), Precision::F32)?;
+                let of_pointwise = head.backward((&self.weights, scaled), gradients.as_deref_mut(), &grads, &saved)?;
                 if gradients.is_none() {
-                    feature_slopes
-                        .push((head.depth, first.linear_input_gradient(&mixed, &scaled[0].weight, Precision::F32)?));
+                    feature_grads.push((
+                        head.depth,
+                        first.linear_input_gradient(&of_pointwise, &scaled[0].weight, Precision::F32)?,
+                    ));
                 }
             }
             if gradients.is_none() {
                 let of_augmented =
-                    site.resample_backward(&self.backbone.backward(features, &feature_slopes)?, to_patches)?;
+                    site.resample_backward(&self.backbone.backward(features, &feature_grads)?, to_patches)?;
                 results.push(site.resample_backward(&site.augment(&of_augmented, side, changes, true)?, to_pixels)?);
             }
         }

@@ -7,7 +7,7 @@ use sconce_runtime::ops::{Fold, Sink, Site, TokenNorm, Window};
 use sconce_runtime::{Precision, Result, Runtime};
 
 use super::spectral::{Scaled, SpectralLinear};
-use crate::vision::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 /// The shape of a discriminator's heads.
 #[derive(Clone, Debug, PartialEq)]
@@ -81,13 +81,13 @@ impl Head {
     /// Returns an f32 logit for each row of `x`.
     pub(super) fn forward(&self, weights: &Weights, scaled: &[Scaled; 3], x: Tensor) -> Result<(Tensor, HeadSaved)> {
         let ([first, second, last], [conv1, conv2, logits]) = (&self.layers, self.sites());
-        let mixed = first.forward(weights, &scaled[0], &x, conv2.precision())?;
-        let hidden = conv1.token_norm(self.norm(weights, 0, &mixed), None, conv2.output_for(logits.precision()))?;
+        let pointwise = first.forward(weights, &scaled[0], &x, conv2.precision())?;
+        let hidden = conv1.token_norm(self.norm(weights, 0, &pointwise), None, conv2.output_for(logits.precision()))?;
         let unfolded = conv2.unfold(&hidden, self.window, false, conv2.precision())?;
         let spread = second.forward(weights, &scaled[1], &unfolded, logits.precision())?;
         let sum = conv2.token_norm(self.norm(weights, 1, &spread), Some(&hidden), logits.precision())?;
         let result = last.forward(weights, &scaled[2], &sum, Precision::F32)?;
-        Ok((result, HeadSaved { inputs: [x, unfolded, sum], outputs: [mixed, spread] }))
+        Ok((result, HeadSaved { inputs: [x, unfolded, sum], outputs: [pointwise, spread] }))
     }
 
     /// From the gradient of the logits to that of the first layer's output. With `gradients`, the head gets its own.
@@ -95,11 +95,11 @@ impl Head {
         &self,
         (weights, scaled): (&Weights, &[Scaled; 3]),
         mut gradients: Option<&mut Gradients>,
-        slope: &Tensor,
+        grad: &Tensor,
         saved: &HeadSaved,
     ) -> Result<Tensor> {
         let sites @ [conv1, conv2, logits] = self.sites();
-        let mut through_norm = |index: usize, slope: &Tensor| {
+        let mut through_norm = |index: usize, grad: &Tensor| {
             let parameters = [self.norms[index][0], self.norms[index][1], self.layers[index].layer.bias];
             let sinks: Vec<Sink> = match &mut gradients {
                 Some(gradients) => {
@@ -108,9 +108,9 @@ impl Head {
                 None => Vec::new(),
             };
             let norm = self.norm(weights, index, &saved.outputs[index]);
-            sites[index].token_norm_backward(norm, slope, [0, 1, 2].map(|at| sinks.get(at)), sites[index].precision())
+            sites[index].token_norm_backward(norm, grad, [0, 1, 2].map(|at| sinks.get(at)), sites[index].precision())
         };
-        let of_sum = logits.linear_input_gradient(slope, &scaled[2].weight, conv2.precision())?;
+        let of_sum = logits.linear_input_gradient(grad, &scaled[2].weight, conv2.precision())?;
         let of_spread = through_norm(1, &of_sum)?;
         let of_hidden = conv2.fold(Fold {
             gradient: &conv2.linear_input_gradient(&of_spread, &scaled[1].weight, conv1.precision())?,
@@ -119,13 +119,13 @@ impl Head {
             added: Some(&of_sum),
             output: conv1.precision(),
         })?;
-        let of_mixed = through_norm(0, &of_hidden)?;
+        let of_pointwise = through_norm(0, &of_hidden)?;
         if let Some(gradients) = gradients {
-            logits.column_sums(slope, &gradients.sink(self.layers[2].layer.bias)?)?;
-            for (index, slope) in [&of_mixed, &of_spread, slope].into_iter().enumerate() {
-                self.layers[index].weight_gradient(gradients, &scaled[index], slope, &saved.inputs[index])?;
+            logits.column_sums(grad, &gradients.sink(self.layers[2].layer.bias)?)?;
+            for (index, grad) in [&of_pointwise, &of_spread, grad].into_iter().enumerate() {
+                self.layers[index].weight_gradient(gradients, &scaled[index], grad, &saved.inputs[index])?;
             }
         }
-        Ok(of_mixed)
+        Ok(of_pointwise)
     }
 }

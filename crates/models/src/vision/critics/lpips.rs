@@ -11,7 +11,7 @@ use crate::source::Hub;
 use crate::vision::architecture::IMAGENET;
 use crate::vision::files::critics::{LpipsStage, read_lpips};
 use crate::vision::layers::{Linear, Scheme};
-use crate::vision::parameters::{Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Init, Layout, Parameter, Weights};
 
 /// Four poolings must leave a pixel.
 const SMALLEST_SIDE: usize = 16;
@@ -129,10 +129,10 @@ impl Lpips {
         for (pictures, originals) in pictures.parts(most)?.iter().zip(originals.parts(most)?) {
             let (features, targets) = (self.features(pictures)?, self.features(&originals)?);
             let mut sink = Sink { tensor: site.zeros(pictures.count(), Precision::F32)?, accumulate: false };
-            let mut slopes = Vec::new();
+            let mut grads = Vec::new();
             for ((stage, features), targets) in self.stages.iter().zip(&features).zip(targets) {
                 let last = stage.convolutions.len();
-                slopes.extend(stage.site.feature_distance(FeatureDistance {
+                grads.extend(stage.site.feature_distance(FeatureDistance {
                     features: [&features[last], &targets[last]],
                     weights: self.weights.get(stage.head, Precision::F32),
                     distances: &sink,
@@ -141,7 +141,7 @@ impl Lpips {
                 sink.accumulate = true;
             }
             distances.push(sink.tensor);
-            gradients.extend(self.backward(pictures, &features, slopes)?);
+            gradients.extend(self.backward(pictures, &features, grads)?);
         }
         Ok((Tensor::cat(&distances, 0)?, scale.map(|_| Tensor::cat(&gradients, 0)).transpose()?))
     }
@@ -178,13 +178,13 @@ impl Lpips {
     }
 
     /// From the gradient that each stage's distance gives its output, if there are any, to that of the pictures.
-    fn backward(&self, pictures: &Pictures, features: &[Vec<Tensor>], slopes: Vec<Tensor>) -> Result<Option<Tensor>> {
+    fn backward(&self, pictures: &Pictures, features: &[Vec<Tensor>], grads: Vec<Tensor>) -> Result<Option<Tensor>> {
         let mut below: Option<Tensor> = None;
-        for (depth, mut slope) in slopes.into_iter().enumerate().rev() {
+        for (depth, mut grad) in grads.into_iter().enumerate().rev() {
             let (Stage { convolutions, site, .. }, features) = (&self.stages[depth], &features[depth]);
             let side = pictures.side() >> depth;
             if let Some(pooled) = below {
-                site.max_pool_backward(&pooled, &features[convolutions.len()], side, &slope)?;
+                site.max_pool_backward(&pooled, &features[convolutions.len()], side, &grad)?;
             }
             for (index, layer) in convolutions.iter().enumerate().rev() {
                 let earlier = self.stages[..depth]
@@ -193,17 +193,17 @@ impl Lpips {
                     .chain(&convolutions[..index])
                     .last();
                 let output = earlier.map_or(Precision::F32, Linear::precision);
-                slope = layer.site().fold(Fold {
-                    gradient: &layer.input_gradient(&self.weights, &slope, earlier.unwrap_or(layer).precision())?,
+                grad = layer.site().fold(Fold {
+                    gradient: &layer.input_gradient(&self.weights, &grad, earlier.unwrap_or(layer).precision())?,
                     window: Window::square(side, 3),
                     rectified: earlier.map(|_| &features[index]),
                     added: None,
                     output,
                 })?;
             }
-            below = Some(slope);
+            below = Some(grad);
         }
         let conversion = pictures.conversion(Tiling::pixels(pictures.side()), IMAGENET);
-        below.map(|slope| self.weights.site().resample_backward(&slope, conversion)).transpose()
+        below.map(|grad| self.weights.site().resample_backward(&grad, conversion)).transpose()
     }
 }

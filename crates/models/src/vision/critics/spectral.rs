@@ -5,7 +5,7 @@ use sconce_runtime::ops::{Sink, Site};
 use sconce_runtime::{Precision, Result};
 
 use crate::vision::layers::{Linear, Scheme};
-use crate::vision::parameters::{Gradients, Init, Layout, Parameter, Weights};
+use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
 
 pub(super) struct SpectralLinear {
     pub(super) layer: Linear,
@@ -96,12 +96,12 @@ impl SpectralLinear {
         &self,
         gradients: &mut Gradients,
         scaled: &Scaled,
-        slope: &Tensor,
+        grad: &Tensor,
         x: &Tensor,
     ) -> Result<()> {
         let site = self.layer.site();
         let sink = Sink { tensor: site.zeros(scaled.weight.shape(), Precision::F32)?, accumulate: false };
-        site.linear_weight_gradient(slope, x, &sink)?;
+        site.linear_weight_gradient(grad, x, &sink)?;
         let gradient = match &scaled.spectrum {
             None => (sink.tensor * self.factor)?,
             Some(([left, right], value)) => {

@@ -1,4 +1,4 @@
-//! The weight files of LPIPS and of the discriminator's DINO.
+//! The weight files of LPIPS.
 
 use std::path::Path;
 
@@ -6,18 +6,14 @@ use candle_core::{DType, Device, Tensor};
 use sconce_runtime::weights::{TensorInfo, WeightFile};
 use sconce_runtime::{Error, Result};
 
-use super::Blueprint;
-use super::original;
 use crate::source::{Hub, ModelSource};
-use crate::vision::parameters::{Layout, Weights};
-use crate::vision::{Architecture, EncoderConfig};
 use sconce_formats::text::expand_home;
 
 /// Where torchvision has the convolutions of each of VGG16's stages.
 const VGG16: [&[usize]; 5] = [&[0, 2], &[5, 7], &[10, 12, 14], &[17, 19, 21], &[24, 26, 28]];
 
 /// A weight file, a model's folder, or a Hub id.
-fn open(name: &str, hub: &Hub) -> Result<WeightFile> {
+pub(super) fn open(name: &str, hub: &Hub) -> Result<WeightFile> {
     let path = expand_home(Path::new(name));
     let is_weights =
         path.extension().is_some_and(|end| ["pth", "pt", "bin", "safetensors"].iter().any(|known| end == *known));
@@ -70,32 +66,4 @@ pub(in crate::vision) fn read_lpips(vgg: &str, heads: &str, hub: &Hub) -> Result
         Ok(LpipsStage { convolutions, head: load(&heads, head, &[1, width, 1, 1])?.flatten_all()? })
     };
     VGG16.into_iter().enumerate().map(read_stage).collect()
-}
-
-/// A DINO ViT under the names of its own release, which timm keeps.
-pub(in crate::vision) struct DinoFile {
-    file: WeightFile,
-    pub(in crate::vision) config: EncoderConfig,
-}
-
-impl DinoFile {
-    pub(in crate::vision) fn open(name: &str, hub: &Hub) -> Result<Self> {
-        let file = open(name, hub)?;
-        let config = original::encoder_sizes(&file).map_err(|_| {
-            Error::reading(file.path(), "it holds no ViT under DINO's or timm's names, such as blocks.0.mlp.fc1.weight")
-        })?;
-        let dino = Self { file, config };
-        dino.architecture().check().map_err(|cause| Error::reading(dino.file.path(), cause)).map(|()| dino)
-    }
-
-    /// DINO's tensors are laid out as an original MAE encoder's.
-    fn architecture(&self) -> Architecture {
-        Architecture::rae(self.config.clone(), self.config.stack)
-    }
-
-    pub(in crate::vision) fn load(&self, runtime: &sconce_runtime::Runtime, layout: Layout) -> Result<Weights> {
-        let blueprint =
-            Blueprint { encoder: Some(self.file.clone()), average: false, ..Blueprint::fresh(self.architecture()) };
-        blueprint.encoder_weights(runtime, layout)
-    }
 }

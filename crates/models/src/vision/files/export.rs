@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::names::Naming;
 use super::preprocessor::{self, BICUBIC};
 use super::{rae, transformers};
-use crate::vision::{Autoencoder, Family, Task, latents};
+use crate::vision::{Autoencoder, Task, latents};
 
 impl Autoencoder {
     /// Writes the model to the new folder `out`, which appears only once it is whole.
@@ -37,7 +37,7 @@ impl Autoencoder {
             let mut tensors = Vec::new();
             for (name, values) in parameters.iter().filter(|(name, _)| name.starts_with(part)) {
                 let mut start = 0;
-                for (name, shape) in naming.tensors(name, values.dims(), architecture) {
+                for (name, shape) in naming.tensors(name, values.dims(), architecture.encoder.patch) {
                     let len = shape.iter().product();
                     tensors.push((
                         format!("{prefix}{name}"),
@@ -49,13 +49,9 @@ impl Autoencoder {
             Ok::<_, Error>(tensors)
         };
         let config = &architecture.encoder;
-        let prefix = match config.family {
-            Family::Mae => "vit.",
-            Family::Siglip => "vision_model.",
-            Family::Dinov2 | Family::Dinov2WithRegisters => "",
-        };
-        let mut encoder = rename("encoder.", Naming::of_encoders(config.family)[0], prefix)?;
-        let decoder = |prefix| rename("decoder.", Naming::of_decoders()[0], prefix);
+        let spec = config.family.spec();
+        let mut encoder = rename("encoder.", spec.namings[0], spec.transformers.prefix)?;
+        let decoder = |prefix| rename("decoder.", Naming::of_decoders(&architecture.task)[0], prefix);
         let write_model = |folder: &Path, config: Value, preprocessor: Value, tensors: &[(String, Tensor)]| {
             write_text(&folder.join("config.json"), format!("{config:#}\n"))?;
             write_text(&folder.join("preprocessor_config.json"), format!("{preprocessor:#}\n"))?;
@@ -68,8 +64,7 @@ impl Autoencoder {
                 write_model(folder, config, preprocessor, &[encoder, decoder("decoder.")?].concat())
             }
             Task::Rae { encoder_affine, noise, .. } => {
-                if config.family.is_dinov2() {
-                    // DINOv2 has this token for pre-training. Nothing here uses it, but transformers looks for it.
+                if spec.transformers.mask_token {
                     let unused =
                         Tensor::zeros((1, config.stack.width), candle_core::DType::F32, &candle_core::Device::Cpu)?;
                     encoder.push(("embeddings.mask_token".into(), unused));

@@ -2,10 +2,11 @@
 
 pub(super) mod critics;
 mod export;
-mod names;
+mod lone_encoder;
+pub(super) mod names;
 mod origin;
 mod original;
-mod preprocessor;
+pub(super) mod preprocessor;
 mod rae;
 mod settings;
 mod source;
@@ -19,14 +20,15 @@ use sconce_runtime::stream::Limits;
 use sconce_runtime::weights::WeightFile;
 use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
+pub(super) use self::lone_encoder::EncoderFile;
 use self::origin::RunCheckpoint;
 pub use self::origin::{Origin, WeightSet};
 use self::source::{Part, Source};
 use super::autoencoder::{Autoencoder, Network, Trainable};
-use super::parameters::{Layout, Spec, Weights};
-use super::{Architecture, EncoderConfig, Family, Task, latents};
+use super::{Architecture, EncoderConfig, Task, latents};
 use crate::source::{Hub, ModelSource};
 use sconce_formats::text::{expand_home, is_yaml};
+use sconce_runtime::parameters::Spec;
 
 /// A model's architecture and where its weights are, before any device is opened.
 #[derive(Clone, Debug)]
@@ -98,7 +100,7 @@ impl Blueprint {
         let source = ModelSource::resolve(name, hub)?;
         let (config, preprocessor) = transformers::read_encoder(&source)?;
         let mut architecture = complete(config);
-        if matches!(architecture.task, Task::Mae { .. }) && architecture.encoder.family == Family::Mae {
+        if matches!(architecture.task, Task::Mae { .. }) && architecture.encoder.family.spec().masks_patches {
             transformers::note_dropout(&source, &mut notes)?;
             if let Some(preprocessor) = preprocessor {
                 preprocessor.set_framing(&mut architecture, &mut notes)?;
@@ -169,15 +171,15 @@ impl Blueprint {
         let (network, layout) = Network::new(runtime, &self.architecture, trainable)?;
         let specs = layout.specs();
         let [encoder, decoder] = self.files()?;
-        let find = |file, part| Source::find(file, part, &self.architecture, specs, self.average);
-        let encoder = encoder.map(|file| find(file, Part::Encoder)).transpose()?;
-        let decoder = decoder.map(|file| find(file, Part::Decoder)).transpose()?;
+        let config = &self.architecture.encoder;
+        let encoder = encoder.map(|file| Source::encoder(file, config, specs, self.average)).transpose()?;
+        let decoder = decoder.map(|file| Source::decoder(file, &self.architecture, specs, self.average)).transpose()?;
         // RAE deletes the last norm's gain and offset where it does not use them, so its checkpoints lack them.
         let has_plain_norm = matches!(self.architecture.task, Task::Rae { encoder_affine: false, .. });
         let is_saved = |spec: &Spec| !(has_plain_norm && spec.name.starts_with("encoder.norm."));
         let saved_encoder = self.saved_encoder.as_ref().map(|file| {
             let specs = specs.iter().filter(|spec| is_saved(spec));
-            Source::find(file, Part::Encoder, &self.architecture, specs, self.average)
+            Source::encoder(file, config, specs, self.average)
         });
         let saved_encoder = saved_encoder.transpose()?;
 
@@ -221,15 +223,6 @@ impl Blueprint {
         origin.weights = origin.weights.or(self.checkpoint.as_ref().map(|checkpoint| checkpoint.exported));
         Ok(origin)
     }
-
-    /// The weights of an encoder that is used on its own.
-    pub(super) fn encoder_weights(&self, runtime: &Runtime, layout: Layout) -> Result<Weights> {
-        let file = self.encoder.as_ref().ok_or_else(|| Error::input("the encoder has no weights"))?;
-        let source = Source::find(file, Part::Encoder, &self.architecture, layout.specs(), self.average)?;
-        source.announce(runtime);
-        require_room(runtime, layout.specs(), Trainable::Nothing)?;
-        Weights::new(runtime.unlisted_site("weights"), layout, |spec| source.load(spec))
-    }
 }
 
 /// The host kills a process that overcommits, so a model that cannot fit is refused before it is allocated.
@@ -242,7 +235,7 @@ fn require_room(runtime: &Runtime, specs: &[Spec], trainable: Trainable) -> Resu
             1
         }
     };
-    let needed: u64 = specs.iter().map(|spec| 4 * copies(spec) * spec.len() as u64).sum();
+    let needed: u64 = specs.iter().map(|spec| 4 * copies(spec) * spec.elem_count() as u64).sum();
     let free = Limits::of(runtime.device())?.free_bytes();
     if needed <= free {
         return Ok(());

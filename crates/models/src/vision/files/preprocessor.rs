@@ -12,7 +12,7 @@ pub(super) const BICUBIC: u32 = 3;
 const BILINEAR: u32 = 2;
 
 /// What one of transformers' image processors takes for a key that is left out.
-struct Class {
+pub(in crate::vision) struct Class {
     name: &'static str,
     mean: [f32; 3],
     std: [f32; 3],
@@ -22,7 +22,7 @@ struct Class {
     centre_crop: bool,
 }
 
-const VIT: Class = Class {
+pub(in crate::vision) const VIT: Class = Class {
     name: "ViT",
     mean: [0.5; 3],
     std: [0.5; 3],
@@ -33,8 +33,9 @@ const VIT: Class = Class {
 };
 const DEIT: Class =
     Class { name: "DeiT", resample: BICUBIC, size: Size::Exact { height: 256, width: 256 }, centre_crop: true, ..VIT };
-const SIGLIP: Class = Class { name: "Siglip", resample: BICUBIC, lone_size_is_square: false, ..VIT };
-const BIT: Class = Class {
+pub(in crate::vision) const SIGLIP: Class =
+    Class { name: "Siglip", resample: BICUBIC, lone_size_is_square: false, ..VIT };
+pub(in crate::vision) const BIT: Class = Class {
     name: "Bit",
     mean: [0.481_454_66, 0.457_827_5, 0.408_210_73],
     std: [0.268_629_54, 0.261_302_6, 0.275_777_1],
@@ -77,11 +78,7 @@ impl Preprocessor {
         let key =
             if self.settings.has("image_processor_type") { "image_processor_type" } else { "feature_extractor_type" };
         let Some(name) = self.settings.optional::<String>(key)? else {
-            return Ok(match self.family {
-                Family::Mae => &VIT,
-                Family::Siglip => &SIGLIP,
-                Family::Dinov2 | Family::Dinov2WithRegisters => &BIT,
-            });
+            return Ok(self.family.spec().transformers.preprocessor);
         };
         let stem = name.split_once("ImageProcessor").or(name.split_once("FeatureExtractor")).map(|(stem, _)| stem);
         CLASSES.into_iter().find(|class| stem == Some(class.name)).ok_or_else(|| {

@@ -14,9 +14,11 @@ use super::source::unwrapped;
 use super::transformers::{read_decoder, read_encoder};
 use crate::source::{Hub, ModelSource};
 use crate::spelling::suggest;
+use crate::vision::family::InRae;
 use crate::vision::{Architecture, Family, Task, latents};
 use sconce_formats::text::{expand_home, read_text};
 
+const DEFAULT_ENCODER_CLASS: &str = "Dinov2withNorm";
 /// The name of the YAML file in a run's `final` folder.
 pub(super) const FILE: &str = "rae.yaml";
 /// The name of the latent statistics there.
@@ -81,14 +83,6 @@ struct EncoderParams {
     _num_tokens: Option<usize>,
 }
 
-fn encoder_class(family: Family) -> &'static str {
-    match family {
-        Family::Mae => "MAEwNorm",
-        Family::Dinov2 | Family::Dinov2WithRegisters => "Dinov2withNorm",
-        Family::Siglip => "SigLIP2wNorm",
-    }
-}
-
 /// A relative path is tried against the config's folder, then the working folder.
 fn locate(config: &Path, name: &str) -> PathBuf {
     let path = expand_home(Path::new(name));
@@ -121,8 +115,10 @@ fn holds_encoder(checkpoint: &WeightFile) -> bool {
 
 pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
     let Stage { params, ckpt, .. } = read_stage(path)?;
-    let classes = [Family::Dinov2, Family::Mae, Family::Siglip].map(encoder_class);
-    let class = params.encoder_cls.as_deref().unwrap_or(classes[0]);
+    let mut classes = Family::ALL.map(|family| family.spec().rae.class).to_vec();
+    classes.sort_unstable();
+    classes.dedup();
+    let class = params.encoder_cls.as_deref().unwrap_or(DEFAULT_ENCODER_CLASS);
     if !classes.contains(&class) {
         return Err(Error::reading(
             path,
@@ -159,7 +155,7 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
         preprocessor.require_as_in_rae()?;
         preprocessor.set_statistics(&mut encoder)?;
     }
-    if class != encoder_class(encoder.family) {
+    if class != encoder.family.spec().rae.class {
         return Err(Error::reading(
             path,
             format!("`encoder_cls` does not fit {encoder_source}, which is {:?}", encoder.family),
@@ -186,20 +182,26 @@ pub(super) fn open(path: &Path, hub: &Hub) -> Result<Blueprint> {
 
 /// Why RAE's own code would not reproduce this model's pictures.
 pub(super) fn caveat(architecture: &Architecture) -> Option<String> {
-    if !architecture.encoder.family.is_dinov2() && matches!(architecture.task, Task::Rae { encoder_affine: true, .. }) {
-        return Some("RAE's own code takes `normalize` for DINOv2 only".into());
+    let InRae { class, takes_normalize, assumed_registers, .. } = architecture.encoder.family.spec().rae;
+    if !takes_normalize && matches!(architecture.task, Task::Rae { encoder_affine: true, .. }) {
+        return Some(format!("RAE's own code takes no `normalize` for {class}"));
     }
     let registers = architecture.encoder.registers;
-    (architecture.encoder.family.is_dinov2() && registers != 4).then(|| format!("this encoder has {registers} registers and RAE's own code assumes 4, so there only the decoder loads correctly"))
+    (registers != assumed_registers).then(|| {
+        format!(
+            "this encoder has {registers} registers and RAE's own code assumes {assumed_registers}, so there only the \
+             decoder loads correctly"
+        )
+    })
 }
 
 /// The YAML for a folder that holds `encoder/`, `decoder/config.json` and `model.pt`.
 pub(super) fn document(architecture: &Architecture, encoder_affine: bool, noise: f64) -> String {
-    let class = encoder_class(architecture.encoder.family);
-    let params = match architecture.encoder.family.is_dinov2() {
-        true => format!("{{dinov2_path: encoder, normalize: {}}}", !encoder_affine),
-        false if encoder_affine => "{model_name: encoder, normalize: false}".into(),
-        false => "{model_name: encoder}".into(),
+    let InRae { class, path_key, takes_normalize, .. } = architecture.encoder.family.spec().rae;
+    let params = if takes_normalize || encoder_affine {
+        format!("{{{path_key}: encoder, normalize: {}}}", !encoder_affine)
+    } else {
+        format!("{{{path_key}: encoder}}")
     };
     let statistics = |epsilon| format!("    normalization_stat_path: {STATISTICS}\n    eps: {epsilon}\n");
     let statistics = architecture.latent_epsilon().map_or(String::new(), statistics);

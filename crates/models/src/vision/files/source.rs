@@ -7,8 +7,8 @@ use sconce_runtime::weights::{TensorInfo, WeightFile};
 use sconce_runtime::{Error, Result, Runtime};
 
 use super::names::Naming;
-use crate::vision::parameters::Spec;
-use crate::vision::{Architecture, WeightSet, latents};
+use crate::vision::{Architecture, EncoderConfig, WeightSet, latents};
+use sconce_runtime::parameters::Spec;
 
 /// What other ViTs have between their patches and their first block.
 const FOREIGN: [&str; 5] =
@@ -42,7 +42,8 @@ pub(super) fn unwrapped(file: &WeightFile) -> BTreeMap<String, &TensorInfo> {
 pub(super) struct Source<'a> {
     file: &'a WeightFile,
     tensors: BTreeMap<String, &'a TensorInfo>,
-    architecture: &'a Architecture,
+    /// The side of the encoder's patches.
+    patch: usize,
     naming: Naming,
     prefix: String,
     /// Another prefix that holds the part as fully.
@@ -50,31 +51,40 @@ pub(super) struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
+    pub(super) fn encoder<'s>(
+        file: &'a WeightFile,
+        config: &EncoderConfig,
+        specs: impl IntoIterator<Item = &'s Spec>,
+        average: bool,
+    ) -> Result<Self> {
+        Self::find(file, Part::Encoder, config.family.spec().namings, config.patch, specs, average)
+    }
+
+    pub(super) fn decoder(
+        file: &'a WeightFile,
+        architecture: &Architecture,
+        specs: &[Spec],
+        average: bool,
+    ) -> Result<Self> {
+        let namings = Naming::of_decoders(&architecture.task);
+        Self::find(file, Part::Decoder, &namings, architecture.encoder.patch, specs, average)
+    }
+
     /// Picks the layout and prefix under which most of `specs` are found, and requires that all of them are.
-    pub(super) fn find<'s>(
+    fn find<'s>(
         file: &'a WeightFile,
         part: Part,
-        architecture: &'a Architecture,
+        namings: &[Naming],
+        patch: usize,
         specs: impl IntoIterator<Item = &'s Spec>,
         average: bool,
     ) -> Result<Self> {
         let specs: Vec<&Spec> =
             specs.into_iter().filter(|spec| Part::of(spec) == part && !latents::NAMES.contains(&&*spec.name)).collect();
-        let mut source = Self {
-            file,
-            tensors: unwrapped(file),
-            architecture,
-            naming: Naming::OURS,
-            prefix: String::new(),
-            rival: None,
-        };
-        let namings = if part == Part::Encoder {
-            Naming::of_encoders(architecture.encoder.family)
-        } else {
-            Naming::of_decoders()
-        };
+        let mut source =
+            Self { file, tensors: unwrapped(file), patch, naming: Naming::OURS, prefix: String::new(), rival: None };
         let mut best: Option<((usize, bool), Naming, String)> = None;
-        for naming in namings {
+        for &naming in namings.iter().chain([&Naming::OURS]) {
             source.naming = naming;
             for prefix in source.prefixes(part, &specs) {
                 source.prefix = prefix;
@@ -102,7 +112,7 @@ impl<'a> Source<'a> {
         let anchors = [specs.first(), specs.last()]
             .into_iter()
             .flatten()
-            .flat_map(|spec| self.naming.tensors(&spec.name, &spec.shape, self.architecture));
+            .flat_map(|spec| self.naming.tensors(&spec.name, &spec.shape, self.patch));
         let before = |(anchor, _): (String, _)| {
             self.tensors.keys().filter_map(move |name| name.strip_suffix(&anchor).map(str::to_owned))
         };
@@ -114,7 +124,7 @@ impl<'a> Source<'a> {
     }
 
     fn wanted(&self, spec: &Spec) -> Vec<(String, Vec<usize>)> {
-        let tensors = self.naming.tensors(&spec.name, &spec.shape, self.architecture);
+        let tensors = self.naming.tensors(&spec.name, &spec.shape, self.patch);
         tensors.into_iter().map(|(name, shape)| (format!("{}{name}", self.prefix), shape)).collect()
     }
 

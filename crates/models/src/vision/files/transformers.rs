@@ -1,5 +1,6 @@
 //! transformers' `config.json`, both ways. A key that is left out has transformers' default.
 
+use sconce_runtime::ops::Gelu;
 use sconce_runtime::{Error, Result};
 use serde_json::{Value, json};
 
@@ -9,25 +10,34 @@ use super::source::ENCODER_ONLY;
 use crate::source::ModelSource;
 use crate::vision::{Architecture, EncoderConfig, Family, Stack, Task};
 
-const FAMILIES: [(Family, &str, &str); 5] = [
-    (Family::Mae, "vit_mae", "ViTMAEForPreTraining"),
-    (Family::Dinov2, "dinov2", "Dinov2Model"),
-    (Family::Dinov2WithRegisters, "dinov2_with_registers", "Dinov2WithRegistersModel"),
-    (Family::Siglip, "siglip", "SiglipModel"),
-    (Family::Siglip, "siglip_vision_model", "SiglipVisionModel"),
-];
 const DROPOUTS: [&str; 2] = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
+
+fn model_types(family: Family) -> impl Iterator<Item = &'static str> {
+    let stored = &family.spec().transformers;
+    [stored.model_type].into_iter().chain(stored.tower_type)
+}
+
+fn family_of(model_type: &str) -> Option<Family> {
+    Family::ALL.into_iter().find(|family| model_types(*family).any(|known| known == model_type))
+}
 
 /// A model's `config.json`, once it is known to ask for no layer that is not implemented.
 fn open_config(source: &ModelSource) -> Result<Settings> {
     let mut config = Settings::new(source.json("config.json")?, format!("{source}/config.json"))?;
-    // The text tower is not read.
-    if config.get("model_type", String::new())? == "siglip" {
+    let model_type = config.get("model_type", String::new())?;
+    let spec = family_of(&model_type).map(Family::spec);
+    // A text tower is not read.
+    if let Some(tower_type) = spec.and_then(|spec| spec.transformers.tower_type)
+        && model_type != tower_type
+    {
         let tower = config.get("vision_config", serde_json::Map::new())?;
-        config = Settings::new(merge(tower.into(), json!({ "model_type": "siglip_vision_model" })), config.place)?;
+        config = Settings::new(merge(tower.into(), json!({ "model_type": tower_type })), config.place)?;
     }
-    let is_siglip = config.get("model_type", String::new())? == "siglip_vision_model";
-    config.only("hidden_act", json!(if is_siglip { "gelu_pytorch_tanh" } else { "gelu" }))?;
+    let activation = match spec.map_or(Gelu::Erf, |spec| spec.gelu) {
+        Gelu::Erf => "gelu",
+        Gelu::Tanh => "gelu_pytorch_tanh",
+    };
+    config.only("hidden_act", json!(activation))?;
     config.only("qkv_bias", json!(true))?;
     config.only("use_swiglu_ffn", json!(false))?;
     config.only("num_channels", json!(3))?;
@@ -62,35 +72,36 @@ pub(super) fn note_dropout(source: &ModelSource, notes: &mut Vec<String>) -> Res
 pub(super) fn read_encoder(source: &ModelSource) -> Result<(EncoderConfig, Option<Preprocessor>)> {
     let config = open_config(source)?;
     let model_type = config.get("model_type", String::new())?;
-    let Some(&(family, ..)) = FAMILIES.iter().find(|(_, name, _)| *name == model_type) else {
-        let known = FAMILIES.map(|(_, name, _)| name).join(", ");
+    let Some(family) = family_of(&model_type) else {
+        let known = Family::ALL.into_iter().flat_map(model_types).collect::<Vec<_>>().join(", ");
         return Err(Error::input(format!(
             "{}: `model_type` is \"{model_type}\", and an image model must be one of {known}",
             config.place
         )));
     };
-    let (is_mae, width) = (family == Family::Mae, config.get("hidden_size", 768)?);
+    let stored = &family.spec().transformers;
+    let width = config.get("hidden_size", 768)?;
     let stack = Stack {
         width,
         layers: config.get("num_hidden_layers", 12)?,
         heads: config.get("num_attention_heads", 12)?,
-        mlp: if !family.is_dinov2() {
-            config.get("intermediate_size", 3072)?
-        } else {
+        mlp: if stored.mlp_as_ratio {
             (width as f64 * config.get("mlp_ratio", 4.0)?) as usize
+        } else {
+            config.get("intermediate_size", 3072)?
         },
-        epsilon: config.get("layer_norm_eps", if is_mae { 1e-12 } else { 1e-6 })?,
+        epsilon: config.get("layer_norm_eps", stored.epsilon)?,
     };
+    let [mean, std] = stored.statistics;
     let mut encoder = EncoderConfig {
         family,
-        patch: config.side("patch_size", if family == Family::Dinov2 { 14 } else { 16 })?,
+        stack,
+        patch: config.side("patch_size", stored.patch)?,
         size: config.side("image_size", 224)?,
-        registers: if family == Family::Dinov2WithRegisters { config.get("num_register_tokens", 4)? } else { 0 },
-        ..EncoderConfig::mae(stack)
+        registers: stored.registers.map_or(Ok(0), |default| config.get("num_register_tokens", default))?,
+        mean,
+        std,
     };
-    if family == Family::Siglip {
-        (encoder.mean, encoder.std) = ([0.5; 3], [0.5; 3]);
-    }
     let preprocessor = Preprocessor::open(source, family)?;
     if let Some(preprocessor) = &preprocessor {
         preprocessor.set_statistics(&mut encoder)?;
@@ -100,7 +111,7 @@ pub(super) fn read_encoder(source: &ModelSource) -> Result<(EncoderConfig, Optio
 
 pub(super) fn read_mae(source: &ModelSource, notes: &mut Vec<String>) -> Result<Architecture> {
     let (encoder, preprocessor) = read_encoder(source)?;
-    if encoder.family != Family::Mae {
+    if !encoder.family.spec().masks_patches {
         return Err(Error::input(format!("{source}: {ENCODER_ONLY}")));
     }
     let config = open_config(source)?;
@@ -123,29 +134,30 @@ fn merge(mut first: Value, second: Value) -> Value {
 }
 
 pub(super) fn encoder_config(encoder: &EncoderConfig) -> Value {
-    let (_, model_type, class) =
-        FAMILIES.into_iter().find(|(family, ..)| *family == encoder.family).unwrap_or(FAMILIES[0]);
+    let stored = &encoder.family.spec().transformers;
     let Stack { width, layers, heads, mlp, epsilon } = encoder.stack;
-    let common = json!({
-        "architectures": [class], "model_type": model_type, "hidden_size": width, "num_hidden_layers": layers,
+    let mut config = json!({
+        "architectures": [stored.class], "model_type": stored.model_type, "hidden_size": width, "num_hidden_layers": layers,
         "num_attention_heads": heads, "layer_norm_eps": epsilon, "patch_size": encoder.patch, "image_size": encoder.size,
     });
-    let ratio = if mlp.is_multiple_of(width) { json!(mlp / width) } else { json!((mlp as f64 + 0.5) / width as f64) };
-    match encoder.family {
-        Family::Mae => merge(common, json!({ "intermediate_size": mlp })),
-        Family::Dinov2 => merge(common, json!({ "mlp_ratio": ratio })),
-        Family::Dinov2WithRegisters => {
-            merge(common, json!({ "mlp_ratio": ratio, "num_register_tokens": encoder.registers }))
-        }
-        // RAE's code builds both towers and drops the text, so that one is described as next to nothing.
-        Family::Siglip => json!({
-            "architectures": [class], "model_type": model_type,
-            "text_config": { "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0 },
-            "vision_config": merge(common, json!({
-                "architectures": null, "model_type": "siglip_vision_model", "intermediate_size": mlp, "vision_use_head": false,
-            })),
-        }),
+    if !stored.mlp_as_ratio {
+        config["intermediate_size"] = json!(mlp);
+    } else if mlp.is_multiple_of(width) {
+        config["mlp_ratio"] = json!(mlp / width);
+    } else {
+        // The product is rounded down.
+        config["mlp_ratio"] = json!((mlp as f64 + 0.5) / width as f64);
     }
+    if stored.registers.is_some() {
+        config["num_register_tokens"] = json!(encoder.registers);
+    }
+    let Some(tower_type) = stored.tower_type else { return config };
+    // RAE's code builds both towers and drops the text, so that one is described as next to nothing.
+    json!({
+        "architectures": [stored.class], "model_type": stored.model_type,
+        "text_config": { "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0 },
+        "vision_config": merge(config, json!({ "architectures": null, "model_type": tower_type, "vision_use_head": false })),
+    })
 }
 
 pub(super) fn decoder_config(decoder: Stack) -> Value {
