@@ -90,9 +90,10 @@ pub fn time(
     let model = blueprint.build(runtime, *trainable, config.train.seed)?;
     let mut timed = config.clone();
     timed.train.steps = Some(steps.saturating_add(warm_up));
-    let mut trainer = Trainer::with_critics(model.clone(), &timed, batch, &Ranks::default(), Critics::Random)?;
+    let mut trainer = Trainer::with_critics(model, &timed, batch, &Ranks::default(), Critics::Random)?;
     runtime.check_pins()?;
     let mut rng = Rng::new(config.train.seed);
+    let model = trainer.model();
     let images =
         model.upload(&(0..batch * 3 * model.image_size().pow(2)).map(|_| rng.bits() as u8).collect::<Vec<_>>())?;
     let mut loss = f64::NAN;

@@ -133,7 +133,7 @@ impl<'a, T: Task> Job<'a, T> {
             step,
             history,
             trust: Trust::Checked,
-            unchecked: UncheckedSteps::default(),
+            unchecked: UncheckedSteps::until_a_late_fault(),
             verified: None,
             saved_step: step,
         };
@@ -188,7 +188,8 @@ impl<'a, T: Task> Job<'a, T> {
     fn step_or_roll_back(&mut self, batch: T::Batch, checked: bool) -> Result<Option<T::Step>> {
         self.trust = Trust::Lost;
         self.unchecked.begin_step(self.task.runtime());
-        let step = self.task.step(&batch, checked);
+        // Together, so that every rank knows whether its state can still be vouched for.
+        let step = self.ranks.together(|| self.task.step(&batch, checked));
         // Counted at once, since a step of several updates may keep the first and meet a fault in the next.
         if !checked {
             self.unchecked.add();

@@ -48,7 +48,7 @@ impl<T: Task> Job<'_, T> {
         };
         // The check needs every rank. It is one more step, whose result is thrown away.
         let present = self.ranks.together(|| self.copy_state())?;
-        self.task.step(&batch, true)?;
+        self.ranks.together(|| self.task.step(&batch, true))?;
         let faulted = self.ranks.any(self.unchecked.need_rollback(self.task.runtime()))?;
         Ok((!faulted).then_some(present))
     }

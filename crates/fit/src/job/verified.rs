@@ -55,7 +55,7 @@ impl<T: Task> Job<'_, T> {
             self.verified.as_ref().ok_or_else(|| Error::failed("there is no verified state to go back to"))?;
         let to = verified.snapshot.step;
         self.notify(format!(
-            "a kernel was given up in step {}, so the run goes back to its verified state after step {to}",
+            "a kernel was found faulty in step {}, so the run goes back to its verified state after step {to}",
             self.step + 1
         ));
         self.task.restore(&verified.snapshot)?;

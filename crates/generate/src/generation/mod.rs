@@ -155,7 +155,7 @@ impl<'a> Generation<'a> {
             active: Vec::new(),
             verified: Vec::new(),
             verified_at: Instant::now(),
-            unchecked: UncheckedSteps::default(),
+            unchecked: UncheckedSteps::until_any_fallback(),
             held: Vec::new(),
             ready: VecDeque::new(),
             spare: Cache::default(),

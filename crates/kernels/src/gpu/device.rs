@@ -308,7 +308,12 @@ impl Gpu {
                         Route::Cublas => {
                             blas::gemm(&self.blas.lock().unwrap_or_else(PoisonError::into_inner), operands)
                         }
-                        _ => self.blas_lt.gemm(route, operands, &self.launch_stream()),
+                        Route::CublasLt | Route::CublasLtSecond | Route::CublasLtTf32 => {
+                            self.blas_lt.gemm(route, operands, &self.launch_stream())
+                        }
+                        Route::Simd | Route::Portable | Route::Host | Route::Candle => {
+                            Err(Error::input(format!("the route {route} is not one of the GPU's")))
+                        }
                     },
                 )
             },
