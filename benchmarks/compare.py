@@ -24,6 +24,7 @@ TORCH, LLAMA = ([sys.executable, str(Path(__file__).with_name(f"{name}_peer.py")
 GPU_JOBS = {
     "decoder --size XL --batch 64": ["eager", "compile"],
     "decoder --size B --batch 64": ["compile"],
+    "nn --size B --batch 64": ["sdpa"],
     "mae --batch 256": ["compile"],
     "recipe --size XL --batch 64": ["compile"],
 }
@@ -73,7 +74,8 @@ def training(sconce: str, cpu: bool) -> None:
     for job, modes in (CPU_JOBS if cpu else GPU_JOBS).items():
         ours = bench(sconce, job.split(), cpu)
         for mode in modes:
-            peer = measure([*TORCH, *job.split(), "--mode", mode], cpu)
+            # `nn` is the decoder again, from the public layers.
+            peer = measure([*TORCH, *job.replace("nn ", "decoder ").split(), "--mode", mode], cpu)
             ratio = ours["images_per_s"] / peer["images_per_s"]
             row(f"`{job}`", ours["device"], cell(ours), mode, cell(peer), f"{ratio:.2f}")
 

@@ -1,13 +1,13 @@
-//! Trains an ordinary candle model whose linear layers are guarded, while a faulty kernel comes on in the middle.
+//! Trains a model of guarded layers in a loop of its own, while a faulty kernel comes on in the middle.
 //!
 //! ```text
 //! cargo run --release --example guarded_linear
 //! ```
 
-use candle_core::{DType, Module, Tensor};
-use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, loss::mse};
-use sconce::runtime::{Precision, protect::Linear};
-use sconce::{Error, Result, Runtime};
+use candle_core::{Module, Tensor};
+use candle_nn::{AdamW, Optimizer, loss::mse};
+use sconce::runtime::Precision;
+use sconce::{Error, Result, Runtime, nn};
 
 fn main() -> Result<()> {
     let runtime = Runtime::options()
@@ -15,16 +15,17 @@ fn main() -> Result<()> {
         .inject_fault("dtype=bf16,kind=wrong,site=up,after=300".parse()?)
         .on_notice(|notice| eprintln!("note: {notice}"))
         .open()?;
-    let variables = VarMap::new();
-    let weights = VarBuilder::from_varmap(&variables, DType::F32, runtime.device());
-    let up = Linear::load(&runtime, 1, 64, weights.pp("up"))?;
-    let down = Linear::load(&runtime, 64, 1, weights.pp("down"))?;
+    let variables = nn::Variables::new(&runtime, 0);
+    let up = nn::linear(1, 64, variables.builder().pp("up"))?;
+    let down = nn::linear(64, 1, variables.builder().pp("down"))?;
 
     let x = Tensor::arange(-64f32, 64.0, runtime.device())?.affine(1.0 / 20.0, 0.0)?.unsqueeze(1)?;
     let error = || mse(&down.forward(&up.forward(&x)?.tanh()?)?, &x.sin()?);
-    let mut optimizer = AdamW::new_lr(variables.all_vars(), 0.01)?;
+    let mut optimizer = AdamW::new_lr(variables.var_map().all_vars(), 0.01)?;
     for _ in 0..300 {
-        optimizer.backward_step(&error()?)?;
+        // The guard may run its closure again, so the update comes after it.
+        let (_, gradients) = runtime.guard().backward(&variables, error)?;
+        optimizer.step(&gradients)?;
     }
 
     let error = error()?.to_scalar::<f32>()?;

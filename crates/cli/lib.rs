@@ -21,7 +21,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | none | [`runtime`]: the guard, safe batches and weight files, for any candle model |
+//! | none | [`nn`] and [`runtime`]: guarded layers, safe batches and weight files, for any candle model |
+//! | `fit` | `fit`: the training loop, for any candle model |
 //! | `train` | `models` and `train`: image models, their data, training and evaluation |
 //! | `generate` | `models` and `generate`: Qwen3, chat templates and sampling |
 //! | `hub` | Downloads from the Hugging Face Hub |
@@ -31,12 +32,15 @@
 //! | `mpi` | Training on the CPUs of several processes, over Open MPI |
 
 pub use candle_core as candle;
+#[cfg(feature = "fit")]
+#[doc(inline)]
+pub use sconce_fit::autograd as fit;
 #[cfg(feature = "generate")]
 pub use sconce_generate as generate;
 #[cfg(any(feature = "train", feature = "generate"))]
 pub use sconce_models as models;
 pub use sconce_runtime as runtime;
-pub use sconce_runtime::{Error, ErrorKind, Result, Runtime};
+pub use sconce_runtime::{Error, ErrorKind, Result, Runtime, nn};
 #[cfg(feature = "train")]
 pub use sconce_train as train;
 
@@ -45,6 +49,8 @@ pub use sconce_train as train;
 mod manual {
     #[doc = include_str!("../../docs/library.md")]
     struct Library;
+    #[doc = include_str!("../../docs/own-models.md")]
+    struct OwnModels;
     #[doc = include_str!("../../docs/qwen3.md")]
     struct Qwen3;
     #[doc = include_str!("../../docs/streaming.md")]

@@ -179,3 +179,32 @@ fn two_runtimes_in_a_process_share_nothing() {
     assert_eq!((healthy.precision(), broken.precision()), (Precision::Bf16, Precision::F32));
     assert_eq!((healthy.report().fallbacks.len(), broken.report().fallbacks.len()), (0, 1));
 }
+
+#[test]
+fn a_late_fault_fires_in_a_wrapped_module_and_only_a_check_sees_a_silent_one() {
+    // The calls that come back halved, and what the fallback says.
+    for (kind, check_every, spoiled, reason) in [
+        ("wrong", 0, &[2, 3, 4, 5][..], None),
+        ("wrong", 4, &[3][..], Some("50% off")),
+        ("wrong", 1, &[][..], Some("50% off")),
+        ("nan", 0, &[][..], Some("not finite")),
+        ("error", 0, &[][..], Some("an injected error")),
+    ] {
+        // `after` counts the check of the first call too.
+        let after = if check_every == 4 { 4 } else { 2 };
+        let fault = format!("dtype=bf16,kind={kind},after={after}").parse().unwrap();
+        let runtime = options(Precision::Bf16).inject_fault(fault).open().unwrap();
+        let module = Accumulator::protected(&runtime).check_every(check_every);
+        let x = Tensor::new(&[2f32], runtime.device()).unwrap();
+        for call in 0..6 {
+            let y = floats(&module.call(&x, |module, x| module.feed(x, false)).unwrap());
+            assert_eq!(y, [if spoiled.contains(&call) { 100.0 } else { 200.0 }], "{kind}, call {call}");
+        }
+        let fallbacks = runtime.report().fallbacks;
+        assert_eq!(fallbacks.len(), reason.iter().len());
+        assert!(reason.is_none_or(|reason| fallbacks[0].reason.contains(reason)), "{fallbacks:?}");
+        let dtype = if reason.is_some() { DType::F32 } else { DType::BF16 };
+        assert_eq!(module.target().dtype, dtype);
+        assert_eq!(module.with_module(|module| module.total.take()).unwrap().dtype(), dtype);
+    }
+}

@@ -14,6 +14,8 @@ pub enum Job {
     Recipe(Training),
     /// Pre-train ViT-MAE
     Mae(Training),
+    /// Train the same decoder, written with the public layers and `sconce::fit`
+    Nn(super::bench_nn::Args),
     /// Generate with Qwen3
     Qwen3(super::bench_qwen3::Args),
 }
@@ -43,6 +45,7 @@ pub fn run(job: &Job, common: &Common, console: &Console) -> Result<u8> {
         Job::Decoder(args) => training("decoder", args, common, console),
         Job::Recipe(args) => training("recipe", args, common, console),
         Job::Mae(args) => training("mae", args, common, console),
+        Job::Nn(args) => super::bench_nn::run(args, common, console),
         Job::Qwen3(args) => super::bench_qwen3::run(args, common, console),
     }
 }

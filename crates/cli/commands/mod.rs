@@ -1,6 +1,7 @@
 //! One file for each command. Each returns the process's exit code.
 
 mod bench;
+mod bench_nn;
 mod bench_qwen3;
 mod chat;
 mod completions;

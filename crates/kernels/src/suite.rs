@@ -6,7 +6,9 @@ use candle_core::{Shape, Tensor};
 
 use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
-use crate::ops::{causal, decoder, distance, gelu_product, matrix, pictures, project, shortlist, token_norm, windows};
+use crate::ops::{
+    causal, decoder, distance, gelu_product, im2col, matrix, pictures, project, shortlist, token_norm, windows,
+};
 use crate::{Backend, Error, Precision, Result, Rng};
 
 /// A kernel and its check.
@@ -31,7 +33,7 @@ pub const KERNELS: &[Kernel] = &[
     at_start_up("cast", cast::reference::check),
     at_start_up("column sums", columns::reference::check),
     at_start_up("gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Erf)),
-    at_start_up("layer norm", layer_norm::reference::check),
+    at_start_up("layer norm", |trial| layer_norm::reference::check(trial, true)),
     at_start_up("softmax", softmax::reference::check),
     at_start_up("gather", gather::reference::check),
     at_start_up("patchify", patches::reference::check_patchify),
@@ -54,6 +56,8 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("feature distance", distance::reference::check),
     on_first_use("pictures", pictures::reference::check),
     on_first_use("token norm", token_norm::reference::check),
+    on_first_use("rms norm", |trial| layer_norm::reference::check(trial, false)),
+    on_first_use("im2col", im2col::reference::check),
 ];
 
 /// The size of a trial. Each kernel makes its own shapes from these two numbers.

@@ -126,7 +126,15 @@ pub fn examine(options: &RuntimeOptions, seeds: u64) -> Result<Examination> {
         }
         checks.push(check_kernels(&prober, "own kernels", None, precision, seeds)?);
         if precision != Precision::F32 || has_bf16.is_none() {
-            let shape = AttentionShape { batch: 1, tokens: 81, heads: 2, head_dim: 72, precision };
+            let shape = AttentionShape {
+                batch: 1,
+                tokens: 81,
+                heads: 2,
+                head_dim: 72,
+                precision,
+                causal: false,
+                padded: false,
+            };
             if backend.fuses_attention(&shape) {
                 let probe = |seed| prober.run(&Job::Attention { shape, backward: true, symptom: None, seed });
                 checks.push(Check::of("fused attention", precision, (0..seeds).map(probe))?);

@@ -5,6 +5,7 @@
 //! module at fault and tells a faulty kernel from an overflow. Passes repeat until one ends with nothing changed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use sconce_kernels::ops::gemm::FaultFlag;
 
@@ -17,20 +18,22 @@ const MAX_UNEXPLAINED: usize = 3;
 
 /// Runs work under a runtime's protection. Made by [`Runtime::guard`].
 ///
-/// Each guarded layer protects itself. One guard around several redoes them together after a fallback, and lets a loop
-/// pay for spot checks on some steps only.
+/// Each guarded layer protects itself, and waits for the device to do so. One guard around several redoes them together
+/// after a fallback. For a training step use [`Guard::backward`], which leaves the update outside the work that is redone.
 ///
 /// ```
 /// use candle_core::{DType, Module, Tensor};
-/// use sconce_runtime::{Runtime, protect::Linear};
+/// use candle_nn::{Optimizer, SGD};
+/// use sconce_runtime::{Runtime, nn};
 ///
 /// let runtime = Runtime::options().open()?;
-/// let x = Tensor::ones((4, 4), DType::F32, runtime.device())?;
-/// let [up, down] = ["up", "down"].map(|path| Linear::new(&runtime, path, x.clone(), None));
-/// for step in 0..3 {
-///     let y = runtime.guard().spot_check(step % 2 == 0).run(|| Ok(down.forward(&up.forward(&x)?)?))?;
-///     assert_eq!(y.mean_all()?.to_scalar::<f32>()?, 16.0);
-/// }
+/// let variables = nn::Variables::new(&runtime, 0);
+/// let head = nn::linear(4, 1, variables.builder().pp("head"))?;
+/// let x = Tensor::ones((8, 4), DType::F32, runtime.device())?;
+/// let mut optimizer = SGD::new(variables.var_map().all_vars(), 0.1)?;
+/// let (loss, gradients) = runtime.guard().backward(&variables, || head.forward(&x)?.sqr()?.mean_all())?;
+/// optimizer.step(&gradients)?;
+/// assert!(head.forward(&x)?.sqr()?.mean_all()?.to_scalar::<f32>()? < loss.to_scalar()?);
 /// # Ok::<(), sconce_runtime::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -39,12 +42,14 @@ pub struct Guard<'a> {
     runtime: &'a Runtime,
     spot_check: bool,
     loss_scaled: bool,
+    checks_result: bool,
+    caller_rolls_back: bool,
 }
 
 impl Runtime {
     /// Prepares to run work under this runtime's protection, with spot checks on.
     pub fn guard(&self) -> Guard<'_> {
-        Guard { runtime: self, spot_check: true, loss_scaled: false }
+        Guard { runtime: self, spot_check: true, loss_scaled: false, checks_result: false, caller_rolls_back: false }
     }
 }
 
@@ -56,8 +61,24 @@ impl<'a> Guard<'a> {
     }
 
     /// Whether products are spot checked. Non-finite results are caught either way.
+    ///
+    /// Without spot checks a silent fault passes. A later pass that finds it redoes only its own work, and gives a notice
+    /// of how many results are in doubt. So a loop that checks some steps only must roll back when
+    /// [`Runtime::late_faults`] grows, as `sconce::fit` does.
     pub fn spot_check(self, spot_check: bool) -> Self {
         Self { spot_check, ..self }
+    }
+
+    /// Like [`Self::spot_check`], for a loop that keeps account of its unchecked steps.
+    #[doc(hidden)]
+    pub fn spot_check_with_rollback(self, spot_check: bool) -> Self {
+        Self { spot_check, caller_rolls_back: true, ..self }
+    }
+
+    /// Says that the work requires its result to be finite, so that the layers in it need not wait for the device.
+    #[doc(hidden)]
+    pub fn checks_result(self) -> Self {
+        Self { checks_result: true, ..self }
     }
 
     /// Says that the caller can lower a loss scale, so an overflow in the backward pass is returned as
@@ -69,7 +90,8 @@ impl<'a> Guard<'a> {
 
     /// Runs `work` until it ends with a result that can be trusted.
     ///
-    /// `work` may be called several times, so it must change nothing that it cannot overwrite. It reports a non-finite
+    /// `work` may be called several times, so it must change nothing that it cannot overwrite: an optimiser's step in it
+    /// would be taken twice. It reports a non-finite
     /// result as [`ErrorKind::NonFinite`], as [`Runtime::require_finite`] does. Inside another guard, it is called once
     /// and the outer guard decides.
     ///
@@ -83,12 +105,28 @@ impl<'a> Guard<'a> {
         if state.passes.with(|outer| !is_rayon_worker || outer.observations.is_some()) == Some(true) {
             return work();
         }
-        let running = state.passes.start(self.loss_scaled);
+        let faults = state.passes.late_faults();
+        let running = state.passes.start(self.loss_scaled, self.checks_result);
         let outcome = self.repeat(&mut work).and_then(|value| self.confirm_trial_pins().map(|()| value));
         drop(running);
         state.log.announce(&state.options);
+        self.account_for_unverified(state.passes.late_faults() > faults);
         state.prober.release_if_idle();
         outcome
+    }
+
+    fn account_for_unverified(&self, met_a_fault: bool) {
+        let unverified = &self.runtime.0.passes.unverified;
+        if self.spot_check || met_a_fault {
+            let count = unverified.swap(0, Ordering::Relaxed);
+            if met_a_fault && count > 0 {
+                self.runtime.notify(format!(
+                    "the {count} passes before this fault had no spot checks, so their results may be wrong. Redo them"
+                ));
+            }
+        } else if !self.caller_rolls_back {
+            unverified.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     fn confirm_trial_pins(&self) -> Result<()> {

@@ -25,7 +25,7 @@
 //! # Ok::<(), sconce_runtime::Error>(())
 //! ```
 //!
-//! This crate knows no model. [`protect`] and [`stream`] serve models written in ordinary candle, and [`weights`] and
+//! This crate knows no model. [`nn`], [`protect`] and [`stream`] serve models written in ordinary candle, and [`weights`] and
 //! [`placement`] open their checkpoints on any machine.
 
 mod diagnosis;
@@ -35,6 +35,7 @@ mod drift;
 mod fault;
 mod glob;
 mod guard;
+pub mod nn;
 #[doc(hidden)]
 pub mod ops;
 mod options;

@@ -38,6 +38,8 @@ pub(crate) struct Observation {
 pub(crate) struct Pass {
     pub(crate) watch: Watch,
     pub(crate) loss_scaled: bool,
+    /// Whether its work ends by requiring a finite result, so that the layers in it need not.
+    pub(crate) checks_result: bool,
     /// Whether it has used values that a fallback of its own has since put in doubt.
     pub(crate) redo: bool,
     /// The products with a deferred spot check. The flag holds an index into them.
@@ -59,6 +61,8 @@ thread_local! {
 pub(crate) struct Passes {
     spot_checks: AtomicU64,
     late_faults: AtomicU64,
+    /// Users' passes without spot checks, since the last clean one with them.
+    pub(crate) unverified: AtomicU64,
     /// Counts pins and bans. Each is made under this lock, so a pass that saw one also sees the count grow.
     policy_changes: Mutex<u64>,
 }
@@ -73,8 +77,8 @@ impl Drop for Running {
 }
 
 impl Passes {
-    pub(crate) fn start(&self, loss_scaled: bool) -> Running {
-        RUNNING.with_borrow_mut(|running| running.push((self, Pass { loss_scaled, ..Pass::default() })));
+    pub(crate) fn start(&self, loss_scaled: bool, checks_result: bool) -> Running {
+        RUNNING.with_borrow_mut(|running| running.push((self, Pass { loss_scaled, checks_result, ..Pass::default() })));
         Running(())
     }
 

@@ -135,7 +135,7 @@ fn a_file_that_is_damaged_in_the_cache_is_refused_offline_and_replaced_online() 
 
 #[test]
 fn eight_processes_share_a_cold_cache() {
-    for _ in 0..2 {
+    for _ in 0..20 {
         let user = User::new();
         let ranks: Vec<Child> = (0..8).map(|_| user.command().spawn().unwrap()).collect();
         let outputs: Vec<Output> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();

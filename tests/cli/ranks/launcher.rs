@@ -63,7 +63,12 @@ impl<'a> Ranks<'a> {
                 "echo $$ > {rank}.pid; NCCL_HOSTID={rank} NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec \"$0\" \"$@\""
             );
             let mut shell = Command::new("sh");
-            shell.args(["-c", &script]).arg(command.get_program()).args(command.get_args());
+            shell.args(["-c", &script, "env"]);
+            // As words, since `mpirun` gives every rank one environment.
+            for (name, value) in command.get_envs() {
+                shell.arg([name, value.unwrap()].join("=".as_ref()));
+            }
+            shell.arg(command.get_program()).args(command.get_args());
             mpirun.args((rank > 0).then_some(":")).args(["-n", "1", "sh"]).args(shell.get_args());
             let variables = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", size), ("LOCAL_WORLD_SIZE", size)];
             shell.envs(variables.map(|(name, value)| (name, value.to_string())));

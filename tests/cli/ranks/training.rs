@@ -197,3 +197,24 @@ fn a_rank_that_hangs_ends_the_job_after_the_timeout() {
     ending.says(1, &["has not answered for 20 s"]);
     assert!(steps_logged(sandbox) > 0);
 }
+
+#[test]
+fn a_users_own_model_on_two_ranks_follows_one() {
+    if crate::fit::serve_as_child() {
+        return;
+    }
+    let sandbox = &Sandbox::new();
+    let child = |run: &str| {
+        let mut command =
+            crate::fit::child("ranks::training::a_users_own_model_on_two_ranks_follows_one", &sandbox.path(run));
+        command.env("SCONCE_TEST_DEVICE", device());
+        command
+    };
+    assert!(child("alone").output().unwrap().status.success());
+    Ranks::launch(sandbox, vec![child("shared"), child("shared")], true).wait().says(0, &[]);
+    for name in ["loss", "val_mae", "val_r2"] {
+        let [shared, alone] = ["shared", "alone"].map(|run| sandbox.figures(run, name));
+        assert!(!alone.is_empty() && shared.len() == alone.len());
+        shared.into_iter().zip(alone).for_each(|(shared, alone)| assert_close(shared, alone, 1e-5));
+    }
+}

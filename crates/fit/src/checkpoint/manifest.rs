@@ -56,6 +56,9 @@ pub struct History {
     pub initial: Option<Validation>,
     /// The validation with the lowest loss.
     pub best: Option<Validation>,
+    /// The newest validation after a step. Not every checkpoint of version 1 has it.
+    #[serde(default)]
+    pub latest: Option<Validation>,
     /// Validations since the best one.
     pub(crate) stale: u64,
     /// Whether the latest step is still to be validated, because that failed or the samples have changed.

@@ -26,6 +26,7 @@ impl Store {
         Self(run.join("checkpoints"))
     }
 
+    /// The folder of the checkpoint after `step`.
     pub(crate) fn path(&self, step: u64) -> PathBuf {
         self.0.join(format!("step-{step:08}"))
     }

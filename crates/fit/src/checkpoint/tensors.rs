@@ -73,7 +73,7 @@ fn gather(file: &WeightFile, group: &str, like: &Tensor, split: impl Fn(&Tensor)
                 format!("{name} has shape {:?}, not {:?}", stored.dims(), part.dims()),
             ));
         }
-        part.slice_set(&stored, 0, 0)?;
+        part.flatten_all()?.slice_set(&stored.flatten_all()?, 0, 0)?;
     }
     Ok(flat)
 }

@@ -51,7 +51,14 @@ impl<T: Task> Job<'_, T> {
             self.warn_of_young_average(self.final_step());
         }
         let stopped_early = self.out_of_patience() && self.step < self.timeline.steps;
-        Ok(Outcome { steps: self.step, history: self.history, stopped_early, interrupted, model })
+        Ok(Outcome {
+            steps: self.step,
+            final_step: self.final_step(),
+            history: self.history,
+            stopped_early,
+            interrupted,
+            model,
+        })
     }
 
     /// The step whose weights are the result: the last, or with early stopping the best.

@@ -77,6 +77,8 @@ pub enum Event<'a, Step> {
 pub struct Outcome {
     /// The steps taken, those before a resume included.
     pub steps: u64,
+    /// The step whose weights are the result: the last, or with early stopping the best.
+    pub final_step: u64,
     /// Its losses and validations.
     pub history: History,
     /// Whether validation stopped improving.

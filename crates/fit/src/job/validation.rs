@@ -25,6 +25,7 @@ impl<T: Task> Job<'_, T> {
     /// Returns whether it is the best so far.
     pub(super) fn note_validation(&mut self, validation: Validation) -> bool {
         let improved = self.history.best.as_ref().is_none_or(|best| validation.loss < best.loss);
+        self.history.latest = Some(validation.clone());
         if improved {
             self.history.best = Some(validation);
             self.history.stale = 0;

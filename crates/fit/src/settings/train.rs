@@ -1,6 +1,6 @@
 //! The `[train]` table.
 
-use sconce_runtime::Result;
+use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Span, Timeline, require, require_span};
@@ -65,6 +65,26 @@ impl TrainConfig {
         require("train.seed", seed, i64::try_from(seed).is_ok(), "below 2^63")?;
         require_span("train.validate_every", Some(self.validate_every))?;
         require_span("train.checkpoint_every", Some(self.checkpoint_every))
+    }
+
+    /// Fails if these settings would make the run that had `before` another one.
+    #[doc(hidden)]
+    pub fn require_same_run(&self, before: &Self) -> Result<()> {
+        for (key, was, is) in [("batch", before.batch as u64, self.batch as u64), ("seed", before.seed, self.seed)] {
+            if was != is {
+                return Err(Error::input(format!(
+                    "`train.{key}` was {was} and is now {is}, which a resumed run cannot change"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// A sentence for a key that another leaves without effect.
+    #[doc(hidden)]
+    pub fn idle_settings(&self) -> Option<String> {
+        let is_idle = self.steps.is_some() && self.epochs != Self::default().epochs;
+        is_idle.then(|| "`train.epochs` has no effect, since `train.steps` is set".into())
     }
 
     /// The length of a run on so many training `samples`, and of its epochs.

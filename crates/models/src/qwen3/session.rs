@@ -62,7 +62,7 @@ impl Session<'_> {
     ///
     /// Without `spot_check`, only non-finite results are caught, until a later pass with it vouches for the kernels.
     pub fn advance(&mut self, feeds: &mut [Feed], spot_check: bool) -> Result<Logits<'_>> {
-        self.forward(feeds, LogitRows::LastTokens, self.model.runtime().guard().spot_check(spot_check))
+        self.forward(feeds, LogitRows::LastTokens, self.model.runtime().guard().spot_check_with_rollback(spot_check))
     }
 
     /// Like [`Self::advance`] with spot checks, but returns a row for every token.

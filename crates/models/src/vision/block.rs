@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 use sconce_runtime::Result;
-use sconce_runtime::ops::{AttentionSaved, Gelu, NormSaved, Site};
+use sconce_runtime::ops::{AttentionSaved, Gelu, Mask, NormSaved, Site};
 
 use super::Stack;
 use super::layers::{Linear, Norm, Scheme, Stream, StreamGradient};
@@ -80,7 +80,8 @@ impl Block {
     pub(super) fn forward(&self, weights: &Weights, stream: &Stream, batch: usize) -> Result<(Stream, BlockSaved)> {
         let (attention_input, norm1) = self.norm1.forward(weights, stream, self.qkv.precision())?;
         let qkv = self.qkv.forward(weights, &attention_input, self.attention.precision())?;
-        let (context, attention) = self.attention.attention(&qkv, batch, self.heads, self.proj.precision())?;
+        let (context, attention) =
+            self.attention.attention(&qkv, batch, self.heads, &Mask::default(), self.proj.precision())?;
         let branch = self.proj.forward(weights, &context, self.proj.precision())?;
         let stream = Stream { sum: norm1.stream.clone(), branch: Some(branch), branch_scale: self.scales[0] };
 

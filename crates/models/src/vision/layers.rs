@@ -105,6 +105,7 @@ impl Norm {
     ) -> Result<(Tensor, NormSaved)> {
         let vector = |parameter| weights.get(parameter, Precision::F32);
         self.site.layer_norm(LayerNorm {
+            centred: true,
             stream: &stream.sum,
             branch: stream.branch.as_ref(),
             branch_scale: stream.branch_scale.map(vector),

@@ -4,7 +4,9 @@ use candle_core::Tensor;
 use sconce_kernels::ops::attention::{Attended, AttentionShape};
 use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gemm::Gemm;
+use sconce_kernels::ops::softmax::Mask;
 
+use super::MAX_MATRICES;
 use super::fused_attention::{FusedBackward, FusedForward};
 use crate::options::AttentionMode;
 use crate::pass::Direction::{self, Backward, Forward};
@@ -21,6 +23,7 @@ pub(super) const ATTENTION_ROUTES: [&str; 2] = ["fused attention", "eager attent
 pub struct AttentionSaved {
     shape: AttentionShape,
     qkv: Tensor,
+    mask: Mask,
     fused: Option<Attended>,
 }
 
@@ -31,6 +34,7 @@ impl Site {
         qkv: &Tensor,
         batch: usize,
         heads: usize,
+        mask: &Mask,
         consumer: Precision,
     ) -> Result<(Tensor, AttentionSaved)> {
         self.labelled(|backend| {
@@ -41,18 +45,27 @@ impl Site {
                     "cannot split {rows} by {width} values into {batch} sequences and {heads} heads"
                 )));
             }
-            let shape = AttentionShape { batch, tokens: rows / batch, heads, head_dim: width / 3 / heads, precision };
+            let shape = AttentionShape {
+                batch,
+                tokens: rows / batch,
+                heads,
+                head_dim: width / 3 / heads,
+                precision,
+                causal: mask.causal,
+                padded: mask.padding.is_some(),
+            };
             let qkv = backend.cast(qkv, precision)?;
             let mut fused = None;
             if output == precision && self.fuses_attention(&shape) {
-                fused = self.attempt_or_report(FusedForward { site: self, shape, qkv: &qkv }, ATTENTION_ROUTES)?;
+                fused =
+                    self.attempt_or_report(FusedForward { site: self, shape, qkv: &qkv, mask }, ATTENTION_ROUTES)?;
             }
             let context = match &fused {
                 Some(attended) => attended.output.clone(),
-                None => self.eager(&qkv, shape, output)?,
+                None => self.eager(&qkv, mask, shape, output)?,
             };
             self.observe(&context)?;
-            Ok((context, AttentionSaved { shape, qkv, fused }))
+            Ok((context, AttentionSaved { shape, qkv, mask: mask.clone(), fused }))
         })
     }
 
@@ -72,7 +85,7 @@ impl Site {
                 && output == saved.shape.precision
                 && self.fuses_attention(&shape)
             {
-                let forward = FusedForward { site: self, shape, qkv: &saved.qkv };
+                let forward = FusedForward { site: self, shape, qkv: &saved.qkv, mask: &saved.mask };
                 let rung = FusedBackward { forward, attended, gradient: &gradient };
                 if let Some((result, sums)) = self.attempt_or_report(rung, ATTENTION_ROUTES)? {
                     if let Some(bias) = bias {
@@ -81,7 +94,13 @@ impl Site {
                     return Ok(result);
                 }
             }
-            let result = self.eager_backward(&gradient, &backend.cast(&saved.qkv, shape.precision)?, shape, output)?;
+            let result = self.eager_backward(
+                &gradient,
+                &backend.cast(&saved.qkv, shape.precision)?,
+                &saved.mask,
+                shape,
+                output,
+            )?;
             bias.map_or(Ok(()), |bias| backend.column_sums(&result, bias)).map(|()| result)
         })
     }
@@ -90,10 +109,10 @@ impl Site {
         self.runtime.0.options.attention != AttentionMode::Eager && self.backend().fuses_attention(shape)
     }
 
-    fn eager(&self, qkv: &Tensor, shape: AttentionShape, output: Precision) -> Result<Tensor> {
+    fn eager(&self, qkv: &Tensor, mask: &Mask, shape: AttentionShape, output: Precision) -> Result<Tensor> {
         let context = self.unfilled((shape.batch * shape.tokens, shape.heads * shape.head_dim), output)?;
         for part in Part::all(shape) {
-            let probabilities = self.probabilities(&part, qkv, Forward)?;
+            let probabilities = self.probabilities(&part, qkv, mask, Forward)?;
             let (weights, values, context) =
                 (part.unpadded(&probabilities)?, part.heads(qkv, 2)?, part.heads(&context, 0)?);
             self.gemm(Gemm::new(&weights, &values, &context), [true, false, true], Forward)?;
@@ -105,13 +124,14 @@ impl Site {
         &self,
         gradient: &Tensor,
         qkv: &Tensor,
+        mask: &Mask,
         shape: AttentionShape,
         output: Precision,
     ) -> Result<Tensor> {
         let result = self.unfilled(qkv.shape(), output)?;
         for part in Part::all(shape) {
             let (probabilities, output_gradients) =
-                (self.probabilities(&part, qkv, Backward)?, part.heads(gradient, 0)?);
+                (self.probabilities(&part, qkv, mask, Backward)?, part.heads(gradient, 0)?);
             let product = |a: &Tensor, b: &Tensor, index, alpha| {
                 self.gemm(
                     Gemm { alpha, ..Gemm::new(a, b, &part.heads(&result, index)?) },
@@ -132,9 +152,10 @@ impl Site {
         Ok(result)
     }
 
-    fn probabilities(&self, part: &Part, qkv: &Tensor, direction: Direction) -> Result<Tensor> {
+    fn probabilities(&self, part: &Part, qkv: &Tensor, mask: &Mask, direction: Direction) -> Result<Tensor> {
         let scores = self.scores(part, &part.heads(qkv, 0)?, &part.heads(qkv, 1)?, part.shape.scale(), direction)?;
-        self.backend().softmax(&scores, part.shape.tokens, part.shape.precision)
+        let padding = mask.padding.as_ref().map(|padding| padding.narrow(0, part.first, part.count)).transpose()?;
+        self.backend().masked_softmax(&scores, part.shape.tokens, &Mask { padding, ..*mask }, part.shape.precision)
     }
 
     /// `alpha * a bᵀ` in f32, with rows padded so that the products around them stay aligned.
@@ -155,7 +176,8 @@ struct Part {
 
 impl Part {
     fn all(shape: AttentionShape) -> impl Iterator<Item = Self> {
-        let step = (MAX_SCORES / (shape.heads * shape.tokens * shape.tokens)).max(1);
+        let step =
+            (MAX_SCORES / (shape.heads * shape.tokens * shape.tokens)).clamp(1, (MAX_MATRICES / shape.heads).max(1));
         (0..shape.batch).step_by(step).map(move |first| Self { shape, first, count: step.min(shape.batch - first) })
     }
 

@@ -2,6 +2,7 @@
 
 use candle_core::Tensor;
 use sconce_kernels::ops::attention::{Attended, AttentionShape, BiasSums};
+use sconce_kernels::ops::softmax::Mask;
 
 use super::attention::LARGEST_ATTENTION_INPUT;
 use super::rung::{Call, Probe, Rung, SpotCheck};
@@ -15,6 +16,7 @@ pub(super) struct FusedForward<'a> {
     pub(super) site: &'a Site,
     pub(super) shape: AttentionShape,
     pub(super) qkv: &'a Tensor,
+    pub(super) mask: &'a Mask,
 }
 
 pub(super) struct FusedBackward<'a> {
@@ -54,7 +56,7 @@ impl Rung for FusedForward<'_> {
     }
 
     fn launch(&self) -> Result<Attended> {
-        self.site.backend().attention(self.qkv, self.shape)
+        self.site.backend().attention(self.qkv, self.shape, self.mask)
     }
 
     fn result<'a>(&'a self, attended: &'a Attended) -> &'a Tensor {
@@ -100,7 +102,7 @@ impl Rung for FusedBackward<'_> {
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
-        let FusedForward { site, shape, qkv } = self.forward;
+        let FusedForward { site, shape, qkv, .. } = self.forward;
         if site.largest(qkv)?.max(site.largest(self.gradient)?) > LARGEST_ATTENTION_INPUT {
             return Ok(Some("input"));
         }

@@ -11,6 +11,7 @@ mod fused_attention;
 mod gelu;
 mod gemm;
 mod linear;
+mod matmul;
 pub(crate) mod project;
 pub(crate) mod replay;
 mod rung;
@@ -20,6 +21,8 @@ use candle_core::{Shape, Tensor};
 use crate::site::Site;
 use crate::{Precision, Result};
 
+/// The most matrices in one batched product. Libraries put the batch on an axis of the grid that ends here.
+const MAX_MATRICES: usize = 65_535;
 /// The largest finite f16.
 const F16_MAX: f32 = 65_504.0;
 /// A bound on a sum above which it may overflow f32 or bf16.

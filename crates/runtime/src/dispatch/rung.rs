@@ -16,7 +16,7 @@ use crate::policy::Kernel;
 use crate::probe::Job;
 use crate::report::Fallback;
 use crate::site::Site;
-use crate::{Error, ErrorKind, Precision, Result};
+use crate::{Error, ErrorKind, Precision, Result, Route};
 
 /// One way to compute one call that holds a matrix product.
 pub(super) trait Rung {
@@ -166,6 +166,16 @@ impl Site {
     pub(super) fn inject_fault(&self, call: Call, result: &Tensor) -> Result<()> {
         let earlier = self.runtime.0.products.fetch_add(1, Ordering::Relaxed);
         Symptom::strike(self.symptom(call, Some(earlier)), self.backend(), result)
+    }
+
+    /// [`Self::inject_fault`] for a whole module of candle's own layers, whose call counts as one product of any size.
+    pub(crate) fn inject_fault_in_module(&self, precision: Precision, output: Tensor) -> Result<Tensor> {
+        let kernel = Kernel { route: Some(Route::Candle), precision };
+        let call = Call { kernel, direction: Direction::Forward, k: usize::MAX, flops: 0 };
+        // The output may share its memory with a weight or the input.
+        let output = if self.runtime.0.options.faults.is_empty() { output } else { output.force_contiguous()? };
+        self.inject_fault(call, &output)?;
+        Ok(output)
     }
 
     fn symptom(&self, call: Call, earlier: Option<u64>) -> Option<Symptom> {

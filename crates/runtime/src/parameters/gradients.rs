@@ -79,17 +79,18 @@ impl Gradients {
         self.views[parameter.0].is_some().then(|| self.sink(parameter)).transpose()
     }
 
+    /// The names of the trained parameters that have got no gradient in this step.
+    pub fn missing(&self) -> impl Iterator<Item = &str> {
+        let specs = self.layout.specs.iter().zip(&self.written);
+        specs.filter(|(spec, written)| spec.group != Group::Frozen && !**written).map(|(spec, _)| spec.name.as_str())
+    }
+
     /// The flat buffer, or an error if a trained parameter got no gradient in this step.
     pub fn complete(&self) -> Result<&Tensor> {
-        let missed = self
-            .layout
-            .specs
-            .iter()
-            .zip(&self.written)
-            .find(|(spec, written)| spec.group != Group::Frozen && !**written);
-        missed.map_or(Ok(&self.flat), |(spec, _)| {
-            Err(Error::failed(format!("the trainable parameter {} got no gradient", spec.name)))
-        })
+        match self.missing().next() {
+            Some(name) => Err(Error::failed(format!("the trainable parameter {name} got no gradient"))),
+            None => Ok(&self.flat),
+        }
     }
 }
 

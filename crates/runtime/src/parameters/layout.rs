@@ -78,11 +78,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Biases and norms, which are the parameters with one dimension, get no weight decay.
+    /// Biases and norms, which are the parameters with under two dimensions, get no weight decay.
     pub fn add(&mut self, name: String, shape: &[usize], init: Init) -> Parameter {
         let group = match (self.trainable && !matches!(init, Init::Fixed(_)), shape.len()) {
             (false, _) => Group::Frozen,
-            (true, 1) => Group::Plain,
+            (true, 0 | 1) => Group::Plain,
             (true, _) => Group::Decayed,
         };
         self.specs.push(Spec { name, shape: shape.to_vec(), init, group, offset: 0 });

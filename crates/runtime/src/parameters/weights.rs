@@ -39,7 +39,19 @@ fn zeros(site: &Site, len: usize) -> Result<Tensor> {
 
 impl Weights {
     /// Allocates `layout` and fills it one parameter at a time, so the host never holds a whole model.
-    pub fn new(site: Site, mut layout: Layout, mut values: impl FnMut(&Spec) -> Result<Tensor>) -> Result<Self> {
+    pub fn new(site: Site, layout: Layout, values: impl FnMut(&Spec) -> Result<Tensor>) -> Result<Self> {
+        let masters = Self::without_copies(site.clone(), layout, values)?;
+        let trained = Flat::new(&site, masters.trained.master)?;
+        let frozen = Flat::new(&site, masters.frozen.master)?;
+        Self::assemble(site, masters.layout, trained, frozen)
+    }
+
+    /// Like [`Self::new`], for layers that round their own weights.
+    pub fn without_copies(
+        site: Site,
+        mut layout: Layout,
+        mut values: impl FnMut(&Spec) -> Result<Tensor>,
+    ) -> Result<Self> {
         layout.assign_offsets();
         let trained = zeros(&site, layout.ends[Group::Plain as usize])?;
         let frozen = zeros(&site, layout.ends[Group::Frozen as usize])?;
@@ -47,7 +59,7 @@ impl Weights {
             let target = spec.view(if spec.group == Group::Frozen { &frozen } else { &trained })?;
             site.copy(&values(spec)?.to_device(site.runtime().device())?, &target)?;
         }
-        let (trained, frozen) = (Flat::new(&site, trained)?, Flat::new(&site, frozen)?);
+        let [trained, frozen] = [trained, frozen].map(|master| Flat { master, copy: None });
         Self::assemble(site, Arc::new(layout), trained, frozen)
     }
 

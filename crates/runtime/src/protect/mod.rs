@@ -2,16 +2,17 @@
 //!
 //! `Tensor::matmul` has no hook, so protection comes by module. [`Runtime::safe_target`](crate::Runtime::safe_target)
 //! probes candle's own route and picks a type and device that work. [`Protected`] builds any module there and moves it
-//! to f32 if its output is not finite. [`Linear`] replaces `candle_nn::Linear` and gets the whole ladder and the spot
-//! checks, in training too.
+//! to f32 if its output is not finite. The layers of [`nn`](crate::nn) replace candle's, and get the whole ladder and
+//! the spot checks, in training too.
 
-mod linear;
+mod converted;
 mod module;
 mod target;
 
 use candle_core::{DType, Tensor};
 
-pub use linear::Linear;
+#[doc(no_inline)]
+pub use crate::nn::Linear;
 pub use module::Protected;
 pub use target::Target;
 
@@ -20,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 impl Site {
     /// Converts the finite f32 result `what` to the caller's type, and fails if it does not fit.
-    fn narrow(&self, what: &str, result: &Tensor, dtype: DType) -> Result<Tensor> {
+    pub(crate) fn narrow(&self, what: &str, result: &Tensor, dtype: DType) -> Result<Tensor> {
         let narrowed = result.to_dtype(dtype)?;
         if matches!(dtype, DType::F16 | DType::BF16) && !self.summary(&narrowed)?.largest.is_finite() {
             let message = format!("{what} of {} is too large for {}", self.path(), dtype.as_str());

@@ -1,4 +1,4 @@
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 
 use crate::diagnosis::explain;
 use crate::fault;
@@ -14,6 +14,14 @@ pub struct Target {
     pub dtype: DType,
     /// The device to load them on.
     pub device: Device,
+}
+
+impl Target {
+    /// `x` on this device, and in this type if it holds floats.
+    pub(super) fn place(&self, x: &Tensor) -> Result<Tensor> {
+        let x = x.to_device(&self.device)?;
+        Ok(if x.dtype().is_float() { x.to_dtype(self.dtype)? } else { x })
+    }
 }
 
 impl Runtime {

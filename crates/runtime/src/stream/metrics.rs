@@ -1,6 +1,6 @@
 //! Regression metrics, summed in f64 one sample at a time so that batch boundaries leave no trace.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// How far a model's predictions are from their targets. Every sample and every output has the same weight.
 #[derive(Clone, Debug, Serialize)]
@@ -16,14 +16,15 @@ pub struct RegressionMetrics {
     pub loss: Option<f64>,
 }
 
-#[derive(Default)]
-pub(super) struct Sums {
+/// What the metrics are made from.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sums {
     samples: usize,
     outputs: Vec<OutputSums>,
     loss: Option<f64>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct OutputSums {
     squared_error: f64,
     absolute_error: f64,
@@ -34,7 +35,7 @@ struct OutputSums {
 
 impl Sums {
     /// Adds samples of `width` outputs each.
-    pub(super) fn add(&mut self, predictions: &[f64], targets: &[f64], width: usize) {
+    pub fn add(&mut self, predictions: &[f64], targets: &[f64], width: usize) {
         self.outputs.resize(width, OutputSums::default());
         for (predictions, targets) in predictions.chunks(width).zip(targets.chunks(width)) {
             self.samples += 1;
@@ -52,8 +53,25 @@ impl Sums {
         *self.loss.get_or_insert(0.0) += mean * samples as f64;
     }
 
+    /// Adds the samples of `other`, whose losses are left out.
+    pub fn merge(&mut self, other: &Self) {
+        if other.samples == 0 {
+            return;
+        }
+        self.outputs.resize(other.outputs.len(), OutputSums::default());
+        let share = other.samples as f64 / (self.samples + other.samples) as f64;
+        for (sums, other) in self.outputs.iter_mut().zip(&other.outputs) {
+            let gap = other.target_mean - sums.target_mean;
+            sums.squared_error += other.squared_error;
+            sums.absolute_error += other.absolute_error;
+            sums.target_mean += gap * share;
+            sums.target_spread += other.target_spread + gap * gap * self.samples as f64 * share;
+        }
+        self.samples += other.samples;
+    }
+
     /// `None` if no sample was added.
-    pub(super) fn finish(&self) -> Option<RegressionMetrics> {
+    pub fn finish(&self) -> Option<RegressionMetrics> {
         let samples = self.samples as f64;
         let mean = |of: fn(&OutputSums) -> f64| self.outputs.iter().map(of).sum::<f64>() / self.outputs.len() as f64;
         (self.samples > 0).then(|| RegressionMetrics {

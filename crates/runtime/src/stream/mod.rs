@@ -22,5 +22,7 @@ mod tests;
 
 pub use limits::{Footprint, Limits};
 pub use metrics::RegressionMetrics;
+#[doc(hidden)]
+pub use metrics::Sums;
 pub use plan::{BatchPlan, Bound};
 pub use streamer::{StreamReport, Streamer};

@@ -55,7 +55,8 @@ pub fn open_weights(path: impl AsRef<Path>) -> Result<WeightFile> {
     let path = expand_home(path.as_ref());
     let path = newest(&path).unwrap_or(path);
     if is_checkpoint(&path) {
-        Checkpoint::open(&path)?;
+        // Of any task, so its record is not read.
+        sconce_fit::checkpoint::Checkpoint::<serde_json::Value>::open(&path)?;
     }
     let exported_decoder = path.join("model.pt");
     WeightFile::open(if exported_decoder.is_file() { exported_decoder } else { path })

@@ -2,15 +2,13 @@
 
 use sconce_fit::settings::Timeline;
 
-use super::{Config, DiscriminatorConfig, GanConfig, LpipsConfig, TrainConfig};
+use super::{Config, DiscriminatorConfig, GanConfig, LpipsConfig};
 
 impl Config {
     /// A sentence for each such key.
     pub(crate) fn idle_settings(&self, timeline: &Timeline) -> Vec<String> {
         let mut notes = Vec::new();
-        if self.train.steps.is_some() && self.train.epochs != TrainConfig::default().epochs {
-            notes.push("`train.epochs` has no effect, since `train.steps` is set".into());
-        }
+        notes.extend(self.train.idle_settings());
         notes.extend(self.optimizer.idle_settings("optimizer", timeline.steps, timeline));
         let too_late = |key: &str, start: u64| {
             let steps = timeline.steps;

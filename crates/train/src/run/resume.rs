@@ -1,7 +1,8 @@
 //! What a resumed run takes from its checkpoint, and what it says of the things that have changed since.
 
+use sconce_fit::note_changed_average;
 use sconce_runtime::placement::DeviceId;
-use sconce_runtime::{Error, Report, Result, Runtime, RuntimeOptions};
+use sconce_runtime::{Error, Result, RuntimeOptions};
 use serde::{Deserialize, Serialize};
 
 use super::images::Images;
@@ -49,30 +50,13 @@ impl Fingerprints {
     }
 }
 
-pub(super) fn inherit_pins(runtime: &Runtime, earlier: &Report, notices: &RuntimeOptions) {
-    let before = runtime.report().pinned.len();
-    runtime.adopt_pins(earlier);
-    if let added @ 1.. = runtime.report().pinned.len() - before {
-        notices.notify(format!(
-            "{added} modules stay in f32, as in the checkpoint. If the cause is cured, set `runtime.forget_pins = true`"
-        ));
-    }
-}
-
 /// Makes `config` agree with what `checkpoint` fixes, and refuses what would make it another run.
 pub(super) fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, options: &RuntimeOptions) -> Result<()> {
     let (state, before) = (&checkpoint.state, &checkpoint.state.task.config);
-    for (key, was, is) in [
-        ("train.batch", before.train.batch as u64, config.train.batch as u64),
-        ("train.seed", before.train.seed, config.train.seed),
-    ] {
-        if was != is {
-            let advice = "To start a new run from its weights, name the checkpoint as `model.from`";
-            return Err(Error::input(format!(
-                "`{key}` was {was} and is now {is}, which a resumed run cannot change. {advice}"
-            )));
-        }
-    }
+    config
+        .train
+        .require_same_run(&before.train)
+        .map_err(|error| error.advise("To start a new run from its weights, name the checkpoint as `model.from`"))?;
     if state.task.discriminator_updates.is_some() {
         if config.gan.weight == 0.0 {
             options.notify("`gan.weight` is now 0, so later checkpoints will not hold the discriminator");
@@ -92,11 +76,7 @@ pub(super) fn adopt(checkpoint: &mut Checkpoint, config: &mut Config, options: &
             state.task.plan.threads
         ));
     }
-    if before.optimizer.ema > 0.0 && config.optimizer.ema == 0.0 {
-        options.notify("`optimizer.ema` is now 0, so later checkpoints will not hold the moving average");
-    }
-    if before.optimizer.ema == 0.0 && config.optimizer.ema > 0.0 {
-        checkpoint.state.history.average_from = checkpoint.state.step;
-    }
+    let decays = [before.optimizer.ema, config.optimizer.ema];
+    note_changed_average(&mut checkpoint.state, decays, |notice| options.notify(notice));
     Ok(())
 }

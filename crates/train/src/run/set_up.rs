@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use sconce_fit::checkpoint::Store;
-use sconce_fit::{Folder, Lock, Options, Ranks};
+use sconce_fit::{Folder, Lock, Options, Ranks, inherit_pins};
 use sconce_models::source::Hub;
 use sconce_models::vision::{Blueprint, Trainable};
 use sconce_runtime::{Error, Result, Runtime, RuntimeOptions};
 
 use super::images::Images;
-use super::resume::{adopt, inherit_pins};
+use super::resume::adopt;
 use super::skips::Skips;
 use super::task::ImageTask;
 use super::{Fingerprints, Run};
@@ -70,8 +70,12 @@ impl Run<'_> {
         }
         if let Some(checkpoint) = &checkpoint {
             // It holds for this resume only, so that later pins survive the next one.
-            if !std::mem::take(&mut config.runtime.forget_pins) {
-                inherit_pins(&runtime, &checkpoint.state.runtime, &notices);
+            if !std::mem::take(&mut config.runtime.forget_pins)
+                && let added @ 1.. = inherit_pins(&runtime, &checkpoint.state.runtime)
+            {
+                notices.notify(format!(
+                        "{added} modules stay in f32, as in the checkpoint. If the cause is cured, set `runtime.forget_pins = true`"
+                    ));
             }
             trainer.restore(&checkpoint::snapshot(checkpoint, &trainer)?)?;
         }

@@ -15,11 +15,11 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 use sconce_fit::settings::Timeline;
-use sconce_fit::{LossScale, Optimizer, Ranks, Reducer};
+use sconce_fit::{LossScale, Optimizer, Ranks, Reducer, Retry};
 use sconce_models::vision::{Autoencoder, Keep, Lpips, Noise};
 use sconce_runtime::parameters::Gradients;
 use sconce_runtime::stream::BatchPlan;
-use sconce_runtime::{Error, ErrorKind, Precision, Result, Rng};
+use sconce_runtime::{Error, Precision, Result, Rng};
 pub(crate) use set_up::Critics;
 pub use step::{DiscriminatorStep, Step};
 
@@ -185,15 +185,9 @@ impl Trainer {
         let (model, reducer) = (self.model.clone(), self.reducer.clone());
         loop {
             match reducer.ranks().together(|| self.pass(&model, &reducer, batch).and_then(|pass| work(self, &pass))) {
-                Err(error) if error.kind() == ErrorKind::GradientOverflow => self.loss_scale.shrink(),
-                Err(error) if self.plan.shrink(&error) => {
-                    let notice = format!("trying micro-batches of {} after: {error}", self.plan.batch());
-                    reducer.ranks().notify(model.runtime(), notice);
-                }
-                Err(error) if error.kind() == ErrorKind::NonFinite => {
-                    return Err(error
-                        .within(format!("training diverged at step {}", self.step + 1))
-                        .advise("Lower `optimizer.lr`, or set `optimizer.clip`"));
+                Err(error) => {
+                    let retry = Retry { loss_scale: &mut self.loss_scale, plan: &mut self.plan, step: self.step + 1 };
+                    retry.after(error, reducer.ranks(), model.runtime())?;
                 }
                 outcome => return outcome,
             }
@@ -212,7 +206,7 @@ impl Trainer {
         Ok(Pass {
             model,
             reducer,
-            guard: model.runtime().guard().spot_check(batch.spot_check).loss_scaled(loss_scale > 1.0),
+            guard: model.runtime().guard().spot_check_with_rollback(batch.spot_check).loss_scaled(loss_scale > 1.0),
             parts: batch.noise.chunks(each).enumerate().map(part).collect::<Result<_>>()?,
             // Alone, a step may have any number of images.
             batch: if self.ranks().size() > 1 { self.timeline.batch } else { here },

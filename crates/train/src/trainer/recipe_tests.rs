@@ -182,6 +182,6 @@ fn files_and_settings_that_do_not_fit_are_named() {
         ("discriminator.groups=5".into(), "5 groups"),
     ] {
         let error = try_trainer("paper", options(), &[&setting]).err().unwrap();
-        assert!(error.kind() == ErrorKind::Input && error.to_string().contains(cause), "{error}");
+        assert!(error.kind() == sconce_runtime::ErrorKind::Input && error.to_string().contains(cause), "{error}");
     }
 }

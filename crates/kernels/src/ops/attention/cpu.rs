@@ -2,9 +2,10 @@
 
 use super::AttentionShape;
 use crate::Simd;
-use crate::cpu::math::{dot, exp, softmax};
+use crate::cpu::math::{dot, exp};
 use crate::memory::Buffer;
 use crate::ops::gemm::cpu::{Matrix, Product};
+use crate::ops::softmax::Visibility;
 
 /// Scores held at once.
 const BLOCK_ELEMENTS: usize = 1 << 17;
@@ -17,6 +18,11 @@ pub(super) struct Head {
 }
 
 impl Head {
+    #[inline(always)]
+    pub(super) fn sequence(self) -> usize {
+        self.index / self.shape.heads
+    }
+
     /// Where `token` starts in a buffer whose rows have `parts` groups of all heads.
     #[inline(always)]
     pub(super) fn offset(self, parts: usize, part: usize, token: usize) -> usize {
@@ -49,7 +55,14 @@ fn product(simd: Simd, dims: [usize; 3], alpha: f32, accumulate: bool) -> Produc
     Product { simd, dims, alpha, accumulate, parallel: false }
 }
 
-pub(super) fn forward(simd: Simd, shape: AttentionShape, qkv: Buffer, output: Buffer, log_sums: Buffer) {
+pub(super) fn forward(
+    simd: Simd,
+    shape: AttentionShape,
+    visibility: Visibility,
+    qkv: Buffer,
+    output: Buffer,
+    log_sums: Buffer,
+) {
     let AttentionShape { tokens, head_dim, .. } = shape;
     simd.map(
         shape.batch * shape.heads,
@@ -69,7 +82,8 @@ pub(super) fn forward(simd: Simd, shape: AttentionShape, qkv: Buffer, output: Bu
                     &mut scores,
                 );
                 for (row, scores) in scores.chunks_mut(tokens).take(rows).enumerate() {
-                    log_sums.write(head.index * tokens + first + row, &[softmax(scores)]);
+                    let log_sum = visibility.softmax(head.sequence(), first + row, scores);
+                    log_sums.write(head.index * tokens + first + row, &[log_sum]);
                 }
                 product(simd, [rows, head_dim, tokens], 1.0, false).run(
                     Matrix::row_major(&scores, tokens),
@@ -85,6 +99,7 @@ pub(super) fn forward(simd: Simd, shape: AttentionShape, qkv: Buffer, output: Bu
 pub(super) fn backward(
     simd: Simd,
     shape: AttentionShape,
+    visibility: Visibility,
     [qkv, output, log_sums, gradient]: [Buffer; 4],
     target: Buffer,
 ) {
@@ -120,6 +135,7 @@ pub(super) fn backward(
                     let own = token * head_dim..(token + 1) * head_dim;
                     let (log_sum, mean) =
                         (log_sums.get(head.index * tokens + token), dot(&grads[own.clone()], &context[own]));
+                    visibility.apply(head.sequence(), token, weights);
                     for (weight, grad) in weights.iter_mut().zip(weight_grads) {
                         *weight = exp(*weight - log_sum);
                         *grad = *weight * (*grad - mean);

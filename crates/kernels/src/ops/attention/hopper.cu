@@ -104,7 +104,7 @@ template <int FIRST = 0, typename Score, typename Use> INLINE void for_each_chun
 
 INLINE Place first_place(i64 tokens, i64 heads) { return Place(tokens, heads, blockIdx.x, threadIdx.x / 32 * TILE); }
 
-KERNEL void __launch_bounds__(THREADS, BLOCKS) attention(Buffer qkv, Buffer output, Buffer log_sums, i64 tokens, i64 heads, float scale) {
+KERNEL void __launch_bounds__(THREADS, BLOCKS) attention(Buffer qkv, Buffer output, Buffer log_sums, i64 tokens, i64 heads, float scale, Buffer /* padding */) {
     Place place = first_place(tokens, heads);
     Resident &keys = shared->first, &values = shared->second;
     u32 pitch = 3 * place.width;
@@ -140,7 +140,7 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention(Buffer qkv, Buffer outp
 }
 
 KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
-    Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
+    Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale, Buffer /* padding */) {
     Place place = first_place(tokens, heads);
     Resident &keys = shared->first, &values = shared->second;
     u32 pitch = 3 * place.width;
@@ -178,7 +178,7 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
 }
 
 KERNEL void __launch_bounds__(THREADS, BLOCKS)
-    attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale) {
+    attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale, Buffer /* padding */) {
     Place place = first_place(tokens, heads);
     Resident &queries = shared->first, &output_grads = shared->second;
     u32 pitch = 3 * place.width;

@@ -1,4 +1,4 @@
-//! Fused self-attention without a mask, forward and backward. The scores never reach memory.
+//! Fused self-attention, forward and backward. The scores never reach memory.
 //!
 //! Queries, keys and values are read where the projection left them, in rows of `[3, heads, head_dim]`. The backward
 //! pass computes the scores twice, once for the queries and once for the keys and values: that needs no atomics, so
@@ -19,6 +19,7 @@ use crate::backend::Engine;
 use crate::gpu::{Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::ops::columns::Sink;
+use crate::ops::softmax::{Mask, Visibility};
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("attention.cu");
@@ -40,6 +41,10 @@ pub struct AttentionShape {
     pub head_dim: usize,
     /// The type of the inputs and outputs.
     pub precision: Precision,
+    /// Whether a token sees none after it.
+    pub causal: bool,
+    /// Whether a mask says which tokens are padding.
+    pub padded: bool,
 }
 
 impl AttentionShape {
@@ -67,14 +72,15 @@ impl AttentionShape {
         launch.element("ELEMENT", qkv.element).constant("HEAD", self.head_dim)
     }
 
-    /// A block for each head, if two of them fit a multiprocessor.
+    /// A block for each head, if two of them fit a multiprocessor and nothing is masked.
     fn on_hopper(&self, kernel: &'static str) -> Option<Launch> {
         let padded = self.tokens.next_multiple_of(TILE);
         let bytes = padded * (4 * self.head_dim + 8);
         // A warp's share of both matrices passes through its registers at once.
         let fits = [32, 64, 72].contains(&self.head_dim) && padded <= 320 && padded * self.width() < 1 << 28;
         let launch = Launch::new(&HOPPER, kernel).constant("PADDED", padded);
-        fits.then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
+        let is_masked = self.causal || self.padded;
+        (fits && !is_masked).then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
     }
 
     /// The size of a row in shared memory: `PITCH` in the CUDA source.
@@ -88,7 +94,10 @@ impl AttentionShape {
         let parts = tiles.div_ceil(8);
         let warps = tiles.div_ceil(parts).max(2);
         let stage_bytes = CHUNK * (2 * self.pitch_bytes() + 8);
-        let launch = Launch::new(&SOURCE, kernel).constant("WARPS", warps);
+        let launch = Launch::new(&SOURCE, kernel)
+            .constant("WARPS", warps)
+            .constant("CAUSAL", self.causal.into())
+            .constant("PADDING", self.padded.into());
         launch.grid(self.batch * self.heads * parts, 32 * warps).shared_bytes(2 * stage_bytes)
     }
 }
@@ -114,6 +123,7 @@ pub struct Attended {
     pub output: Tensor,
     /// The log of each softmax's denominator, `[batch, heads, tokens]`.
     log_sums: Tensor,
+    mask: Mask,
 }
 
 /// Partial column sums of the gradient of `qkv`, which reach a parameter only through [`Backend::attention_bias_gradient`].
@@ -138,22 +148,32 @@ impl Backend {
         Ok(buffer)
     }
 
+    fn visibility_in<'a>(&self, attended: &'a Attended) -> Result<Visibility<'a>> {
+        let Attended { shape, mask, .. } = attended;
+        if (shape.causal, shape.padded) != (mask.causal, mask.padding.is_some()) {
+            return Err(Error::input(format!("the mask is not that of {shape}")));
+        }
+        self.visibility(mask, shape.batch, shape.tokens)
+    }
+
     /// `softmax(q kᵀ / sqrt(head_dim)) v` for every head.
-    pub fn attention(&self, qkv: &Tensor, shape: AttentionShape) -> Result<Attended> {
+    pub fn attention(&self, qkv: &Tensor, shape: AttentionShape, mask: &Mask) -> Result<Attended> {
         let attended = Attended {
             shape,
             qkv: qkv.clone(),
             output: self.output((shape.rows(), shape.width()), shape.precision)?,
             log_sums: self.output((shape.batch, shape.heads, shape.tokens), Precision::F32)?,
+            mask: mask.clone(),
         };
+        let visibility = self.visibility_in(&attended)?;
         let (qkv, output, log_sums) =
             (self.attention_buffer(qkv, &shape, 3)?, Buffer::of(&attended.output)?, Buffer::of(&attended.log_sums)?);
         match &self.engine {
-            Engine::Cpu(simd) => cpu::forward(*simd, shape, qkv, output, log_sums),
+            Engine::Cpu(simd) => cpu::forward(*simd, shape, visibility, qkv, output, log_sums),
             Engine::Gpu(gpu) => {
                 gpu.launch(
                     &shape.launch(gpu, "attention", qkv),
-                    &[&qkv, &output, &log_sums, &shape.tokens, &shape.heads, &shape.scale()],
+                    &[&qkv, &output, &log_sums, &shape.tokens, &shape.heads, &shape.scale(), &visibility.padding],
                 )?;
             }
         }
@@ -171,9 +191,10 @@ impl Backend {
             self.buffer(&attended.log_sums, batch * heads * tokens)?,
         );
         let target = Buffer::of(&result)?;
+        let visibility = self.visibility_in(attended)?;
         let sums = match &self.engine {
             Engine::Cpu(simd) => {
-                cpu::backward(*simd, shape, [qkv, output, log_sums, gradient], target);
+                cpu::backward(*simd, shape, visibility, [qkv, output, log_sums, gradient], target);
                 result.clone()
             }
             Engine::Gpu(gpu) => {
@@ -183,11 +204,23 @@ impl Backend {
                 let (row_terms, partials) = (Buffer::of(&row_terms)?, Buffer::of(&sums)?);
                 gpu.launch(
                     &shape.launch(gpu, "attention_query_gradient", qkv),
-                    &[&qkv, &output, &log_sums, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
+                    &[
+                        &qkv,
+                        &output,
+                        &log_sums,
+                        &gradient,
+                        &row_terms,
+                        &target,
+                        &partials,
+                        &tokens,
+                        &heads,
+                        &scale,
+                        &visibility.padding,
+                    ],
                 )?;
                 gpu.launch(
                     &shape.launch(gpu, "attention_key_value_gradient", qkv),
-                    &[&qkv, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale],
+                    &[&qkv, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale, &visibility.padding],
                 )?;
                 sums
             }

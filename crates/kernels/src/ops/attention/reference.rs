@@ -5,12 +5,12 @@ use super::cpu::Head;
 use crate::ops::columns::Sink;
 use crate::ops::columns::reference::column_sums;
 use crate::ops::gemm::FaultFlag;
-use crate::ops::softmax::reference::{softmax, softmax_backward};
+use crate::ops::softmax::reference::{KnownMask, softmax_backward};
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
 /// The output, and the gradient of `qkv` if there is a `gradient`.
-fn attention(shape: AttentionShape, qkv: &[f64], gradient: Option<&[f64]>) -> (Vec<f64>, Vec<f64>) {
+fn attention(shape: AttentionShape, mask: &KnownMask, qkv: &[f64], gradient: Option<&[f64]>) -> (Vec<f64>, Vec<f64>) {
     let (width, scale) = (shape.head_dim, 1.0 / (shape.head_dim as f64).sqrt());
     let dot = |a: &[f64], b: &[f64]| a[..width].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let add = |sums: &mut [f64], weight: f64, row: &[f64]| {
@@ -22,8 +22,8 @@ fn attention(shape: AttentionShape, qkv: &[f64], gradient: Option<&[f64]>) -> (V
             (0..shape.tokens).map(|token| [0, 1, 2].map(|part| head.offset(3, part, token))).collect();
         for (token, &[query, ..]) in tokens.iter().enumerate() {
             let own = head.offset(1, 0, token);
-            let weights =
-                softmax(&tokens.iter().map(|&[_, key, _]| scale * dot(&qkv[query..], &qkv[key..])).collect::<Vec<_>>());
+            let scores: Vec<f64> = tokens.iter().map(|&[_, key, _]| scale * dot(&qkv[query..], &qkv[key..])).collect();
+            let weights = mask.softmax(head.sequence(), token, &scores);
             tokens
                 .iter()
                 .zip(&weights)
@@ -50,11 +50,12 @@ fn compare(
 ) -> Result<()> {
     let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
     let (gradient, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
-    let (output, result) = attention(shape, &inputs, backward.then_some(&grads));
+    let known = KnownMask::draw(trial, [shape.batch, shape.tokens], shape.causal, shape.padded)?;
+    let (output, result) = attention(shape, &known, &inputs, backward.then_some(&grads));
     // The kernels round the probabilities and the score gradients to the 16-bit type.
     let slack = 8.0 * shape.precision.roundoff() + 2e-5;
     let (backend, seed) = (trial.backend.clone(), trial.rng.bits());
-    let (attended, flag) = (backend.attention(&qkv, shape)?, FaultFlag::new(&backend)?);
+    let (attended, flag) = (backend.attention(&qkv, shape, &known.mask)?, FaultFlag::new(&backend)?);
     tamper(&attended.output)?;
     trial.expect_within("attention", &attended.output, &output, slack)?;
     backend.spot_check_attention(&attended, None, seed, &flag, 0)?;
@@ -99,10 +100,15 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     // On Hopper, the second of the long cases is too long to stay in shared memory.
     let short = [8, 32, 64, 72, 128].map(|head_dim| (trial.rows.max(1), head_dim));
     let cases: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72)] } else { &short };
-    for &(tokens, head_dim) in cases {
-        let shape = AttentionShape { batch: trial.rows.min(2), tokens, heads: 2, head_dim, precision: trial.precision };
-        if trial.backend.fuses_attention(&shape) {
-            compare(trial, shape, true, &|_| Ok(()))?;
+    for (index, &(tokens, head_dim)) in cases.iter().enumerate() {
+        let masked = [(true, true), (true, false), (false, true)][index % 3];
+        for (causal, padded) in [(false, false), masked] {
+            let batch = trial.rows.min(2);
+            let shape =
+                AttentionShape { batch, tokens, heads: 2, head_dim, precision: trial.precision, causal, padded };
+            if trial.backend.fuses_attention(&shape) {
+                compare(trial, shape, true, &|_| Ok(()))?;
+            }
         }
     }
     Ok(())

@@ -16,19 +16,23 @@ INLINE float2 dot(const Buffer& a, i64 a_start, const Buffer& b, i64 b_start, in
 }
 
 KERNEL void spot_check_attention(Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer result, Buffer flag, i64 label,
-                                 u64 seed, i64 tokens, i64 heads, i64 head_dim, float scale, float of_terms, float floor, float limit) {
+                                 u64 seed, i64 tokens, i64 heads, i64 head_dim, float scale, float of_terms, float floor, float limit,
+                                 Buffer padding, i64 causal) {
     __shared__ float weights[THREADS], slacks[THREADS];
     bool backward = gradient.data;
     int part = backward ? blockIdx.x % 3 : 0;
     i64 position = blockIdx.x < 3 ? log_sums.len - 1 : draw(seed, blockIdx.x) % log_sums.len;
     i64 head = position / tokens, own = position % tokens, sequence = head / heads, within = head % heads;
+    // A row of padding may be all zeros, which a faulty kernel gets right too.
+    if (padding.data) for (i64 tried = 0; tried < tokens && get(padding, sequence * tokens + own) == 0; tried++) own = (own + 1) % tokens;
     auto start = [=](int parts, int part, i64 token) { return (((sequence * tokens + token) * parts + part) * heads + within) * head_dim; };
 
     float sum = 0, tolerance = floor;
     for (i64 first = 0; first < tokens; first += THREADS) {
         i64 other = min(first + threadIdx.x, tokens - 1), query = part == 0 ? own : other, key = part == 0 ? other : own;
         float2 score = dot(qkv, start(3, 0, query), qkv, start(3, 1, key), head_dim);
-        float weight = expf(scale * score.x - get(log_sums, head * tokens + query)), noise = 0;
+        bool hidden = (causal && key > query) || (padding.data && get(padding, sequence * tokens + key) == 0);
+        float weight = hidden ? 0 : expf(scale * score.x - get(log_sums, head * tokens + query)), noise = 0;
         if (backward && part != 2) {
             float2 grad = dot(gradient, start(1, 0, query), qkv, start(3, 2, key), head_dim);
             float2 mean = dot(gradient, start(1, 0, query), output, start(1, 0, query), head_dim);

@@ -29,7 +29,7 @@ impl Backend {
         flag: &FaultFlag,
         label: usize,
     ) -> Result<()> {
-        let shape @ AttentionShape { batch, tokens, heads, head_dim, precision } = attended.shape;
+        let shape @ AttentionShape { batch, tokens, heads, head_dim, precision, .. } = attended.shape;
         let (qkv, output) =
             (self.attention_buffer(&attended.qkv, &shape, 3)?, self.attention_buffer(&attended.output, &shape, 1)?);
         let log_sums = self.buffer(&attended.log_sums, batch * heads * tokens)?;
@@ -39,6 +39,7 @@ impl Backend {
             }
             None => (Buffer::ABSENT, Buffer::ABSENT),
         };
+        let visibility = self.visibility_in(attended)?;
         if batch == 0 {
             return Ok(());
         }
@@ -64,10 +65,18 @@ impl Backend {
                     &of_terms,
                     &floor,
                     &limit,
+                    &visibility.padding,
+                    &usize::from(visibility.causal),
                 ],
             ),
             Engine::Cpu(_) => {
-                let position = (draw(seed, 0) % (batch * heads * tokens) as u64) as usize;
+                let drawn = (draw(seed, 0) % (batch * heads * tokens) as u64) as usize;
+                // A row of padding may be all zeros, which a faulty kernel gets right too.
+                let is_real = |position: &usize| {
+                    let token = position % tokens;
+                    !visibility.hides(position / tokens / heads, token, token)
+                };
+                let position = (drawn..log_sums.len).chain(0..drawn).find(is_real).unwrap_or(drawn);
                 let (head, own) = (Head { shape, index: position / tokens }, position % tokens);
                 let [queries, keys, values] = [0, 1, 2].map(|part| head.read(qkv, 3, part));
                 let backward = gradient.is_present().then(|| (head.read(gradient, 1, 0), head.read(output, 1, 0)));
@@ -77,6 +86,9 @@ impl Backend {
                     let (mut sums, mut tolerances) = (vec![0.0; head_dim], vec![floor; head_dim]);
                     for other in 0..tokens {
                         let (query, key) = if part == 0 { (own, other) } else { (other, own) };
+                        if visibility.hides(head.sequence(), query, key) {
+                            continue;
+                        }
                         let (q, k, v) = (&queries[row(query)], &keys[row(key)], &values[row(key)]);
                         let probability = (scale * dot(q, k) - log_sums.get(head.index * tokens + query)).exp();
                         let relative = of_terms + 4e-6 * scale * magnitude(q, k);

@@ -1,4 +1,4 @@
-// A warp's 16 rows of unmasked attention, from loading to storing.
+// A warp's 16 rows of attention, from loading to storing.
 #pragma once
 #include "tiles.cuh"
 

@@ -1,6 +1,6 @@
 // A thread holds LANES columns of a few rows, so the column sums of the backward pass stay in its registers.
-// variant: INPUT=BF16 OUTPUT=BF16 LANES=4
-// variant: INPUT=F32 OUTPUT=F16 LANES=1
+// variant: INPUT=BF16 OUTPUT=BF16 LANES=4 CENTRED=1
+// variant: INPUT=F32 OUTPUT=F16 LANES=1 CENTRED=0
 #include "common.cuh"
 
 constexpr int FORWARD_ROWS = 4, BACKWARD_ROWS = 2;
@@ -31,8 +31,10 @@ KERNEL void __launch_bounds__(1024) layer_norm(Buffer stream, Buffer branch, Buf
     load_or(bias, column, 0, offsets);
 
     float share = 1.0f / width, means[FORWARD_ROWS] = {}, squares[FORWARD_ROWS] = {};
-    if (active) UNROLL for (int r = 0; r < FORWARD_ROWS; r++) UNROLL for (int i = 0; i < LANES; i++) means[r] += x[r][i];
-    block_sum(means, mean_scratch);
+    if (CENTRED) {
+        if (active) UNROLL for (int r = 0; r < FORWARD_ROWS; r++) UNROLL for (int i = 0; i < LANES; i++) means[r] += x[r][i];
+        block_sum(means, mean_scratch);
+    }
     UNROLL for (int r = 0; r < FORWARD_ROWS; r++) {
         means[r] *= share;
         UNROLL for (int i = 0; i < LANES; i++) x[r][i] -= means[r];
@@ -75,7 +77,7 @@ KERNEL void __launch_bounds__(1024) layer_norm_backward(Buffer gradient, Buffer 
                 weight_sums[i] += dy[r][i] * x[r][i];
                 bias_sums[i] += dy[r][i];
                 dy[r][i] *= gains[i];
-                totals[2 * r] += dy[r][i];
+                if (CENTRED) totals[2 * r] += dy[r][i];
                 totals[2 * r + 1] += dy[r][i] * x[r][i];
             }
         }

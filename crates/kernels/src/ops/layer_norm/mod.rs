@@ -33,6 +33,8 @@ pub struct LayerNorm<'a> {
     pub bias: Option<&'a Tensor>,
     /// Added to the variance.
     pub epsilon: f32,
+    /// Whether each row's mean is taken off. Without that it is an RMS norm.
+    pub centred: bool,
     /// The type of the result.
     pub output: Precision,
 }
@@ -44,6 +46,7 @@ pub struct NormSaved {
     pub stream: Tensor,
     /// The mean and reciprocal standard deviation of each row.
     statistics: Tensor,
+    centred: bool,
 }
 
 /// The backward pass of [`LayerNorm`], for a branch that was not scaled.
@@ -81,6 +84,11 @@ fn launch(kernel: &'static str, [input, output]: [Element; 2], width: usize, buf
 }
 
 impl Backend {
+    /// Whether the kernels take rows of `width`.
+    pub fn fits_layer_norm(&self, width: usize) -> bool {
+        self.gpu().is_none() || width <= if width.is_multiple_of(4) { 4096 } else { 1024 }
+    }
+
     /// Returns the normalised rows, and the new stream with what the backward pass needs.
     pub fn layer_norm(&self, norm: LayerNorm) -> Result<(Tensor, NormSaved)> {
         let (rows, width) = norm.stream.dims2()?;
@@ -92,6 +100,7 @@ impl Backend {
                 norm.stream.clone()
             },
             statistics: self.output((rows, 2), Precision::F32)?,
+            centred: norm.centred,
         };
         let (stream, branch) = (self.f32_buffer(norm.stream, rows * width)?, self.optional(norm.branch, rows * width)?);
         let [scale, weight, bias] =
@@ -117,7 +126,7 @@ impl Backend {
                                 }
                                 sum.write(row * width, &x);
                             }
-                            let mean = sum_of(&x, |x| x) / width as f32;
+                            let mean = if norm.centred { sum_of(&x, |x| x) / width as f32 } else { 0.0 };
                             let inverse =
                                 1.0 / (sum_of(&x, |x| (x - mean) * (x - mean)) / width as f32 + norm.epsilon).sqrt();
                             for ((x, weight), bias) in x.iter_mut().zip(&weight).zip(&bias) {
@@ -131,7 +140,8 @@ impl Backend {
             }
             Engine::Gpu(gpu) => {
                 let elements = [if branch.is_present() { branch.element } else { y.element }, y.element];
-                let launch = launch("layer_norm", elements, width, &[stream, branch, scale, weight, bias])?;
+                let launch = launch("layer_norm", elements, width, &[stream, branch, scale, weight, bias])?
+                    .constant("CENTRED", norm.centred.into());
                 gpu.launch(
                     &launch.blocks(rows.div_ceil(FORWARD_ROWS)),
                     &[&stream, &branch, &scale, &weight, &bias, &sum, &y, &statistics, &rows, &width, &norm.epsilon],
@@ -174,7 +184,8 @@ impl Backend {
                                 *sum += *dy * *x;
                                 *dy *= weight;
                             }
-                            let (offset, tilt) = (sum_of(&dy, |dy| dy) / width as f32, dot(&dy, &x) / width as f32);
+                            let offset = if norm.saved.centred { sum_of(&dy, |dy| dy) / width as f32 } else { 0.0 };
+                            let tilt = dot(&dy, &x) / width as f32;
                             if bypass.is_present() {
                                 bypass.read(row * width, &mut passed);
                             }
@@ -194,7 +205,8 @@ impl Backend {
             }
             Engine::Gpu(gpu) => {
                 let elements = [gradient.element, if copy.is_present() { copy.element } else { gradient.element }];
-                let launch = launch("layer_norm_backward", elements, width, &[gradient, bypass, stream, weight])?;
+                let launch = launch("layer_norm_backward", elements, width, &[gradient, bypass, stream, weight])?
+                    .constant("CENTRED", norm.saved.centred.into());
                 let blocks = gpu.resident_blocks(&launch)?.min(rows.div_ceil(BACKWARD_ROWS));
                 let partials = self.output((blocks, 3 * width), Precision::F32)?;
                 gpu.launch(

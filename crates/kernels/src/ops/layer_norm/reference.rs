@@ -12,10 +12,10 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 }
 
 /// Each value normalised, and each row's reciprocal standard deviation.
-fn normalise(values: &[f64], width: usize) -> (Vec<f64>, Vec<f64>) {
+fn normalise(values: &[f64], width: usize, centred: bool) -> (Vec<f64>, Vec<f64>) {
     let (mut normalised, mut inverses) = (Vec::new(), Vec::new());
     for row in values.chunks(width) {
-        let centre = mean(row.iter().copied());
+        let centre = if centred { mean(row.iter().copied()) } else { 0.0 };
         let inverse = 1.0 / (mean(row.iter().map(|x| (x - centre).powi(2))) + f64::from(EPSILON)).sqrt();
         normalised.extend(row.iter().map(|x| (x - centre) * inverse));
         inverses.push(inverse);
@@ -23,7 +23,7 @@ fn normalise(values: &[f64], width: usize) -> (Vec<f64>, Vec<f64>) {
     (normalised, inverses)
 }
 
-pub(crate) fn check(trial: &mut Trial) -> Result<()> {
+pub(crate) fn check(trial: &mut Trial, centred: bool) -> Result<()> {
     let (shape, width, precision) = ((trial.rows, trial.width), trial.width, trial.precision);
     let (stream, streams) = trial.normal(shape, F32, 1.0, 1.0)?;
     let (branch, branches) = trial.normal(shape, precision, 0.0, 1.0)?;
@@ -39,9 +39,10 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         weight: None,
         bias: None,
         epsilon: EPSILON,
+        centred,
         output: precision,
     };
-    trial.expect("bare norm", &trial.backend.layer_norm(bare)?.0, &normalise(&streams, width).0)?;
+    trial.expect("bare norm", &trial.backend.layer_norm(bare)?.0, &normalise(&streams, width, centred).0)?;
 
     let full = LayerNorm {
         branch: Some(&branch),
@@ -52,7 +53,7 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     };
     let (output, saved) = trial.backend.layer_norm(full)?;
     let sums: Vec<f64> = all.clone().map(|i| streams[i] + branches[i] * scales[i % width]).collect();
-    let (x, inverses) = normalise(&sums, width);
+    let (x, inverses) = normalise(&sums, width, centred);
     trial.expect("stream", &saved.stream, &sums)?;
     trial.expect(
         "norm",
@@ -77,7 +78,8 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let mut dx = Vec::new();
     for (row, inverse) in inverses.iter().enumerate() {
         let row = row * width..(row + 1) * width;
-        let (offset, tilt) = (mean(row.clone().map(scaled)), mean(row.clone().map(|i| scaled(i) * x[i])));
+        let offset = if centred { mean(row.clone().map(scaled)) } else { 0.0 };
+        let tilt = mean(row.clone().map(|i| scaled(i) * x[i]));
         dx.extend(row.map(|i| (scaled(i) - offset - x[i] * tilt) * inverse + passed[i]));
     }
     trial.expect("stream gradient", &wide, &dx)?;

@@ -2,12 +2,15 @@
 //!
 //! Rows may be padded to keep the products around them aligned. Only the first `keys` columns are read or written.
 
+mod mask;
 pub(crate) mod reference;
 
 use candle_core::{D, Tensor};
 
+pub use self::mask::Mask;
+pub(crate) use self::mask::Visibility;
 use crate::backend::Engine;
-use crate::cpu::math::{dot, softmax};
+use crate::cpu::math::dot;
 use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
@@ -24,7 +27,19 @@ fn rows_and_stride(scores: &Tensor, keys: usize) -> Result<(usize, usize)> {
 impl Backend {
     /// The probabilities of the f32 `scores`, in `precision`.
     pub fn softmax(&self, scores: &Tensor, keys: usize, precision: Precision) -> Result<Tensor> {
-        let ((rows, stride), output) = (rows_and_stride(scores, keys)?, self.output(scores.shape(), precision)?);
+        self.masked_softmax(scores, keys, &Mask::default(), precision)
+    }
+
+    /// Like [`Self::softmax`], for scores of `[sequences, .., queries, keys]`.
+    pub fn masked_softmax(&self, scores: &Tensor, keys: usize, mask: &Mask, precision: Precision) -> Result<Tensor> {
+        let (rows, stride) = rows_and_stride(scores, keys)?;
+        let output = self.output(scores.shape(), precision)?;
+        let (sequences, queries) = match *scores.dims() {
+            [sequences, .., queries, _] => (sequences, queries),
+            _ => (1, rows),
+        };
+        let rows_per_sequence = rows / sequences.max(1);
+        let visibility = self.visibility(mask, sequences, keys)?;
         let (scores, probabilities) = (self.f32_buffer(scores, rows * stride)?, Buffer::of(&output)?);
         match &self.engine {
             Engine::Cpu(simd) => {
@@ -36,7 +51,7 @@ impl Backend {
                         let mut values = vec![0.0; keys];
                         for row in rows {
                             scores.read(row * stride, &mut values);
-                            softmax(&mut values);
+                            visibility.softmax(row / rows_per_sequence, row % queries, &mut values);
                             probabilities.write(row * stride, &values);
                         }
                     },
@@ -45,7 +60,17 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 gpu.launch(
                     &Launch::new(&SOURCE, "softmax").warps_for(rows),
-                    &[&scores, &probabilities, &rows, &keys, &stride],
+                    &[
+                        &scores,
+                        &probabilities,
+                        &rows,
+                        &keys,
+                        &stride,
+                        &visibility.padding,
+                        &usize::from(visibility.causal),
+                        &queries,
+                        &rows_per_sequence,
+                    ],
                 )?;
             }
         }
