@@ -5,12 +5,17 @@ use super::cpu::Head;
 use crate::ops::columns::Sink;
 use crate::ops::columns::reference::column_sums;
 use crate::ops::gemm::FaultFlag;
-use crate::ops::softmax::reference::{KnownMask, softmax_backward};
+use crate::ops::softmax::reference::KnownMask;
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
-/// The output, and the gradient of `qkv` if there is a `gradient`.
-fn attention(shape: AttentionShape, mask: &KnownMask, qkv: &[f64], gradient: Option<&[f64]>) -> (Vec<f64>, Vec<f64>) {
+/// The output, and the gradient of `qkv` if `backward` has the output as it was stored, and its gradient.
+fn attention(
+    shape: AttentionShape,
+    mask: &KnownMask,
+    qkv: &[f64],
+    backward: Option<[&[f64]; 2]>,
+) -> (Vec<f64>, Vec<f64>) {
     let (width, scale) = (shape.head_dim, 1.0 / (shape.head_dim as f64).sqrt());
     let dot = |a: &[f64], b: &[f64]| a[..width].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let add = |sums: &mut [f64], weight: f64, row: &[f64]| {
@@ -28,11 +33,11 @@ fn attention(shape: AttentionShape, mask: &KnownMask, qkv: &[f64], gradient: Opt
                 .iter()
                 .zip(&weights)
                 .for_each(|(&[.., value], weight)| add(&mut output[own..], *weight, &qkv[value..]));
-            let Some(gradient) = gradient else { continue };
-            let grads: Vec<f64> = tokens.iter().map(|&[.., value]| dot(&gradient[own..], &qkv[value..])).collect();
-            for ((&[_, key, value], weight), grad) in
-                tokens.iter().zip(&weights).zip(softmax_backward(&grads, &weights))
-            {
+            let Some([stored, gradient]) = backward else { continue };
+            // The weighted mean of the weights' gradients. With few keys, the output's rounding matters to it.
+            let mean = dot(&gradient[own..], &stored[own..]);
+            for (&[_, key, value], weight) in tokens.iter().zip(&weights) {
+                let grad = weight * (dot(&gradient[own..], &qkv[value..]) - mean);
                 add(&mut result[query..], scale * grad, &qkv[key..]);
                 add(&mut result[key..], scale * grad, &qkv[query..]);
                 add(&mut result[value..], *weight, &gradient[own..]);
@@ -51,12 +56,13 @@ fn compare(
     let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
     let (gradient, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
     let known = KnownMask::draw(trial, [shape.batch, shape.tokens], shape.causal, shape.padded)?;
-    let (output, result) = attention(shape, &known, &inputs, backward.then_some(&grads));
     // The kernels round the probabilities and the score gradients to the 16-bit type.
     let slack = 8.0 * shape.precision.roundoff() + 2e-5;
     let (backend, seed) = (trial.backend.clone(), trial.rng.bits());
     let (attended, flag) = (backend.attention(&qkv, shape, &known.mask)?, FaultFlag::new(&backend)?);
     tamper(&attended.output)?;
+    let stored: Vec<f64> = backend.download(&attended.output)?.into_iter().map(f64::from).collect();
+    let (output, result) = attention(shape, &known, &inputs, backward.then_some([&stored, &grads]));
     trial.expect_within("attention", &attended.output, &output, slack)?;
     backend.spot_check_attention(&attended, None, seed, &flag, 0)?;
     let got = if backward {
