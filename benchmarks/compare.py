@@ -4,6 +4,7 @@
 compare.py --sconce target/release/sconce [--cpu]            # training, beside PyTorch
 compare.py --sconce target/release/sconce --images FOLDER    # training from files, beside resident data
 compare.py --sconce target/release/sconce --qwen3            # Qwen3-4B on a GPU, beside transformers
+compare.py --sconce target/release/sconce --faults           # each rung of the ladder on a GPU
 compare.py --sconce target/release/sconce --gguf FILE...     # Qwen3 on the CPU, beside llama.cpp
 """
 
@@ -42,9 +43,19 @@ QWEN3_JOBS = {
     "--prompt-tokens 8192 --new-tokens 64": None,
 }
 
+# What is broken: the faults to inject, and whether the kernels that only Hopper has are left out.
+BROKEN = {
+    "Nothing": ([], False),
+    "cuBLAS in bf16": (["dtype=bf16,kind=wrong,route=library"], False),
+    "The same, on the portable kernels": (["dtype=bf16,kind=wrong,route=library"], True),
+    "bf16 and f16 on every route": (["dtype=bf16,kind=wrong", "dtype=f16,kind=wrong"], False),
+}
 
-def measure(command: list[str], cpu: bool) -> Figures:
+
+def measure(command: list[str], cpu: bool, portable: bool = False) -> Figures:
     environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
+    if portable:
+        environment["SCONCE_SIMD"] = "none"
     # llama.cpp logs a thousand lines a run, which would bury the table.
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode != 0:
@@ -120,6 +131,23 @@ def qwen3(sconce: str) -> None:
         row(f"`{flags}`" if flags else "None", ours["device"], weights, cell(ours), share, peer)
 
 
+def faults(sconce: str) -> None:
+    decoder, qwen3_job = "decoder --size XL --batch 64".split(), "qwen3 --size 4B --prompt-tokens 4096".split()
+    header("Broken", "Device", "ViT-XL, images/s", "Qwen3-4B prefill, tokens/s", "Its decoding, tokens/s")
+    healthy: list[float] = []
+    for broken, (specs, portable) in BROKEN.items():
+        flags = ["--device", "cuda:0", "--json", *(f"--inject-fault={spec}" for spec in specs)]
+        trained, generated = (measure([sconce, "bench", *job, *flags], False, portable) for job in (decoder, qwen3_job))
+        if bool(specs) != bool(trained["runtime"]["fallbacks"]):
+            raise SystemExit(f"with {specs} injected, the fallbacks were {trained['runtime']['fallbacks']}")
+        speeds = [trained["images_per_s"], generated["prefill_tokens_per_s"], generated["decode_tokens_per_s"]]
+        healthy = healthy or speeds
+        cells = (f"{speed:,.0f} ({speed / full:.0%})" for speed, full in zip(speeds, healthy, strict=True))
+        row(broken, trained["device"], *cells)
+    peer = measure([*TORCH, *decoder, "--dtype", "tf32", "--mode", "compile"], cpu=False)
+    row("Compiled PyTorch, switched to TF32 by hand", peer["device"], f"{peer['images_per_s']:,.0f}", "", "")
+
+
 def gguf(sconce: str, files: list[Path], rounds: int) -> None:
     def cells(ours: list[Figures], theirs: list[Figures], name: str) -> list[str]:
         mine, peer = (statistics.median(figures[name] for figures in side) for side in (ours, theirs))
@@ -147,12 +175,15 @@ def main() -> None:
     table.add_argument("--cpu", action="store_true")
     table.add_argument("--images", type=Path, metavar="FOLDER")
     table.add_argument("--qwen3", action="store_true")
+    table.add_argument("--faults", action="store_true")
     table.add_argument("--gguf", nargs="+", type=Path, metavar="FILE")
     args = parser.parse_args()
     if args.gguf:
         gguf(args.sconce, args.gguf, args.rounds)
     elif args.images:
         from_files(args.sconce, args.images)
+    elif args.faults:
+        faults(args.sconce)
     elif args.qwen3:
         qwen3(args.sconce)
     else:

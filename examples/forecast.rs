@@ -4,16 +4,18 @@
 //! cargo run --release --example forecast -- runs/forecast [--dtype bf16] [--inject-fault SPEC] [--validate N]
 //! ```
 
+use std::time::Duration;
+
 use candle_core::{D, Device, Module, Tensor};
 use sconce::fit::{Config, Data, Fit, Ranks};
-use sconce::runtime::{Rng, serve_probes};
-use sconce::{Error, Result, Runtime, nn};
+use sconce::runtime::Rng;
+use sconce::{Error, Result, Runtime, Supervisor, nn};
 
 const CONFIG: &str = "train = { steps = 600, batch = 64, validate_every = 200, checkpoint_every = 50, patience = 2 }
                       optimizer = { lr = 5e-3, clip = 1.0, weight_decay = 0.01 }";
 
 fn main() -> Result<()> {
-    serve_probes();
+    Supervisor::new().hang_timeout(Duration::from_secs(10)).start()?;
     let mut arguments = std::env::args().skip(1);
     let out = arguments.next().filter(|out| !out.starts_with('-')).ok_or(Error::input("OUT_DIR must come first"))?;
     let mut options = Runtime::options().probe_in_child(true).on_notice(|notice| eprintln!("note: {notice}"));

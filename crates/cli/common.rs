@@ -39,9 +39,9 @@ pub struct Common {
     /// Keep the modules that match in f32, such as 'decoder.*'
     #[arg(long, global = true, value_name = "GLOB")]
     pub pin_f32: Vec<String>,
-    /// Make every fallback and every unreadable image an error
+    /// Make every fallback, restart and unreadable image an error
     #[arg(long, global = true)]
-    strict: bool,
+    pub strict: bool,
     /// Decides everything that is random [default: 0]
     #[arg(long, global = true, value_name = "N")]
     pub seed: Option<u64>,
@@ -51,16 +51,22 @@ pub struct Common {
     /// How to compute attention: fused or eager
     #[arg(long, global = true, default_value = "fused", value_name = "HOW")]
     attention: AttentionMode,
-    /// Try this route first: cublaslt, cublaslt-second or cublas on a GPU, simd or portable on the CPU
+    /// Try this route first: cublaslt, cublaslt-second, cublas or tensor-cores on a GPU, simd or portable on the CPU
     #[arg(long, global = true, value_name = "ROUTE")]
     gemm_route: Option<Route>,
-    /// Break matrix products: dtype=f32|f16|bf16|all,kind=error|wrong|nan|crash|hang|oob, then optionally site=GLOB,
-    /// route=NAME, min-k=N and after=N
+    /// Break matrix products: dtype=f32|f16|bf16|all,kind=error|wrong|nan|crash|hang|oob|flip, then optionally site=GLOB,
+    /// route=NAME|library, min-k=N and after=N
     #[arg(long, global = true, value_name = "SPEC")]
     inject_fault: Vec<Fault>,
     /// How long a probe may take before it counts as hung [default: 60]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
     probe_timeout: Option<Duration>,
+    /// How often a job that crashes or hangs is started again without having made progress. 0 turns that off
+    #[arg(long, global = true, default_value_t = 5, value_name = "N")]
+    pub restarts: u32,
+    /// How long a job may compute without progress before it counts as hung
+    #[arg(long, global = true, default_value = "600", value_name = "SECONDS", value_parser = parse_seconds)]
+    pub hang_timeout: Duration,
     /// How long one of several ranks may keep the others waiting [default: 600]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
     pub rank_timeout: Option<Duration>,

@@ -1,12 +1,10 @@
 //! Ctrl-C, SIGTERM and hang-ups: a job stops gracefully if it can, and otherwise removes its unfinished files.
 
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use sconce::runtime::supervisor::is_ignored;
 use sconce::{Error, Result};
 use sconce_formats::staged::discard_staged;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -18,14 +16,6 @@ const STOPPING: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 
 /// Whether the command deals with the signals itself.
 static HANDLED: AtomicBool = AtomicBool::new(false);
-
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: with no new action this only reads the current one, into plain memory.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
-}
 
 fn listen(signals: impl Iterator<Item = i32>, handle: impl FnMut(i32) + Send + 'static) -> Result<()> {
     let mut signals =
@@ -60,31 +50,9 @@ pub fn on_signal(handle: impl FnMut(i32) + Send + 'static) -> Result<()> {
     Ok(())
 }
 
-/// Starts `job`, and passes on to it every signal from then on that asks the program to stop.
-pub fn spawn_and_relay(job: &mut Command) -> Result<Child> {
-    let ignored: Vec<i32> = STOPPING.into_iter().filter(|signal| is_ignored(*signal)).collect();
-    // Listening comes first. Otherwise an early signal would kill this process, and the job with no time to tidy up.
-    let (started, start) = mpsc::channel();
-    let mut id = None;
-    on_signal(move |signal| {
-        id = id.or_else(|| start.recv().ok());
-        if let Some(id) = id {
-            // SAFETY: this only sends a signal, to our own child.
-            unsafe { libc::kill(id, signal) };
-        }
-    })?;
-    // SAFETY: `signal` may be called between fork and exec. The job ignores what it would have without our handlers.
-    unsafe {
-        job.pre_exec(move || {
-            for signal in &ignored {
-                libc::signal(*signal, libc::SIG_IGN);
-            }
-            Ok(())
-        })
-    };
-    let child = job.spawn().map_err(|cause| Error::failed(format!("cannot start the job's process: {cause}")))?;
-    started.send(child.id().cast_signed()).ok();
-    Ok(child)
+/// Lets Ctrl-C end only the programs that this one has started.
+pub fn outlive_ctrl_c() -> Result<()> {
+    listen([SIGINT].into_iter(), |_| ())
 }
 
 /// A flag that a signal sets, after calling `announce`. A second Ctrl-C while it is still set ends the program at once.

@@ -40,7 +40,7 @@ pub use sconce_generate as generate;
 #[cfg(any(feature = "train", feature = "generate"))]
 pub use sconce_models as models;
 pub use sconce_runtime as runtime;
-pub use sconce_runtime::{Error, ErrorKind, Result, Runtime, nn};
+pub use sconce_runtime::{Error, ErrorKind, Result, Runtime, Supervisor, nn};
 #[cfg(feature = "train")]
 pub use sconce_train as train;
 

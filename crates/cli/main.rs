@@ -8,6 +8,7 @@ mod embedded;
 mod escape;
 mod idle_flags;
 mod interrupt;
+mod journal;
 mod supervisor;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use sconce::runtime::supervised::{self, Message};
 use sconce::train::Ranks;
 use sconce::{Error, ErrorKind, Result};
 
@@ -55,16 +57,24 @@ fn main() -> ExitCode {
     let console = Console::new(common.json, Ranks::launched_as().filter(|_| command.is_shared()));
     // It outlives the last message: a launcher kills the other ranks as soon as one has left with an error.
     let mut ranks = Ranks::default();
-    let outcome = if command.is_supervised() && !supervisor::attach() {
-        supervisor::supervise(&command)
-    } else {
+    let outcome = supervised::attach().and_then(|is_job| {
+        if command.is_supervised() && !is_job {
+            return supervisor::supervise(&command, &common, &console);
+        }
         keep_freed_memory();
         let outcome = start(&command, &matches, &common, &console).and_then(|joined| {
             ranks = joined;
             ranks.run(|| command.run(&common, &console, &ranks))
         });
-        outcome.map_err(|error| supervisor::advise(error, &command))
-    };
+        match outcome.map_err(|error| supervisor::advise(error, &command)) {
+            // Among several ranks, the one that speaks for the job must say so before a launcher ends it.
+            Err(error) if is_job && error.kind() == ErrorKind::DeviceFault && ranks.size() == 1 => {
+                supervised::send(&Message::LostDevice(Some(error.to_string())));
+                Ok(1)
+            }
+            outcome => outcome,
+        }
+    });
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if ranks.is_first() || ranks.is_cut_off() {
             console.error(&error);

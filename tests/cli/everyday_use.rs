@@ -165,7 +165,7 @@ fn a_closed_pipe_ends_the_program_quietly() {
 #[test]
 fn bash_completes_commands_and_flags() {
     let script = String::from_utf8(Sandbox::new().expect("completions bash", 0).stdout).unwrap();
-    for (before, word, expected) in [("sconce", "rec", "reconstruct\n"), ("sconce train", "--res", "--resume\n")] {
+    for (before, word, expected) in [("sconce", "rec", "reconstruct\n"), ("sconce train", "--resu", "--resume\n")] {
         let (count, previous) = (before.split(' ').count(), before.rsplit(' ').next().unwrap());
         let press_tab = format!("COMP_WORDS=({before} {word}); COMP_CWORD={count}; _sconce sconce {word} {previous}");
         let program = format!("{script}\n{press_tab}; echo \"${{COMPREPLY[@]}}\"");

@@ -31,18 +31,39 @@ fn assert_follows(got: &[f64], expected: &[f64], tolerance: f64) {
     got.iter().zip(expected).for_each(|(got, expected)| assert_close(*got, *expected, tolerance * expected));
 }
 
+/// What takes the place of a 16-bit type that has failed.
+fn wide_type() -> &'static str {
+    if test_device() == "cpu" { "f32" } else { "tf32" }
+}
+
+/// Requires `got` to be `exact` on the CPU, and on a GPU to be no further from it than healthy bf16 is.
+#[track_caller]
+fn assert_is_wide(got: &[f64], exact: &[f64], bf16: &[f64]) {
+    assert_eq!(got.len(), exact.len());
+    let distance = |values: &[f64]| values.iter().zip(exact).map(|(value, exact)| (value - exact).abs()).sum::<f64>();
+    let allowed = if wide_type() == "f32" { 0.0 } else { distance(bf16) };
+    assert!(distance(got) <= allowed, "{got:?} is not within {allowed:e} of {exact:?}");
+}
+
+/// An evaluation's loss and then a run's, with the `runtime` of each.
+fn evaluate_and_train(flags: &str) -> (Vec<f64>, [Value; 2]) {
+    let evaluation = Sandbox::new().json(&format!("{EVAL} {flags}"));
+    let (run, losses) = train(flags);
+    ([vec![number(&evaluation["loss"])], losses].concat(), [evaluation, run].map(|result| result["runtime"].clone()))
+}
+
 #[test]
-fn every_kind_of_fault_gives_the_f32_result_and_is_reported() {
-    let (evaluated, trained) = (Sandbox::new().json(&format!("{EVAL} --dtype f32")), train("--dtype f32").1);
+fn every_kind_of_fault_gives_the_wide_result_and_is_reported() {
+    let [exact, bf16] = ["--dtype f32", "--dtype bf16"].map(|flags| evaluate_and_train(flags).0);
     for_all(
         ["error", "wrong", "nan", "crash"].into_iter().flat_map(|kind| [(kind, "f16"), (kind, "bf16")]),
         |(kind, dtype)| {
             let flags = format!("--dtype {dtype} --inject-fault dtype={dtype},kind={kind}");
-            let (evaluation, (run, losses)) = (Sandbox::new().json(&format!("{EVAL} {flags}")), train(&flags));
-            assert_eq!((&evaluation["loss"], &losses), (&evaluated["loss"], &trained), "{flags}");
-            for runtime in [&evaluation["runtime"], &run["runtime"]] {
+            let (losses, runtimes) = evaluate_and_train(&flags);
+            assert_is_wide(&losses, &exact, &bf16);
+            for runtime in runtimes {
                 assert!(
-                    runtime["fallbacks"][0]["from"] == dtype && runtime["fallbacks"][0]["to"] == "f32",
+                    runtime["fallbacks"][0]["from"] == dtype && runtime["fallbacks"][0]["to"] == wide_type(),
                     "{runtime}"
                 );
             }
@@ -98,9 +119,12 @@ fn a_fault_at_some_modules_or_shapes_pins_only_those() {
             assert_eq!(strings(&result["runtime"]["pinned"], None), touched);
             let by_hand =
                 Sandbox::new().json(&format!("{EVAL} --dtype bf16 --pin-f32 {}", touched.join(" --pin-f32 ")));
-            assert_eq!(
-                (&result["loss"], &result["runtime"]["pinned"]),
-                (&by_hand["loss"], &by_hand["runtime"]["pinned"])
+            assert_eq!(result["runtime"]["pinned"], by_hand["runtime"]["pinned"]);
+            // A pin by hand is true f32.
+            assert_close(
+                number(&result["loss"]),
+                number(&by_hand["loss"]),
+                if wide_type() == "f32" { 0.0 } else { 2e-3 },
             );
         },
     );
@@ -119,6 +143,34 @@ fn a_route_that_crashes_or_hangs_gives_way_to_another_in_the_same_type() {
         let runtime = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["runtime"];
         assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
         assert!(strings(&runtime["fallbacks"], Some("reason"))[0].contains(&format!("a {kind}")), "{runtime}");
+    });
+}
+
+#[test]
+fn a_broken_library_gives_way_to_our_own_product_in_the_same_type() {
+    let own = if test_device() == "cpu" { "portable" } else { "tensor-cores" };
+    let healthy = train("--dtype bf16").1;
+    for_all(["kind=crash", "kind=wrong,after=180"], |fault| {
+        let (result, losses) = train(&format!("--dtype bf16 --inject-fault dtype=bf16,route=library,{fault}"));
+        let runtime = &result["runtime"];
+        assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
+        let steps = strings(&runtime["fallbacks"], Some("to"));
+        // Without SIMD the CPU uses no library.
+        let has_library = std::env::var("SCONCE_SIMD").as_deref() != Ok("none") || test_device() != "cpu";
+        assert_eq!(steps.contains(&format!("bf16 by {own}")), has_library, "{runtime}");
+        assert_follows(&losses, &healthy, 2e-2);
+    });
+}
+
+#[test]
+fn one_wrong_value_in_a_checked_step_is_caught() {
+    let healthy = train("--dtype f32").1;
+    for_all([100, 131, 152, 173, 204, 235], |after| {
+        // In the decoder's gradients some rows are zero, and a flip leaves those as they are.
+        let fault = format!("--inject-fault dtype=bf16,kind=flip,site=encoder.blocks,after={after}");
+        let (result, losses) = train(&format!("--dtype bf16 --set train.check_every=1 {fault}"));
+        assert!(strings(&result["runtime"]["fallbacks"], Some("reason"))[0].contains("wrong values"), "{result}");
+        assert_follows(&losses, &healthy, 2e-2);
     });
 }
 
@@ -152,11 +204,11 @@ fn steps_spoiled_in_silence_are_undone_when_the_fault_turns_loud() {
 }
 
 #[test]
-fn a_late_crash_exits_1_and_the_run_resumes_with_its_pins() {
+fn without_restarts_a_late_crash_exits_1_and_the_run_resumes_with_its_pins() {
     let (sandbox, pin) = (Sandbox::new(), "--inject-fault dtype=bf16,kind=nan,site=decoder.head");
     let line = format!("{TRAIN} {SHORT} --dtype bf16 --set train.checkpoint_every=2 --out run {pin}");
     sandbox.says(
-        &format!("{line} --inject-fault dtype=bf16,kind=crash,after=400"),
+        &format!("{line} --restarts 0 --inject-fault dtype=bf16,kind=crash,after=400"),
         1,
         &["crashed", "checkpoints/step-0000000", "--resume"],
     );
@@ -235,7 +287,7 @@ fn doctor_passes_a_healthy_machine_and_shows_a_models_drift() {
 fn a_bad_access_is_named_by_sync_and_the_run_resumes() {
     let sandbox = Sandbox::new();
     let line = format!("{TRAIN} {SHORT} --device cuda:0 --set train.checkpoint_every=2 --out run");
-    let fault = "--inject-fault dtype=bf16,kind=oob,site=decoder.blocks.1.mlp.fc1,after=400";
+    let fault = "--restarts 0 --inject-fault dtype=bf16,kind=oob,site=decoder.blocks.1.mlp.fc1,after=400";
     sandbox.says(
         &format!("{line} {fault}"),
         1,

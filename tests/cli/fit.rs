@@ -98,6 +98,10 @@ fn each_kind_of_fault_in_each_kind_of_layer_ends_with_a_fallback_and_the_healthy
     let sandbox = Sandbox::new();
     let healthy = forecast(options(Precision::Bf16), &sandbox.path("healthy")).unwrap();
     assert!(r2(&healthy) > 0.95 && healthy.runtime.fallbacks.is_empty(), "{healthy:?}");
+    let losses = |run: &str| sandbox.losses(run).into_iter().map(|loss| loss as f32).collect::<Vec<_>>();
+    forecast(options(Precision::F32), &sandbox.path("f32")).unwrap();
+    // How far rounding alone takes two runs apart.
+    let drift = largest_difference(losses("f32"), &losses("healthy"));
     for site in ["conv", "attention.core", "head"] {
         for (kind, when) in [("wrong", ""), ("wrong", ",after=330"), ("nan", ",after=330"), ("error", ",after=330")] {
             let fault = format!("dtype=bf16,kind={kind},site={site}{when}");
@@ -107,9 +111,7 @@ fn each_kind_of_fault_in_each_kind_of_layer_ends_with_a_fallback_and_the_healthy
             assert_eq!(summary.runtime.pinned, [site], "{fault}");
             assert_close(r2(&summary), r2(&healthy), 0.01);
             // Any steps that the fault spoiled were taken again.
-            let losses = sandbox.losses(&run).into_iter().map(|loss| loss as f32);
-            let healthy_losses: Vec<f32> = sandbox.losses("healthy").into_iter().map(|loss| loss as f32).collect();
-            assert_close(largest_difference(losses.skip(15), &healthy_losses[15..]), 0.0, 0.01);
+            assert_close(largest_difference(losses(&run), &losses("healthy")), 0.0, 4.0 * drift);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod datasets;
+mod doctor_program;
 mod downloads;
 mod evaluation;
 mod everyday_use;
@@ -17,6 +18,7 @@ mod qwen3;
 mod qwen3_folders;
 mod ranks;
 mod recipe;
+mod recovery;
 mod released;
 mod text;
 mod threads;

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Sandbox, assert_close, fixture};
+use crate::harness::{Sandbox, assert_close, fixture, largest_difference, number, test_device};
 
 fn expected(model: &str) -> Vec<Value> {
     let all: Value = serde_json::from_slice(&fs::read(fixture("qwen3/expected.json")).unwrap()).unwrap();
@@ -23,12 +23,24 @@ const GREEDY: &str = "--raw --prompts prompts.jsonl --temperature 0 --max-tokens
 
 #[track_caller]
 fn assert_outputs(result: &Value, cases: &[Value]) {
+    assert_outputs_within(result, cases, 2e-3);
+}
+
+fn logprobs(outputs: &[Value]) -> Vec<f32> {
+    outputs
+        .iter()
+        .flat_map(|output| output["logprobs"].as_array().unwrap())
+        .map(|logprob| number(logprob) as f32)
+        .collect()
+}
+
+fn assert_outputs_within(result: &Value, cases: &[Value], tolerance: f64) {
     assert_eq!(result["outputs"].as_array().unwrap().len(), cases.len());
     for (output, case) in result["outputs"].as_array().unwrap().iter().zip(cases) {
         ["text", "prompt_tokens", "tokens"].iter().for_each(|key| assert_eq!(output[key], case[key]));
         assert_eq!(output["finish_reason"], "length");
         for (got, expected) in output["logprobs"].as_array().unwrap().iter().zip(case["logprobs"].as_array().unwrap()) {
-            assert_close(got.as_f64().unwrap(), expected.as_f64().unwrap(), 2e-3);
+            assert_close(got.as_f64().unwrap(), expected.as_f64().unwrap(), tolerance);
         }
     }
 }
@@ -72,14 +84,18 @@ fn faults_end_in_the_f32_result_or_the_right_exit_code() {
     let sandbox = Sandbox::new();
     let (cases, line) =
         (raw_cases(&sandbox, "int8"), format!("generate @qwen3/int8 {GREEDY} --dtype bf16 --inject-fault"));
+    // A GPU steps down to TF32, which must be as close to f32 as healthy bf16 is.
+    let bf16 = sandbox.json(&format!("{line} dtype=f16,kind=nan"));
+    let first = |outputs: &[Value]| logprobs(outputs)[..8].to_vec();
+    let bf16_error = largest_difference(first(bf16["outputs"].as_array().unwrap()), &first(&cases));
     for fault in ["kind=crash", "kind=wrong,site=*", "kind=nan,after=3"] {
         let result = sandbox.json(&format!("{line} dtype=bf16,{fault}"));
-        assert_outputs(&result, &cases);
+        assert_outputs_within(&result, &cases, if test_device() == "cpu" { 2e-3 } else { bf16_error });
         assert_ne!(result["runtime"]["fallbacks"], json!([]));
     }
     sandbox.says(&format!("{line} dtype=all,kind=wrong"), 3, &["no route"]);
     sandbox.says(&format!("{line} dtype=bf16,kind=wrong,after=40 --strict"), 3, &["strict"]);
-    sandbox.says(&format!("{line} dtype=bf16,kind=crash,after=40"), 1, &["crashed"]);
+    sandbox.says(&format!("{line} dtype=bf16,kind=crash,after=40 --restarts 0"), 1, &["crashed"]);
 }
 
 #[test]

@@ -105,6 +105,8 @@ fn a_run_among_its_images_spares_them_and_its_config() {
 
 #[test]
 fn a_benchmark_prints_the_peers_figures() {
+    let from_public_layers = Sandbox::new().json("bench nn --size S --batch 1 --steps 1");
+    assert!(number(&from_public_layers["images_per_s"]) > 0.0 && number(&from_public_layers["loss"]).is_finite());
     let result = Sandbox::new().json("bench decoder --size S --batch 1 --steps 1");
     let flops =
         6.0 * 257.0 * (8.0 * (4.0 * 512.0 * 512.0 + 2.0 * 512.0 * 2048.0 + 2.0 * 257.0 * 512.0) + 2.0 * 768.0 * 512.0);

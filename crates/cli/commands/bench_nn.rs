@@ -87,9 +87,13 @@ impl Data for Resident {
         self.0[0].dim(0)
     }
 
-    fn batch(&self, indices: &[usize], _: &Device) -> candle::Result<[Tensor; 2]> {
+    fn batch(&self, indices: &[usize], device: &Device) -> candle::Result<[Tensor; 2]> {
+        // The order within a whole batch makes no difference.
+        if indices.len() == self.samples()? {
+            return Ok(self.0.clone());
+        }
         let [latents, targets] = &self.0;
-        Ok([latents.narrow(0, 0, indices.len())?, targets.narrow(0, 0, indices.len())?])
+        Ok([latents.batch(indices, device)?, targets.batch(indices, device)?])
     }
 }
 

@@ -1,3 +1,5 @@
+use std::ffi::OsString;
+
 use sconce::generate::ModelFiles;
 use sconce::models::vision::Noise;
 use sconce::runtime::doctor::{Check, Status, examine, kernel_suite};
@@ -12,7 +14,9 @@ use crate::console::{Console, table};
 use crate::embedded;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sconce doctor\n  sconce doctor facebook/vit-mae-base --dtype f16")]
+#[command(
+    after_help = "Examples:\n  sconce doctor\n  sconce doctor facebook/vit-mae-base --dtype f16\n  sconce doctor -- python train.py"
+)]
 pub struct Args {
     /// Also run this model, and show how far each module drifts from f32
     model: Option<String>,
@@ -31,6 +35,9 @@ pub struct Args {
     /// With --kernels, print failures only
     #[arg(long, requires = "kernels")]
     quiet: bool,
+    /// Only run this program, and examine the CUDA libraries that it loads
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["model", "repeat", "kernels"])]
+    pub program: Vec<OsString>,
 }
 
 fn check_table<'a>(checks: impl Iterator<Item = &'a Check>) -> String {

@@ -7,6 +7,7 @@ mod chat;
 mod completions;
 mod convert;
 mod doctor;
+mod doctor_program;
 mod eval;
 mod export;
 mod generate;
@@ -71,6 +72,7 @@ impl Command {
             Self::Generate(args) => generate::run(args, common, console),
             Self::Chat(args) => chat::run(args, common, console),
             Self::Perplexity(args) => perplexity::run(args, common, console),
+            Self::Doctor(args) if !args.program.is_empty() => doctor_program::run(&args.program, common, console),
             Self::Doctor(args) => doctor::run(args, common, console),
             Self::Inspect(args) => inspect::run(args, common, console),
             Self::Convert(args) => convert::run(args, console),
@@ -94,9 +96,17 @@ impl Command {
         }
     }
 
-    /// These two compute nothing themselves, and the programs that `sanitize` runs must not take it for their supervisor.
+    /// The others compute nothing themselves.
     pub fn is_supervised(&self) -> bool {
-        !matches!(self, Self::Sanitize(_) | Self::Completions(_))
+        match self {
+            Self::Sanitize(_) | Self::Completions(_) => false,
+            Self::Doctor(args) => args.program.is_empty(),
+            _ => true,
+        }
+    }
+
+    pub fn prompts_file(&self) -> Option<PathBuf> {
+        if let Self::Generate(args) = self { args.prompts_file() } else { None }
     }
 
     /// The folder of a training run.

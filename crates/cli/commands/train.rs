@@ -11,7 +11,7 @@ use sconce_formats::text::{expand_home, is_yaml};
 use crate::common::Common;
 use crate::console::Console;
 use crate::supervisor::quote;
-use crate::{embedded, escape, interrupt};
+use crate::{embedded, escape, interrupt, journal};
 
 /// The supervisor chooses the folder and tells the job, so that both mean the same one.
 pub const RUN_FOLDER: &str = "SCONCE_RUN_FOLDER";
@@ -150,7 +150,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     let mut display =
         Display { console, ranks: ranks.size(), bar: ProgressBar::hidden(), logged: Instant::now(), sheet: None };
     let summary = Run::new(config, &folder)
-        .resume(args.resume)
+        .resume(args.resume || journal::is_restart())
         .runtime(common.runtime_options(console)?)
         .hub(common.hub(console).stop_when(stop.clone()))
         .default_images(embedded::photos())

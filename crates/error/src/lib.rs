@@ -137,6 +137,9 @@ const CONTEXT_ENDING: [&str; 13] = [
     "CUDA_ERROR_EXTERNAL_DEVICE",
 ];
 
+/// What the driver says of kernels that it cannot load on this GPU.
+const WRONG_ARCHITECTURE: [&str; 2] = ["CUDA_ERROR_INVALID_PTX", "CUDA_ERROR_NO_BINARY_FOR_GPU"];
+
 /// candle boxes CUDA's errors, so their names in the text are all there is to go by.
 fn kind_of_device_message(message: &str) -> ErrorKind {
     let names = |list: &[&str]| list.iter().any(|name| message.contains(name));
@@ -163,7 +166,15 @@ impl From<candle_core::Error> for Error {
             return ours.clone();
         }
         let message = cause.to_string();
-        Self::new(kind_of_device_message(&message), message).with_source(error)
+        let is_for_another_gpu = WRONG_ARCHITECTURE.iter().any(|name| message.contains(name));
+        let error = Self::new(kind_of_device_message(&message), message).with_source(error);
+        if is_for_another_gpu {
+            return error.advise(
+                "candle's own kernels were probably compiled for another kind of GPU. Build with CUDA_COMPUTE_CAP=80, \
+                 which runs on every GPU since Ampere",
+            );
+        }
+        error
     }
 }
 

@@ -149,9 +149,18 @@ impl StagedFile {
 
     /// Removes what killed processes had staged in `folder`. The caller must know that nobody is writing there.
     pub fn remove_abandoned(folder: &Path) {
+        Self::remove_named(".sconce-", folder);
+    }
+
+    /// Removes what the dead `process` had staged in `folder`.
+    pub fn remove_left_by(process: u32, folder: &Path) {
+        Self::remove_named(&format!(".sconce-{process}-"), folder);
+    }
+
+    fn remove_named(prefix: &str, folder: &Path) {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             let name = entry.file_name();
-            if name.to_str().is_some_and(|name| name.starts_with(".sconce-") && name.ends_with(".partial")) {
+            if name.to_str().is_some_and(|name| name.starts_with(prefix) && name.ends_with(".partial")) {
                 remove(&entry.path());
             }
         }

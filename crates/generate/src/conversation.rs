@@ -46,12 +46,27 @@ impl Conversation<'_> {
     /// Adds `message` and the model's reply to the history, calling `on_token` as the reply is made.
     ///
     /// A cancelled reply is kept as far as it got. After any other error the history is as it was.
-    pub fn reply(&mut self, message: Message, settings: &Settings, mut on_token: impl FnMut(&Token)) -> Result<Output> {
+    pub fn reply(&mut self, message: Message, settings: &Settings, on_token: impl FnMut(&Token)) -> Result<Output> {
+        self.resume_reply(message, &[], settings, on_token)
+    }
+
+    /// [`Self::reply`] after the ids and log-probabilities that an `earlier` process gave for it.
+    #[doc(hidden)]
+    pub fn resume_reply(
+        &mut self,
+        message: Message,
+        earlier: &[(u32, f32)],
+        settings: &Settings,
+        mut on_token: impl FnMut(&Token),
+    ) -> Result<Output> {
         let mut chat = self.chat.clone();
         chat.messages.push(message);
         let prompt = self.model.files().encode(chat.clone())?;
         let seed = Rng::new(settings.seed).fork(chat.messages.len() as u64).bits();
         let mut generation = self.model.generate(vec![prompt], &Settings { seed, ..settings.clone() })?;
+        for (id, logprob) in earlier {
+            generation.restore(0, *id, *logprob)?;
+        }
         generation.spare = std::mem::take(&mut self.cache);
         let outcome = generation.try_for_each(|token| token.map(|token| on_token(&token)));
         self.cache = std::mem::take(&mut generation.spare);

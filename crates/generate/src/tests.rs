@@ -130,7 +130,6 @@ fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
             let fault = format!("dtype=bf16,kind={kind},after={after}");
             let model = load("tied", Runtime::options().precision(Precision::Bf16).inject_fault(fault.parse()?))?;
             let prompt = prompts(&model, cases).swap_remove(1);
-            // Ending at a token, and not at the limit, makes the loop check a step after the fact.
             let tokens = numbers::<u32>(&cases[1]["tokens"]);
             let settings = Settings { eos_tokens: vec![tokens[7]], ..greedy(&model, 99) };
             let output = model.generate(vec![prompt], &settings)?.finish()?.remove(0);
@@ -138,6 +137,32 @@ fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
             let close = |(got, expected): (&f32, f32)| (got - expected).abs() <= 0.1;
             assert!(output.logprobs.iter().zip(numbers(&cases[1]["logprobs"])).all(close), "{fault}");
             assert!(!model.network().runtime().report().fallbacks.is_empty(), "{fault}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn one_wrong_value_in_any_linear_product_changes_no_bit_of_a_reply() -> Result<()> {
+    let mut rng = Rng::new(19);
+    for name in ["tied", "int8", "moe", "q8_0.gguf"] {
+        for precision in [Precision::F32, Precision::Bf16] {
+            let reply = |options: RuntimeOptions| -> Result<_> {
+                let model = load(name, options.precision(precision))?;
+                let settings = Settings { eos_tokens: Vec::new(), ..greedy(&model, 12) };
+                let outputs = model.generate(vec![vec![1, 2, 3, 4, 5], vec![6, 7]], &settings)?.finish()?;
+                Ok((outputs, model.network().runtime().report().fallbacks))
+            };
+            let (healthy, _) = reply(Runtime::options().strict(true))?;
+            for _ in 0..4 {
+                let fault = format!("dtype=all,kind=flip,after={}", rng.below(120));
+                let (outputs, fallbacks) = reply(Runtime::options().inject_fault(fault.parse()?))?;
+                assert!(
+                    matches!(&fallbacks[..], [only] if only.from == "a wrong product"),
+                    "{name}, {fault}: {fallbacks:?}"
+                );
+                assert_eq!(outputs, healthy, "{name}, {fault}");
+            }
         }
     }
     Ok(())

@@ -8,6 +8,7 @@ use crate::cpu::Simd;
 use crate::cpu::team::Team;
 use crate::gpu::{Gpu, Graph, SideStream};
 use crate::memory::{Buffer, View};
+use crate::precision::TF32_ERROR;
 use crate::{Error, Precision, Result};
 
 #[derive(Clone)]
@@ -62,6 +63,16 @@ impl Backend {
             Engine::Cpu(simd) => Some(simd),
             Engine::Gpu(_) => None,
         }
+    }
+
+    /// The relative error that fused attention adds to an operand in `precision`. A GPU takes f32 as TF32.
+    pub(crate) fn fused_operand_error(&self, precision: Precision) -> f64 {
+        if self.gpu().is_some() && precision == Precision::F32 { TF32_ERROR } else { 0.0 }
+    }
+
+    /// The relative error with which it multiplies a value that it has computed.
+    pub(crate) fn fused_roundoff(&self, precision: Precision) -> f64 {
+        precision.roundoff() + self.fused_operand_error(precision)
     }
 
     /// Waits for all submitted work, and reports a fault in it.

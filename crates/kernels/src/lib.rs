@@ -8,6 +8,7 @@
 mod backend;
 mod cpu;
 mod failure;
+mod flag;
 pub mod gpu;
 mod memory;
 pub mod ops;

@@ -37,6 +37,16 @@ impl Element {
     }
 }
 
+impl From<Precision> for Element {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+            Precision::F16 => Self::F16,
+        }
+    }
+}
+
 /// A run of elements. Its twin is `Buffer` in `common.cuh`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -87,6 +97,12 @@ impl<'a> Buffer<'a> {
 
     pub(crate) fn is_present(&self) -> bool {
         self.address != 0
+    }
+
+    /// Its `len` elements from `start` on.
+    pub(crate) fn part(self, start: usize, len: usize) -> Self {
+        assert!(start + len <= self.len, "a kernel left its buffer");
+        Self { address: self.address + start * self.element.bytes(), len, ..self }
     }
 
     /// Whether a GPU thread can move `lanes` elements at once.
@@ -146,6 +162,14 @@ impl<'a> Buffer<'a> {
         let mut value = [0.0];
         self.read(index, &mut value);
         value[0]
+    }
+
+    /// `len` elements from `start` on, widened.
+    #[inline(always)]
+    pub(crate) fn values(&self, start: usize, len: usize) -> Vec<f32> {
+        let mut values = vec![0.0; len];
+        self.read(start, &mut values);
+        values
     }
 
     /// Element `index` of a u32 buffer.
@@ -230,13 +254,15 @@ impl<'a> View<'a> {
         self.dims[3] > 1 && self.strides[3] != 1
     }
 
+    pub(crate) fn transposed(mut self) -> Self {
+        self.dims.swap(2, 3);
+        self.strides.swap(2, 3);
+        self
+    }
+
     /// The same memory, with rows and columns swapped if that makes each row contiguous.
     pub(crate) fn as_stored(&self) -> Self {
-        let mut stored = *self;
-        if self.is_transposed() {
-            stored.dims.swap(2, 3);
-            stored.strides.swap(2, 3);
-        }
+        let mut stored = if self.is_transposed() { self.transposed() } else { *self };
         if stored.dims[2] == 1 {
             stored.strides[2] = stored.dims[3];
         }

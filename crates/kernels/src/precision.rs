@@ -22,6 +22,9 @@ pub enum Precision {
     F16,
 }
 
+/// The largest relative error of an operand in TF32, which may be cut off and not rounded.
+pub(crate) const TF32_ERROR: f64 = 1.0 / 1024.0;
+
 impl Precision {
     /// The same type in candle's terms.
     pub fn dtype(self) -> DType {

@@ -7,7 +7,8 @@ use candle_core::{Shape, Tensor};
 use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
 use crate::ops::{
-    causal, decoder, distance, gelu_product, im2col, matrix, pictures, project, shortlist, token_norm, windows,
+    causal, checksum, decoder, distance, gelu_product, im2col, matrix, pictures, project, shortlist, strided,
+    token_norm, windows,
 };
 use crate::{Backend, Error, Precision, Result, Rng};
 
@@ -42,6 +43,8 @@ pub const KERNELS: &[Kernel] = &[
     at_start_up("adamw", adamw::reference::check),
     at_start_up("summary", summary::reference::check),
     at_start_up("gemm checkers", gemm::reference::check_checkers),
+    at_start_up("strided arithmetic", strided::reference::check),
+    at_start_up("checksums", checksum::reference::check),
     at_start_up("weight formats", matrix::reference::check),
     at_start_up("decoder steps", decoder::reference::check),
     at_start_up("rotation", causal::reference::check_rotation),
@@ -49,6 +52,7 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("direct products", project::reference::check),
     on_first_use("causal attention", causal::reference::check_attention),
     on_first_use("gemm", gemm::reference::check),
+    on_first_use("own gemm", gemm::reference::check_tensor_cores),
     on_first_use("fused attention", attention::reference::check),
     on_first_use("tanh gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Tanh)),
     on_first_use("gelu products", gelu_product::reference::check),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Precision, Result, Route, glob};
 
 const SYNTAX: &str =
-    "dtype=f32|f16|bf16|all,kind=error|wrong|nan|crash|hang|oob[,site=GLOB][,route=NAME][,min-k=N][,after=N]";
+    "dtype=f32|f16|bf16|all,kind=error|wrong|nan|crash|hang|oob|flip[,site=GLOB][,route=NAME][,min-k=N][,after=N]";
 
 /// What a broken product does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,19 +20,31 @@ pub(crate) enum Symptom {
     Crash,
     Hang,
     OutOfBounds,
+    /// Changes one output of one linear product, once.
+    Flip,
+}
+
+/// The routes that a fault hits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Routes {
+    /// Sconce's fused kernels too.
+    All,
+    Libraries,
+    One(Route),
 }
 
 /// A fault to inject, parsed from text such as `dtype=bf16,kind=wrong,site=decoder.*,min-k=1024,after=500`.
 ///
-/// `kind` is `error`, `wrong` (finite and silent), `nan`, `crash`, `hang`, or `oob` (a write out of bounds, on a GPU).
-/// `site`, `route` and `min-k` spare other modules, other routes and shorter inner dimensions. `after` spares the probes
-/// and the job's first products.
+/// `kind` is `error`, `wrong` (finite and silent), `nan`, `crash`, `hang`, `oob` (a write out of bounds, on a GPU), or
+/// `flip` (one output of one linear product, once, which needs `after`). `site`, `route` and `min-k` spare other modules,
+/// other routes and shorter inner dimensions. `route=library` spares Sconce's own kernels. `after` spares the probes and
+/// the job's first products.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     precision: Option<Precision>,
     symptom: Symptom,
     pub(crate) site: Option<String>,
-    route: Option<Route>,
+    routes: Routes,
     min_k: usize,
     pub(crate) after: Option<u64>,
 }
@@ -50,23 +62,35 @@ pub(crate) struct Target<'a> {
     pub(crate) earlier: Option<u64>,
 }
 
-/// The symptom of the first of `faults` that hits `target`.
+/// The lasting symptom of the first of `faults` that hits `target`.
 pub(crate) fn symptom(faults: &[Fault], target: Target) -> Option<Symptom> {
-    let hits = |fault: &&Fault| {
-        fault.precision.is_none_or(|precision| precision == target.precision)
-            && fault.route.is_none_or(|route| Some(route) == target.route)
-            && fault.min_k <= target.k
-            && fault.after.is_none_or(|after| target.earlier.is_some_and(|earlier| earlier >= after))
-            && fault.site.as_ref().is_none_or(|site| target.site.is_some_and(|path| glob::covers(site, path)))
-    };
-    faults.iter().find(hits).map(|fault| fault.symptom)
+    faults.iter().find(|fault| !fault.is_flip() && fault.hits(target)).map(|fault| fault.symptom)
+}
+
+impl Fault {
+    pub(crate) fn is_flip(&self) -> bool {
+        self.symptom == Symptom::Flip
+    }
+
+    pub(crate) fn hits(&self, target: Target) -> bool {
+        let hits_route = match self.routes {
+            Routes::All => true,
+            Routes::Libraries => target.route.is_some_and(Route::is_library),
+            Routes::One(route) => target.route == Some(route),
+        };
+        hits_route
+            && self.precision.is_none_or(|precision| precision == target.precision)
+            && self.min_k <= target.k
+            && self.after.is_none_or(|after| target.earlier.is_some_and(|earlier| earlier >= after))
+            && self.site.as_ref().is_none_or(|site| target.site.is_some_and(|path| glob::covers(site, path)))
+    }
 }
 
 impl Symptom {
     /// Does the damage to a product that has just written `output`.
     pub(crate) fn strike(symptom: Option<Self>, backend: &Backend, output: &Tensor) -> Result<()> {
         match symptom {
-            None => Ok(()),
+            None | Some(Self::Flip) => Ok(()),
             Some(Self::Wrong) => backend.scale(output, 0.5),
             Some(Self::Nan) => backend.scale(output, f32::NAN),
             Some(Self::Error) => Err(RouteFailure::error("an injected error")),
@@ -92,7 +116,7 @@ impl FromStr for Fault {
     fn from_str(text: &str) -> Result<Self> {
         let invalid = |problem: String| Error::input(format!("{problem}; a fault is written {SYNTAX}"));
         let mut fault =
-            Self { precision: None, symptom: Symptom::Error, site: None, route: None, min_k: 0, after: None };
+            Self { precision: None, symptom: Symptom::Error, site: None, routes: Routes::All, min_k: 0, after: None };
         let mut missing = vec!["dtype", "kind"];
         for entry in text.split(',').map(str::trim) {
             let (key, value) = entry.split_once('=').ok_or_else(|| invalid(format!("`{entry}` is not KEY=VALUE")))?;
@@ -110,13 +134,18 @@ impl FromStr for Fault {
                 ("kind", "crash") => fault.symptom = Symptom::Crash,
                 ("kind", "hang") => fault.symptom = Symptom::Hang,
                 ("kind", "oob") => fault.symptom = Symptom::OutOfBounds,
+                ("kind", "flip") => fault.symptom = Symptom::Flip,
                 ("kind", _) => return Err(invalid(format!("unknown kind `{value}`"))),
                 ("site", _) => fault.site = Some(value.into()),
-                ("route", _) => fault.route = Some(value.parse()?),
+                ("route", "library") => fault.routes = Routes::Libraries,
+                ("route", _) => fault.routes = Routes::One(value.parse()?),
                 ("min-k", _) => fault.min_k = number()? as usize,
                 ("after", _) => fault.after = Some(number()?),
                 _ => return Err(invalid(format!("unknown key `{key}`"))),
             }
+        }
+        if fault.is_flip() && fault.after.is_none() {
+            missing.push("after");
         }
         missing.first().map_or(Ok(fault), |key| Err(invalid(format!("`{key}` is missing"))))
     }
@@ -157,6 +186,7 @@ mod tests {
             ("kind=nan", "`dtype` is missing"),
             ("dtype=f8,kind=nan", "`f8`"),
             ("dtype=all,kind=nan,after=x", "`after`"),
+            ("dtype=all,kind=flip", "`after` is missing"),
             ("", "KEY=VALUE"),
         ] {
             assert!(text.parse::<Fault>().unwrap_err().to_string().contains(cause), "{text}");

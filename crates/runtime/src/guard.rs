@@ -9,8 +9,11 @@ use std::sync::atomic::Ordering;
 
 use sconce_kernels::ops::gemm::FaultFlag;
 
-use crate::pass::{WRONG_VALUES, Watch};
+use crate::pass::{Pass, WRONG_VALUES, Watch};
+use crate::policy::{Kernel, Pin, SitePolicy};
+use crate::report::Fallback;
 use crate::runtime::Runtime;
+use crate::supervised::{Period, note_failure};
 use crate::{Error, ErrorKind, Result};
 
 /// Results that go wrong and then come right again with no culprit, before the machine is given up on.
@@ -44,12 +47,22 @@ pub struct Guard<'a> {
     loss_scaled: bool,
     checks_result: bool,
     caller_rolls_back: bool,
+    checksums: bool,
+    forgives_once: bool,
 }
 
 impl Runtime {
     /// Prepares to run work under this runtime's protection, with spot checks on.
     pub fn guard(&self) -> Guard<'_> {
-        Guard { runtime: self, spot_check: true, loss_scaled: false, checks_result: false, caller_rolls_back: false }
+        Guard {
+            runtime: self,
+            spot_check: true,
+            loss_scaled: false,
+            checks_result: false,
+            caller_rolls_back: false,
+            checksums: false,
+            forgives_once: false,
+        }
     }
 }
 
@@ -69,10 +82,24 @@ impl<'a> Guard<'a> {
         Self { spot_check, ..self }
     }
 
-    /// Like [`Self::spot_check`], for a loop that keeps account of its unchecked steps.
+    /// Whether a pass with spot checks also takes a checksum of each linear product, which covers all its outputs.
+    ///
+    /// That reads each operand and result once more. `sconce::fit` does it on its checked steps.
+    pub fn checksums(self, checksums: bool) -> Self {
+        Self { checksums, ..self }
+    }
+
+    /// Like [`Self::spot_check`] with checksums, for a loop that keeps account of its unchecked steps.
     #[doc(hidden)]
     pub fn spot_check_with_rollback(self, spot_check: bool) -> Self {
-        Self { spot_check, caller_rolls_back: true, ..self }
+        Self { spot_check, checksums: true, caller_rolls_back: true, ..self }
+    }
+
+    /// For a loop that checks every pass. A kernel's first wrong result costs only a redo if it does not come again, so
+    /// a passing fault changes no bit of the result.
+    #[doc(hidden)]
+    pub fn forgives_once(self) -> Self {
+        Self { forgives_once: true, ..self }
     }
 
     /// Says that the work requires its result to be finite, so that the layers in it need not wait for the device.
@@ -106,9 +133,14 @@ impl<'a> Guard<'a> {
             return work();
         }
         let faults = state.passes.late_faults();
-        let running = state.passes.start(self.loss_scaled, self.checks_result);
+        let _computing = Period::of_computing();
+        let Self { loss_scaled, checks_result, checksums, .. } = self;
+        let running = state.passes.start(Pass { loss_scaled, checks_result, checksums, ..Pass::default() });
         let outcome = self.repeat(&mut work).and_then(|value| self.confirm_trial_pins().map(|()| value));
         drop(running);
+        if let Err(error) = &outcome {
+            note_failure(error);
+        }
         state.log.announce(&state.options);
         self.account_for_unverified(state.passes.late_faults() > faults);
         state.prober.release_if_idle();
@@ -133,7 +165,7 @@ impl<'a> Guard<'a> {
         let passes = &self.runtime.0.passes;
         for (site, fallback) in passes.with(|pass| std::mem::take(&mut pass.trial_pins)).unwrap_or_default() {
             self.runtime.record(fallback)?;
-            passes.pin(&site);
+            passes.pin(&site, Pin::Reported);
         }
         Ok(())
     }
@@ -143,15 +175,16 @@ impl<'a> Guard<'a> {
         let mut spot_check = self.spot_check;
         let mut careful = false;
         let mut unexplained = 0;
+        let mut forgiven = Vec::new();
         loop {
-            let watch = self.begin_attempt(spot_check, careful)?;
+            self.begin_attempt(spot_check, careful)?;
             let policy_changes = passes.policy_changes();
             let outcome = work();
             if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::NonFinite) {
                 return outcome;
             }
             let redo = passes.with(|pass| pass.redo) == Some(true) || passes.policy_changes() != policy_changes;
-            if self.ban_what_failed(&watch)? {
+            if self.blame_what_failed(&mut forgiven)? {
                 careful = true;
             } else if redo {
                 careful &= outcome.is_err();
@@ -166,6 +199,7 @@ impl<'a> Guard<'a> {
                     return Err(Error::new(ErrorKind::NoSafeRoute, message));
                 }
             } else {
+                self.report_passing_faults(forgiven)?;
                 return outcome
                     .map_err(|error| error.advise("It is not finite in f32 either, so no kernel is at fault"));
             }
@@ -173,7 +207,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    fn begin_attempt(&self, spot_check: bool, careful: bool) -> Result<Watch> {
+    fn begin_attempt(&self, spot_check: bool, careful: bool) -> Result<()> {
         let state = &self.runtime.0;
         let watch = if careful {
             Watch::Careful
@@ -183,21 +217,34 @@ impl<'a> Guard<'a> {
             Watch::Off
         };
         state.passes.with(|pass| {
-            pass.watch = watch.clone();
+            pass.watch = watch;
             pass.redo = false;
             pass.checked.clear();
         });
-        Ok(watch)
+        Ok(())
     }
 
-    /// Whether a deferred spot check has failed. The first kernel that failed one is banned at its module.
-    fn ban_what_failed(&self, watch: &Watch) -> Result<bool> {
+    /// Whether a deferred check has failed. The first kernel that failed one is banned at its module, or is `forgiven`.
+    fn blame_what_failed(&self, forgiven: &mut Vec<(Arc<SitePolicy>, Kernel)>) -> Result<bool> {
         let state = &self.runtime.0;
-        let Watch::Deferred(flag) = watch else { return Ok(false) };
+        let Watch::Deferred(flag) = state.passes.watch() else { return Ok(false) };
         let Some(label) = flag.read(&state.backend)? else { return Ok(false) };
         if let Some((site, kernel)) = state.passes.with(|pass| pass.checked.get(label).cloned()).flatten() {
-            state.passes.ban(&site, kernel, WRONG_VALUES);
+            if self.forgives_once && site.warn(kernel) {
+                forgiven.push((site, kernel));
+            } else {
+                state.passes.ban(&site, kernel, WRONG_VALUES);
+            }
         }
         Ok(true)
+    }
+
+    fn report_passing_faults(&self, forgiven: Vec<(Arc<SitePolicy>, Kernel)>) -> Result<()> {
+        for (site, _) in forgiven.iter().filter(|(site, kernel)| site.why_banned(*kernel).is_none()) {
+            let reason =
+                "a check found a wrong value, which did not come again. That can be a sign of failing hardware";
+            self.runtime.record(Fallback::new(&site.path, "a wrong product", "the same product again", reason))?;
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Every matrix product goes through one private dispatch, labelled with its module's path. A route is used for a shape
 //! only after a probe has checked its values there. When one fails, that module alone steps down a ladder: another
-//! route in the same type, true f32, the CPU, an error. A [`Guard`] catches what goes wrong later and redoes the work.
+//! route in the same type, TF32, true f32, the CPU, an error. A [`Guard`] catches what goes wrong later and redoes the work.
 //!
 //! ```
 //! use sconce_runtime::{Precision, Runtime};
@@ -35,6 +35,7 @@ mod drift;
 mod fault;
 mod glob;
 mod guard;
+mod libraries;
 pub mod nn;
 #[doc(hidden)]
 pub mod ops;
@@ -52,6 +53,10 @@ pub mod sanitize;
 mod site;
 mod start_up;
 pub mod stream;
+#[doc(hidden)]
+pub mod supervised;
+#[doc(hidden)]
+pub mod supervisor;
 mod sync;
 mod unchecked;
 
@@ -69,3 +74,5 @@ pub use sconce_formats::gguf;
 pub use sconce_formats::weights;
 pub use sconce_kernels::ops::gemm::Route;
 pub use sconce_kernels::{Precision, Rng, Simd};
+#[doc(inline)]
+pub use supervisor::Supervisor;

@@ -16,6 +16,7 @@ pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_ta
 pub use sconce_kernels::ops::pictures::{Augmentation, Resample, Tiling};
 pub use sconce_kernels::ops::shortlist::Shortlist;
 pub use sconce_kernels::ops::softmax::Mask;
+pub use sconce_kernels::ops::strided::Arithmetic;
 pub use sconce_kernels::ops::summary::Summary;
 pub use sconce_kernels::ops::token_norm::TokenNorm;
 pub use sconce_kernels::ops::windows::{Fold, Window};
@@ -53,6 +54,12 @@ labelled_kernels! {
     fn overwrite_from_host(source: &Tensor, target: &Tensor) -> ();
     fn cast(x: &Tensor, precision: Precision) -> Tensor;
     fn copy(source: &Tensor, target: &Tensor) -> ();
+    fn copy_strided(source: &Tensor, target: &Tensor) -> ();
+    fn duplicate(x: &Tensor) -> Tensor;
+    fn concatenate(parts: &[Tensor]) -> Tensor;
+    fn combine(a: &Tensor, arithmetic: Arithmetic, b: &Tensor) -> Tensor;
+    fn combine_with_number(a: &Tensor, arithmetic: Arithmetic, number: f64) -> Tensor;
+    fn square_root(x: &Tensor) -> Tensor;
     fn summary(x: &Tensor) -> Summary;
     fn column_sums(x: &Tensor, sink: &Sink) -> ();
     fn gather(gather: Gather) -> Tensor;

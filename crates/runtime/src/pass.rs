@@ -40,6 +40,8 @@ pub(crate) struct Pass {
     pub(crate) loss_scaled: bool,
     /// Whether its work ends by requiring a finite result, so that the layers in it need not.
     pub(crate) checks_result: bool,
+    /// Whether a watched product gets a checksum beside its spot check.
+    pub(crate) checksums: bool,
     /// Whether it has used values that a fallback of its own has since put in doubt.
     pub(crate) redo: bool,
     /// The products with a deferred spot check. The flag holds an index into them.
@@ -77,8 +79,8 @@ impl Drop for Running {
 }
 
 impl Passes {
-    pub(crate) fn start(&self, loss_scaled: bool, checks_result: bool) -> Running {
-        RUNNING.with_borrow_mut(|running| running.push((self, Pass { loss_scaled, checks_result, ..Pass::default() })));
+    pub(crate) fn start(&self, pass: Pass) -> Running {
+        RUNNING.with_borrow_mut(|running| running.push((self, pass)));
         Running(())
     }
 
@@ -122,10 +124,10 @@ impl Passes {
         self.with(add).unwrap_or(0)
     }
 
-    pub(crate) fn pin(&self, site: &SitePolicy) {
+    pub(crate) fn pin(&self, site: &SitePolicy, pin: Pin) {
         let mut changes = lock(&self.policy_changes);
-        if site.pin() != Pin::Reported {
-            site.set_pin(Pin::Reported);
+        if ![pin, Pin::Reported].contains(&site.pin()) {
+            site.set_pin(pin);
             *changes += 1;
         }
     }
@@ -146,5 +148,5 @@ impl Passes {
     }
 }
 
-/// Why a kernel that fails a spot check is banned.
-pub(crate) const WRONG_VALUES: &str = "a spot check found wrong values, so the kernel is faulty";
+/// Why a kernel that fails a check is banned.
+pub(crate) const WRONG_VALUES: &str = "a check found wrong values, so the kernel is faulty";

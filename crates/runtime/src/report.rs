@@ -15,8 +15,11 @@ pub struct Report {
     pub dtype: Precision,
     /// Every step down the ladder.
     pub fallbacks: Vec<Fallback>,
-    /// The modules kept in f32, by request or by a fallback. Built-in defaults are left out.
+    /// The modules kept in f32 or TF32, by request or by a fallback. Built-in defaults are left out.
     pub pinned: Vec<String>,
+    /// How often a [`Supervisor`](crate::Supervisor) has started the job again.
+    #[serde(default)]
+    pub restarts: u32,
     /// The time spent waiting for probes.
     pub probe_seconds: f64,
 }

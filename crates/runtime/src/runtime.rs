@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::{Device, Tensor};
 use sconce_kernels::Backend;
@@ -11,9 +11,10 @@ use sconce_kernels::Backend;
 use crate::options::RuntimeOptions;
 use crate::pass::Passes;
 use crate::placement::DeviceId;
-use crate::policy::{Ladder, Log, Pin, SitePolicy};
+use crate::policy::{Ladder, Log, Pin, SitePolicy, TF32, tf32_works};
 use crate::probe::Prober;
 use crate::report::{Fallback, Report};
+use crate::supervised;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Precision, Result, glob};
 
@@ -38,6 +39,11 @@ pub(crate) struct State {
     /// The type asked for, and the type that passed the start-up probe.
     pub(crate) asked: Precision,
     pub(crate) precision: Precision,
+    /// Whether TF32 took the place of `asked` at start-up.
+    pub(crate) tf32_everywhere: bool,
+    pub(crate) tf32_works: OnceLock<bool>,
+    /// For each injected fault, whether it is a flip that has happened.
+    pub(crate) flips_done: Vec<AtomicBool>,
     pub(crate) prober: Prober,
     pub(crate) ladder: Ladder,
     pub(crate) log: Log,
@@ -83,12 +89,15 @@ impl Runtime {
 
     /// The policy so far.
     pub fn report(&self) -> Report {
-        let pinned = |site: &&Arc<SitePolicy>| site.pin() == Pin::Reported || self.0.asked != self.0.precision;
+        let pinned = |site: &&Arc<SitePolicy>| {
+            matches!(site.pin(), Pin::Tf32 | Pin::Reported) || self.0.asked != self.0.precision
+        };
         Report {
             device: self.0.device,
             dtype: self.0.precision,
             fallbacks: self.0.log.fallbacks(),
             pinned: lock(&self.0.sites).values().filter(pinned).map(|site| site.path.clone()).collect(),
+            restarts: supervised::restarts(),
             probe_seconds: self.0.prober.seconds(),
         }
     }
@@ -96,10 +105,17 @@ impl Runtime {
     /// Pins the modules that an earlier report lists, and keeps the reasons, as a resumed run must.
     #[doc(hidden)]
     pub fn adopt_pins(&self, earlier: &Report) {
-        for (_, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
-            site.set_pin(Pin::Reported);
+        let f32 = Precision::F32.to_string();
+        let went =
+            |site: &str, to: &str| earlier.fallbacks.iter().any(|fallback| fallback.site == site && fallback.to == to);
+        for (path, site) in lock(&self.0.sites).iter().filter(|(path, _)| earlier.pinned.contains(path)) {
+            if went(path, &f32) || !(went(path, TF32) || went("*", TF32)) {
+                site.set_pin(Pin::Reported);
+            } else if site.pin() == Pin::None {
+                site.set_pin(Pin::Tf32);
+            }
         }
-        let is_behind_a_pin = |fallback: &&Fallback| fallback.to == Precision::F32.to_string();
+        let is_behind_a_pin = |fallback: &&Fallback| fallback.to == f32 || fallback.to == TF32;
         self.0.log.inherit(earlier.fallbacks.iter().filter(is_behind_a_pin));
     }
 
@@ -165,6 +181,16 @@ impl Runtime {
     #[doc(hidden)]
     pub fn revision(&self) -> u64 {
         self.0.log.len() as u64 + self.late_faults()
+    }
+
+    /// Whether TF32 can take the place of a 16-bit type here. It is probed the first time.
+    pub(crate) fn has_tf32(&self) -> Result<bool> {
+        let State { options, prober, backend, asked, .. } = &*self.0;
+        if let Some(works) = self.0.tf32_works.get() {
+            return Ok(*works);
+        }
+        let works = *asked != Precision::F32 && tf32_works(options, prober, backend)?;
+        Ok(*self.0.tf32_works.get_or_init(|| works))
     }
 
     /// Notes a fallback. It is announced with others like it when the guarded pass ends, or at once outside one.

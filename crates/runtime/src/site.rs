@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use sconce_kernels::Backend;
 
 use crate::pass::{Observation, Pass};
-use crate::policy::{Pin, SitePolicy};
+use crate::policy::{Pin, SitePolicy, TF32};
 use crate::report::Fallback;
 use crate::runtime::Runtime;
 use crate::sync::lock;
@@ -81,10 +81,25 @@ impl Site {
         if self.precision() == consumer { consumer } else { Precision::F32 }
     }
 
-    /// Moves this module to f32 because no route works in `from`. The pass has used rounded values, so it is redone.
+    /// Whether its f32 stands in for a 16-bit type that failed, and so may be multiplied as TF32.
+    pub(crate) fn allows_tf32(&self) -> Result<bool> {
+        let state = &self.runtime.0;
+        let stands_in = match self.policy.pin() {
+            Pin::None => state.tf32_everywhere,
+            pin => pin == Pin::Tf32,
+        };
+        Ok(stands_in && !state.passes.keeps_in_f32(&self.policy) && self.runtime.has_tf32()?)
+    }
+
+    /// Moves this module to f32 or TF32 because no route works in `from`. The pass has used rounded values, so it is redone.
     pub(crate) fn fall_back_to_f32(&self, from: Precision, reason: String) -> Result<()> {
-        self.runtime.record(Fallback::new(self.path(), from, Precision::F32, reason))?;
-        self.runtime.0.passes.pin(&self.policy);
+        let (pin, to) = if self.runtime.has_tf32()? {
+            (Pin::Tf32, TF32.into())
+        } else {
+            (Pin::Reported, Precision::F32.to_string())
+        };
+        self.runtime.record(Fallback::new(self.path(), from, to, reason))?;
+        self.runtime.0.passes.pin(&self.policy, pin);
         self.runtime.0.passes.ask_for_redo();
         Ok(())
     }

@@ -6,41 +6,15 @@
 use std::sync::Arc;
 
 use sconce_kernels::Backend;
-use sconce_kernels::ops::gemm::GemmShape;
 
 use crate::diagnosis::{Machine, explain};
-use crate::fault::{self, Target};
 use crate::options::RuntimeOptions;
 use crate::placement::{DeviceId, DeviceRequest, Placement, place};
-use crate::policy::{Ladder, Log, Pin, SitePolicy};
-use crate::probe::{Job, Prober, Setup};
+use crate::policy::{Ladder, Log, Pin, SitePolicy, TF32, tf32_works};
+use crate::probe::{Job, Prober, Setup, cases, gemm_job};
 use crate::report::Fallback;
 use crate::runtime::{Runtime, State};
 use crate::{Error, ErrorKind, Precision, Result, Route};
-
-/// The products that every route is tried on: a small one with odd tails, then a long one, then the other layouts.
-pub(crate) fn cases(precision: Precision, on_gpu: bool, dense_only: bool) -> [(&'static str, GemmShape); 4] {
-    let long =
-        if on_gpu { GemmShape::plain(128, 4096, 4096, precision) } else { GemmShape::plain(32, 48, 4096, precision) };
-    let odd = GemmShape { transposed: [false, true], bias: !dense_only, ..GemmShape::plain(19, 35, 37, precision) };
-    let gradient = GemmShape { transposed: [true, false], ..GemmShape::plain(72, 136, 1028, precision) };
-    let batched = GemmShape { batch: [1, 3], transposed: [false, true], ..GemmShape::plain(65, 65, 72, precision) };
-    if dense_only {
-        return [("odd tails", odd), ("plain", long), ("transposed", gradient), ("batched", batched)];
-    }
-    let gradient = GemmShape { output: Precision::F32, accumulate: true, ..gradient };
-    [
-        ("odd tails", odd),
-        ("plain", long),
-        ("transposed", gradient),
-        ("batched", GemmShape { padding: [8, 8, 7], ..batched }),
-    ]
-}
-
-pub(crate) fn gemm_job(options: &RuntimeOptions, route: Route, shape: GemmShape, seed: u64, timed: bool) -> Job {
-    let target = Target { site: None, route: Some(route), precision: shape.input, k: shape.k, earlier: None };
-    Job::Gemm { route, shape, symptom: fault::symptom(&options.faults, target), seed, timed }
-}
 
 /// Chooses the device, and says what there is to say about the machine.
 pub(crate) fn choose_device(options: &RuntimeOptions, machine: &Machine) -> Result<DeviceId> {
@@ -98,7 +72,8 @@ fn open(options: RuntimeOptions) -> Result<Runtime> {
         let has_bf16 = machine.gpu(setup.device).map(|gpu| gpu.has_bf16());
         let asked = options.precision.unwrap_or(if has_bf16 == Some(true) { Precision::Bf16 } else { Precision::F32 });
         let opened = connect(&options, &machine, setup).and_then(|(prober, backend)| {
-            let precision = sound_precision(&options, &log, &prober, asked, has_bf16 == Some(false))?;
+            let precision =
+                StartUp { options: &options, log: &log, prober: &prober, backend: &backend }.sound_precision(asked)?;
             Ok((prober, backend, precision))
         });
         let (prober, backend, precision) = match (opened, setups.peek()) {
@@ -114,7 +89,10 @@ fn open(options: RuntimeOptions) -> Result<Runtime> {
             (Err(error), _) => return Err(error),
         };
         let mut ladder = Ladder::new(&backend, options.first_route)?;
-        let precision = working_precision(&options, &log, &prober, &mut ladder, precision, backend.gpu().is_some())?;
+        let start_up = StartUp { options: &options, log: &log, prober: &prober, backend: &backend };
+        let precision = start_up.working_precision(&mut ladder, precision)?;
+        let tf32_everywhere = log.fallbacks().iter().any(|fallback| fallback.to == TF32);
+        let flips_done = options.faults.iter().map(|_| Default::default()).collect();
         log.announce(&options);
         return Ok(Runtime(Arc::new(State {
             options,
@@ -122,6 +100,9 @@ fn open(options: RuntimeOptions) -> Result<Runtime> {
             backend,
             asked,
             precision,
+            tf32_everywhere,
+            tf32_works: Default::default(),
+            flips_done,
             prober,
             ladder,
             log,
@@ -135,69 +116,77 @@ fn open(options: RuntimeOptions) -> Result<Runtime> {
     Err(Error::new(ErrorKind::NoSafeRoute, "no device computes correctly"))
 }
 
-/// `asked`, or f32 if the device lacks that type or our own kernels fail in it.
-fn sound_precision(
-    options: &RuntimeOptions,
-    log: &Log,
-    prober: &Prober,
-    asked: Precision,
-    lacks_bf16: bool,
-) -> Result<Precision> {
-    let problem = if asked == Precision::Bf16 && lacks_bf16 {
-        "this GPU has no bf16, which came with Ampere. f16 would be faster here".to_string()
-    } else {
-        match prober.run(&Job::Kernels { precision: asked, name: None, seed: 0 })? {
-            Ok(_) => return Ok(asked),
-            Err(cause) => format!("the probe of Sconce's own kernels found {cause}"),
-        }
-    };
-    if asked == Precision::F32 {
-        return Err(Error::new(ErrorKind::NoSafeRoute, problem));
-    }
-    log.record(options, Fallback::new("*", asked, Precision::F32, problem))?;
-    sound_precision(options, log, prober, Precision::F32, lacks_bf16)
+/// The probes of one device.
+struct StartUp<'a> {
+    options: &'a RuntimeOptions,
+    log: &'a Log,
+    prober: &'a Prober,
+    backend: &'a Backend,
 }
 
-/// `precision`, or f32 if no route multiplies in it. Routes that fail at every size are taken off the ladder.
-fn working_precision(
-    options: &RuntimeOptions,
-    log: &Log,
-    prober: &Prober,
-    ladder: &mut Ladder,
-    precision: Precision,
-    on_gpu: bool,
-) -> Result<Precision> {
-    let mut condemned: Vec<(Route, String)> = Vec::new();
-    for route in ladder.routes(precision).collect::<Vec<_>>() {
-        let mut failures = Vec::new();
-        for (index, (_, shape)) in cases(precision, on_gpu && route != Route::Host, false).into_iter().enumerate() {
-            if index == 2 && failures.len() == 2 {
-                break;
+impl StartUp<'_> {
+    /// `asked`, or f32 if the device lacks that type or our own kernels fail in it.
+    fn sound_precision(&self, asked: Precision) -> Result<Precision> {
+        let lacks_bf16 = self.backend.gpu().is_some_and(|gpu| !gpu.info().has_bf16());
+        let problem = if asked == Precision::Bf16 && lacks_bf16 {
+            "this GPU has no bf16, which came with Ampere. f16 would be faster here".to_string()
+        } else {
+            match self.prober.run(&Job::Kernels { precision: asked, name: None, seed: 0 })? {
+                Ok(_) => return Ok(asked),
+                Err(cause) => format!("the probe of Sconce's own kernels found {cause}"),
             }
-            let verdict = prober.run(&gemm_job(options, route, shape, 0, false))?;
-            failures.extend(verdict.err().map(|cause| (index, format!("the probe of {shape} found {cause}"))));
+        };
+        if asked == Precision::F32 {
+            return Err(Error::new(ErrorKind::NoSafeRoute, problem));
         }
-        if let [(0, _), (1, reason)] = &failures[..] {
-            ladder.condemn(route, precision);
-            condemned.push((route, reason.clone()));
-            continue;
-        }
-        if let Some((_, reason)) = failures.first() {
-            ladder.suspicious = true;
-            options.notify(format!("{route} fails at some shapes, so it will be used only where it passes: {reason}"));
-        }
-        if let Some((first, _)) = condemned.first() {
-            let [from, to] = [*first, route].map(|route| format!("{precision} by {route}"));
-            log.record(options, Fallback::new("*", from, to, explain(&condemned)))?;
-        }
-        return Ok(precision);
+        self.give_up(asked, problem)?;
+        self.sound_precision(Precision::F32)
     }
-    if precision == Precision::F32 {
-        return Err(Error::new(
-            ErrorKind::NoSafeRoute,
-            format!("no route multiplies f32 correctly: {}", explain(&condemned)),
-        ));
+
+    /// `precision`, or f32 if no route multiplies in it. Routes that fail at every size are taken off the ladder.
+    fn working_precision(&self, ladder: &mut Ladder, precision: Precision) -> Result<Precision> {
+        let Self { options, log, prober, backend } = *self;
+        let on_gpu = backend.gpu().is_some();
+        let mut condemned: Vec<(Route, String)> = Vec::new();
+        for route in ladder.routes(precision).collect::<Vec<_>>() {
+            let mut failures = Vec::new();
+            for (index, (_, shape)) in cases(precision, on_gpu && route != Route::Host, false).into_iter().enumerate() {
+                if index == 2 && failures.len() == 2 {
+                    break;
+                }
+                let verdict = prober.run(&gemm_job(options, route, shape, 0, false))?;
+                failures.extend(verdict.err().map(|cause| (index, format!("the probe of {shape} found {cause}"))));
+            }
+            if let [(0, _), (1, reason)] = &failures[..] {
+                ladder.condemn(route, precision);
+                condemned.push((route, reason.clone()));
+                continue;
+            }
+            if let Some((_, reason)) = failures.first() {
+                ladder.suspicious = true;
+                options
+                    .notify(format!("{route} fails at some shapes, so it will be used only where it passes: {reason}"));
+            }
+            if let Some((first, _)) = condemned.first() {
+                let [from, to] = [*first, route].map(|route| format!("{precision} by {route}"));
+                log.record(options, Fallback::new("*", from, to, explain(&condemned)))?;
+            }
+            return Ok(precision);
+        }
+        if precision == Precision::F32 {
+            return Err(Error::new(
+                ErrorKind::NoSafeRoute,
+                format!("no route multiplies f32 correctly: {}", explain(&condemned)),
+            ));
+        }
+        self.give_up(precision, explain(&condemned))?;
+        self.working_precision(ladder, Precision::F32)
     }
-    log.record(options, Fallback::new("*", precision, Precision::F32, explain(&condemned)))?;
-    working_precision(options, log, prober, ladder, Precision::F32, on_gpu)
+
+    /// Moves every module from the 16-bit type `narrow` to the rung below it.
+    fn give_up(&self, narrow: Precision, reason: String) -> Result<()> {
+        let to =
+            if tf32_works(self.options, self.prober, self.backend)? { TF32.into() } else { Precision::F32.to_string() };
+        self.log.record(self.options, Fallback::new("*", narrow, to, reason))
+    }
 }

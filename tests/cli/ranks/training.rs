@@ -163,7 +163,7 @@ fn a_run_goes_on_at_any_number_of_ranks_after_a_crash() {
     let ending = Ranks::start(sandbox, &format!("{line} --dtype f32 --out run --rank-timeout 60"), &["", crash]);
     ending.wait().says(1, &["rank 1: the job crashed", "--resume"]);
     let first = steps_logged(sandbox);
-    sandbox.says(&format!("train --out run --resume {crash}"), 1, &["crashed"]);
+    sandbox.says(&format!("train --out run --resume --restarts 0 {crash}"), 1, &["crashed"]);
     assert!((2..steps_logged(sandbox)).contains(&first) && steps_logged(sandbox) < 12);
     Ranks::start(sandbox, "train --out run --resume", &["", "", ""]).wait().says(0, &["resuming from"]);
     assert_follows(&sandbox.losses("run"), &expected, 1e-3);

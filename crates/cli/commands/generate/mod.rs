@@ -14,6 +14,7 @@ use self::flags::{note_idle_filters, note_idle_thinking};
 use self::piped::Piped;
 use crate::common::Common;
 use crate::console::{Console, with_runtime};
+use crate::journal::{self, Entry};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -45,13 +46,16 @@ pub struct Args {
 }
 
 impl Args {
-    fn prompts_file(&self) -> Option<PathBuf> {
+    pub fn prompts_file(&self) -> Option<PathBuf> {
         self.prompts.as_deref().map(|path| if path == Path::new("-") { "/dev/stdin".into() } else { expand_home(path) })
     }
 
     /// Standard input, unless a terminal, a flag's file or a shell's loop has a better claim to it.
     fn piped(&self, console: &Console) -> Result<Option<Piped>> {
         let mut input = Piped::open()?;
+        if journal::is_restart() {
+            return Ok(None);
+        }
         if self.stdin {
             return Ok(Some(input));
         }
@@ -73,11 +77,15 @@ impl Args {
         }
         // A lone `-` stands for the piped text, if there is any.
         let lead = self.prompt.as_deref().filter(|&prompt| prompt != "-");
-        let text = match piped {
-            Some(input) if self.stdin || self.prompt.is_none() => input.read()?,
-            Some(input) => input.read_unless_idle(console)?,
-            None => String::new(),
+        let text = match (journal::earlier()?.first(), piped) {
+            (Some(Entry::Input(text)), _) => text.clone(),
+            (_, Some(input)) if self.stdin || self.prompt.is_none() => input.read()?,
+            (_, Some(input)) => input.read_unless_idle(console)?,
+            (_, None) => String::new(),
         };
+        if !journal::is_restart() {
+            journal::record(&Entry::Input(text.clone()));
+        }
         let text = if self.raw { &text } else { text.trim_end_matches('\n') };
         let missing = || Error::input("there is no prompt").advise("Give --prompt or --prompts, or pipe text in");
         let prompt = match lead {
@@ -160,6 +168,11 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     args.refuse_unread(piped.as_mut())?;
 
     let mut generation = model.generate_each(prompts, &settings)?;
+    for entry in journal::earlier()? {
+        if let Entry::Token { prompt, id, logprob } = entry {
+            generation.restore(prompt, id, logprob)?;
+        }
+    }
     if common.json {
         count_replies(&mut generation, console)?;
     } else {
@@ -193,8 +206,11 @@ fn labelled(mut output: Value, request: &Request) -> Value {
 
 fn count_replies(generation: &mut Generation, console: &Console) -> Result<()> {
     let bar = console.bar(generation.outputs().len() as u64, "[{bar:30}] {pos}/{len} replies");
+    bar.inc(generation.outputs().iter().filter(|output| output.finish_reason.is_some()).count() as u64);
     for token in generation {
-        bar.inc(token?.finish_reason.is_some().into());
+        let token = token?;
+        journal::record_token(&token);
+        bar.inc(token.finish_reason.is_some().into());
     }
     Ok(())
 }
@@ -202,9 +218,11 @@ fn count_replies(generation: &mut Generation, console: &Console) -> Result<()> {
 /// The earliest unfinished reply streams, and the later ones wait for it.
 fn stream_replies(generation: &mut Generation, console: &Console) -> Result<()> {
     let count = generation.outputs().len();
-    let mut current = 0;
-    let mut shown = 0;
-    while generation.next().transpose()?.is_some() {
+    // After a restart, all that could be shown of the restored tokens has been.
+    let mut current = generation.outputs().iter().take_while(|output| output.finish_reason.is_some()).count();
+    let mut shown = generation.outputs().get(current).map_or(0, |output| output.text.len());
+    while let Some(token) = generation.next().transpose()? {
+        journal::record_token(&token);
         while let Some(output) = generation.outputs().get(current) {
             show_reply(&output.text[shown..], console);
             shown = output.text.len();

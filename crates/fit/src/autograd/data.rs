@@ -12,7 +12,7 @@ pub trait Data {
     /// How many samples there are.
     fn samples(&self) -> Result<usize>;
 
-    /// The samples with these `indices`, on `device`. For a run to repeat, they must be the same every time.
+    /// The samples with these `indices`, which may repeat, on `device`. For a run to repeat, they must be the same every time.
     fn batch(&self, indices: &[usize], device: &Device) -> Result<Self::Batch>;
 }
 

@@ -17,6 +17,7 @@ use std::time::Instant;
 
 use sconce_runtime::Result;
 use sconce_runtime::ops::UncheckedSteps;
+use sconce_runtime::supervised::Period;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -135,7 +136,7 @@ impl<'a, T: Task> Job<'a, T> {
             step,
             history,
             trust: Trust::Checked,
-            unchecked: UncheckedSteps::until_a_late_fault(),
+            unchecked: UncheckedSteps::default(),
             verified: None,
             saved_step: step,
         };
@@ -155,6 +156,7 @@ impl<'a, T: Task> Job<'a, T> {
         let mut is_first = true;
         while self.has_steps_left() {
             let start = Instant::now();
+            let computing = Period::of_computing();
             let number = self.step + 1;
             let batch = self.task.next_batch()?;
             let News { stop, snapshot_is_old } = self.pool_news()?;
@@ -176,6 +178,8 @@ impl<'a, T: Task> Job<'a, T> {
             if saving || (checked && snapshot_is_old) {
                 self.keep_verified(saving)?;
             }
+            // A slow disk is no hang.
+            drop(computing);
             if saving {
                 self.save_verified()?;
             }

@@ -1,5 +1,6 @@
 //! What a failing run saves before it ends.
 
+use sconce_runtime::supervised::note_failure;
 use sconce_runtime::{Error, ErrorKind, Result};
 
 use super::Job;
@@ -19,6 +20,7 @@ pub(super) enum Trust<Batch> {
 impl<T: Task> Job<'_, T> {
     /// Saves the newest sound state, and returns the error that all ranks end with.
     pub(super) fn rescue(&mut self, error: Error) -> Error {
+        note_failure(&error);
         let error = self.ranks.interrupt(error);
         // The steps that led to divergence are not worth going on from, and would push out checkpoints that are.
         if error.kind() == ErrorKind::NonFinite {

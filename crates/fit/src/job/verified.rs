@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use sconce_runtime::supervised::{Message, send};
 use sconce_runtime::{Error, Result};
 
 use super::{Event, Job};
@@ -83,6 +84,7 @@ impl<T: Task> Job<'_, T> {
             runtime,
         };
         let path = self.store.save(state, [(WEIGHTS, weights), (OPTIMIZER, optimizer)], self.train.keep_checkpoints)?;
+        send(&Message::Progress);
         (self.observer)(Event::Saved { checkpoint: &path });
         Ok(Some(path))
     }

@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use sconce_runtime::supervised::Period;
 use sconce_runtime::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -148,6 +149,7 @@ impl Group {
         if let Standing::Ended(error) | Standing::CutOff(error) = &*self.standing() {
             return Err(error.clone());
         }
+        let _waiting = Period::of_waiting();
         let traded =
             if self.launch.rank == 0 { self.collect(answer, attachment) } else { self.submit(answer, attachment) };
         let (answers, attachments) = traded.map_err(|error| self.cut_off(error))?;

@@ -27,6 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use reducer::Reducer;
+use sconce_runtime::supervised::{Message, send};
 use sconce_runtime::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -95,6 +96,7 @@ impl Ranks {
     }
 
     fn of(group: Group) -> Self {
+        send(&Message::Shared);
         Self(Some(Arc::new(group)))
     }
 

@@ -6,6 +6,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Instant;
 
+use sconce_runtime::supervised::Period;
 use sconce_runtime::{Error, Result};
 
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
@@ -51,6 +52,7 @@ impl<S: 'static> Worker<S> {
 impl<T> Pending<T> {
     /// `None` if `deadline` passed.
     pub(super) fn wait(self, deadline: Instant) -> Result<Option<T>> {
+        let _waiting = Period::of_waiting();
         match self.0.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(result) => result.map(Some),
             Err(RecvTimeoutError::Timeout) => Ok(None),

@@ -1,28 +1,19 @@
-//! The decoding loop: batches prompts of any lengths, and hands out only tokens that the guard has vouched for.
-//!
-//! Spot checks on every step would cost as much as the step. So tokens are held back until a later step, with the same
-//! shapes and kernels, has passed its checks. If it fails, or the policy changes, every sequence goes back to the last
-//! such step. Prompts are always checked, and the batch changes only after a checked step.
+//! The decoding loop: batches prompts of any lengths, and hands out each token once the guard has vouched for its pass.
 
 mod sequence;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use sconce_models::qwen3::{Cache, Feed, Qwen3, Qwen3Config, Session};
-use sconce_runtime::ops::UncheckedSteps;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use self::sequence::Sequence;
 pub use self::sequence::{FinishReason, Output, Token};
+use crate::sampling::Choice;
 use crate::tokenizer::TokenIds;
 use crate::{Overrides, Sampler, Sampling, TextStream, Tokenizer};
-
-/// A step is checked once tokens have been held for this long, or for this many steps.
-const MAX_HOLD: Duration = Duration::from_millis(250);
-const MAX_UNCHECKED_STEPS: usize = 128;
 
 /// How to generate. [`ModelFiles::settings`](crate::ModelFiles::settings) gives a model's own.
 #[derive(Clone, Debug)]
@@ -107,11 +98,6 @@ pub struct Generation<'a> {
     settings: Settings,
     waiting: VecDeque<Sequence>,
     active: Vec<(Sequence, Cache)>,
-    /// The active sequences and their cached lengths after the last checked step, and when that was.
-    verified: Vec<(Sequence, usize)>,
-    verified_at: Instant,
-    unchecked: UncheckedSteps,
-    held: Vec<Token>,
     ready: VecDeque<Token>,
     /// The cache of a finished reply. The next prompt keeps as much of it as they have in common.
     pub(crate) spare: Cache,
@@ -153,10 +139,6 @@ impl<'a> Generation<'a> {
             settings: settings.clone(),
             waiting,
             active: Vec::new(),
-            verified: Vec::new(),
-            verified_at: Instant::now(),
-            unchecked: UncheckedSteps::until_any_fallback(),
-            held: Vec::new(),
             ready: VecDeque::new(),
             spare: Cache::default(),
             outputs: prompts.into_iter().map(|prompt_tokens| Output { prompt_tokens, ..Output::default() }).collect(),
@@ -174,6 +156,21 @@ impl<'a> Generation<'a> {
         Ok(self.outputs)
     }
 
+    /// Adds a token that an earlier process handed out to the reply to `prompt`, without computing. Call it before any step.
+    #[doc(hidden)]
+    pub fn restore(&mut self, prompt: usize, id: u32, logprob: f32) -> Result<()> {
+        let place = self.waiting.binary_search_by_key(&prompt, |sequence| sequence.prompt);
+        let place =
+            place.map_err(|_| Error::failed(format!("the reply to prompt {prompt} cannot take another token")))?;
+        let sequence = &mut self.waiting[place];
+        sequence.sampler.restore(id);
+        self.outputs[prompt].push(&sequence.push(Choice { token: id, logprob }, &self.settings.eos_tokens));
+        if sequence.finished {
+            self.waiting.remove(place);
+        }
+        Ok(())
+    }
+
     fn admit(&mut self) {
         while self.active.len() < self.settings.batch
             && let Some(sequence) = self.waiting.pop_front()
@@ -182,7 +179,6 @@ impl<'a> Generation<'a> {
             let common = cache.tokens().iter().zip(&sequence.tokens).take_while(|(a, b)| a == b).count();
             // The last token is fed again, for its logits.
             cache.truncate(common.min(sequence.tokens.len() - 1));
-            self.verified.push((sequence.clone(), cache.tokens().len()));
             self.active.push((sequence, cache));
         }
     }
@@ -192,20 +188,15 @@ impl<'a> Generation<'a> {
         if self.settings.cancel.load(Ordering::Relaxed) {
             return Err(Error::new(ErrorKind::Cancelled, "generation was cancelled"));
         }
-        let runtime = self.model.runtime();
-        self.unchecked.begin_step(runtime);
-        if self.unchecked.count() == 0 {
-            self.admit();
-        }
-        let usual_chunk = if runtime.device().is_cpu() { 256 } else { 4096 };
+        self.admit();
+        let usual_chunk = if self.model.runtime().device().is_cpu() { 256 } else { 4096 };
         let mut budget = self.settings.prefill_chunk.unwrap_or(usual_chunk);
-        let mut checked = self.unchecked.count() + 1 >= MAX_UNCHECKED_STEPS || self.verified_at.elapsed() >= MAX_HOLD;
         let (mut feeds, mut fed) = (Vec::new(), Vec::new());
         for (index, (sequence, cache)) in self.active.iter_mut().enumerate() {
             let mut tokens = &sequence.tokens[cache.tokens().len()..];
-            let in_prompt = sequence.tokens.len() == self.outputs[sequence.prompt].prompt_tokens.len();
-            checked |= in_prompt || sequence.tokens.len() + 1 == sequence.limit;
-            if in_prompt {
+            let is_in_prompt = sequence.tokens.len() == self.outputs[sequence.prompt].prompt_tokens.len();
+            // A restored reply has more to catch up on than its prompt.
+            if is_in_prompt || tokens.len() > 1 {
                 tokens = &tokens[..tokens.len().min(budget)];
                 budget -= tokens.len();
             }
@@ -215,61 +206,22 @@ impl<'a> Generation<'a> {
             }
         }
 
-        let logits = self.session.advance(&mut feeds, checked)?;
+        let logits = self.session.advance(&mut feeds, true)?;
         for (row, index) in fed.into_iter().enumerate() {
             let (sequence, cache) = &mut self.active[index];
             if cache.tokens().len() == sequence.tokens.len() {
-                self.held.push(sequence.extend(&logits, row, &self.settings.eos_tokens)?);
+                self.ready.push_back(sequence.extend(&logits, row, &self.settings.eos_tokens)?);
             }
         }
-        let ends_unchecked = !checked && self.active.iter().any(|(sequence, _)| sequence.finished);
-        if ends_unchecked {
-            self.check_last_step()?;
-        }
-        if !checked {
-            self.unchecked.add();
-        }
-        if self.unchecked.need_rollback(runtime) {
-            self.roll_back();
-        } else if checked || ends_unchecked {
-            self.release();
+        if let Some((_, cache)) = self.active.extract_if(.., |(sequence, _)| sequence.finished).last() {
+            self.spare = cache;
         }
         Ok(())
     }
 
-    /// Feeds each sequence's last cached token again, with spot checks.
-    fn check_last_step(&mut self) -> Result<()> {
-        let mut feeds = Vec::new();
-        for (sequence, cache) in &mut self.active {
-            let last = cache.tokens().len() - 1;
-            cache.truncate(last);
-            feeds.push(Feed { cache, tokens: &sequence.tokens[last..=last] });
-        }
-        self.session.advance(&mut feeds, true).map(drop)
-    }
-
-    fn roll_back(&mut self) {
-        for ((sequence, cache), (verified, cached)) in self.active.iter_mut().zip(&self.verified) {
-            sequence.clone_from(verified);
-            cache.truncate(*cached);
-        }
-        self.held.clear();
-        self.unchecked.clear();
-    }
-
-    fn release(&mut self) {
-        self.ready.extend(self.held.drain(..));
-        if let Some((_, cache)) = self.active.extract_if(.., |(sequence, _)| sequence.finished).last() {
-            self.spare = cache;
-        }
-        self.verified = self.active.iter().map(|(sequence, cache)| (sequence.clone(), cache.tokens().len())).collect();
-        self.verified_at = Instant::now();
-        self.unchecked.clear();
-    }
-
-    /// Gives up all unfinished replies, and keeps the verified part of a cache.
+    /// Gives up all unfinished replies, and keeps a cache.
     fn abandon(&mut self) {
-        self.roll_back();
+        self.ready.clear();
         self.waiting.clear();
         if let Some((_, cache)) = self.active.drain(..).next() {
             self.spare = cache;

@@ -4,6 +4,7 @@ use sconce_models::qwen3::Logits;
 use sconce_runtime::Result;
 use serde::Serialize;
 
+use crate::sampling::Choice;
 use crate::{Sampler, TextStream};
 
 /// Why a reply ended.
@@ -58,8 +59,7 @@ impl Output {
     }
 }
 
-/// All of a reply's state but its cache. A clone is a point to go back to.
-#[derive(Clone)]
+/// All of a reply's state but its cache.
 pub(super) struct Sequence {
     pub prompt: usize,
     /// The prompt and the reply so far.
@@ -78,6 +78,10 @@ impl Sequence {
             Some(choice) => choice,
             None => self.sampler.sample(&logits.row(row)?)?,
         };
+        Ok(self.push(choice, eos_tokens))
+    }
+
+    pub fn push(&mut self, choice: Choice, eos_tokens: &[u32]) -> Token {
         self.tokens.push(choice.token);
         let (ends_turn, mut text) = (eos_tokens.contains(&choice.token), String::new());
         let mut stopped = ends_turn;
@@ -91,6 +95,6 @@ impl Sequence {
         let too_long = (self.tokens.len() >= self.limit).then_some(FinishReason::Length);
         let finish_reason = stopped.then_some(FinishReason::Stop).or(too_long);
         self.finished = finish_reason.is_some();
-        Ok(Token { prompt: self.prompt, id: choice.token, logprob: choice.logprob, text, finish_reason })
+        Token { prompt: self.prompt, id: choice.token, logprob: choice.logprob, text, finish_reason }
     }
 }

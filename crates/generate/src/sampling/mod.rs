@@ -141,6 +141,12 @@ impl Sampler {
         Some(Choice { token, logprob: (f64::from(logit) - list.log_sum) as f32 })
     }
 
+    /// Leaves it as if it had drawn `token`.
+    pub(crate) fn restore(&mut self, token: u32) {
+        self.rng.uniform();
+        *self.seen.entry(token).or_default() += 1;
+    }
+
     fn draw(&mut self, candidates: &[Candidate]) -> Option<u32> {
         let last = candidates.last()?;
         let mut remaining = self.rng.uniform() * filters::total(candidates);

@@ -49,6 +49,8 @@ macro_rules! with_lanes {
             $crate::Simd::Avx512 => with_lanes!(@ Avx512, x86::Avx512, $lanes, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Simd::Avx2 => with_lanes!(@ Avx2, x86::Avx2, $lanes, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Simd::Baseline => with_lanes!(@ Baseline, neon::Neon, $lanes, $body),
             _ => with_lanes!(@ Baseline, lanes::Portable, $lanes, $body),
         }
     };

@@ -5,6 +5,8 @@
 
 pub(crate) mod lanes;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod team;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;

@@ -77,7 +77,7 @@ impl Gpu {
         match *self {}
     }
 
-    pub(crate) fn tensor_map(&self, _address: usize, _shape: [usize; 2], _box_rows: u32) -> Result<u64> {
+    pub(crate) fn tensor_map(&self, _address: usize, _shape: [usize; 2], _pitch: usize, _box_rows: u32) -> Result<u64> {
         match *self {}
     }
 

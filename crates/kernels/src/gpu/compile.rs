@@ -9,7 +9,9 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 13] = [
+const HEADERS: [(&CStr, &str); 15] = [
+    (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
+    (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
     (c"gelu_product.cuh", concat!(include_str!("../ops/gelu_product/gelu_product.cuh"), "\0")),

@@ -311,8 +311,8 @@ impl Gpu {
                         Route::CublasLt | Route::CublasLtSecond | Route::CublasLtTf32 => {
                             self.blas_lt.gemm(route, operands, &self.launch_stream())
                         }
-                        Route::Simd | Route::Portable | Route::Host | Route::Candle => {
-                            Err(Error::input(format!("the route {route} is not one of the GPU's")))
+                        Route::TensorCores | Route::Simd | Route::Portable | Route::Host | Route::Candle => {
+                            Err(Error::input(format!("the route {route} is not one of cuBLAS's")))
                         }
                     },
                 )

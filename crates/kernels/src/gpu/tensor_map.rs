@@ -16,7 +16,14 @@ const _: () = assert!(size_of::<TensorMap>() == 128);
 impl Argument for TensorMap {}
 
 impl Gpu {
-    pub(crate) fn tensor_map(&self, address: usize, [rows, columns]: [usize; 2], box_rows: u32) -> Result<TensorMap> {
+    /// Rows are `pitch` values apart.
+    pub(crate) fn tensor_map(
+        &self,
+        address: usize,
+        [rows, columns]: [usize; 2],
+        pitch: usize,
+        box_rows: u32,
+    ) -> Result<TensorMap> {
         self.bind_to_thread()?;
         let (mut map, sizes) = (sys::CUtensorMap { opaque: [0; 16] }, [columns as u64, rows as u64]);
         // SAFETY: each array has an entry for both dimensions, except the strides, which leave out the first.
@@ -27,7 +34,7 @@ impl Gpu {
                 2,
                 address as *mut _,
                 sizes.as_ptr(),
-                [2 * sizes[0]].as_ptr(),
+                [2 * pitch as u64].as_ptr(),
                 [64, box_rows].as_ptr(),
                 [1; 2].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,

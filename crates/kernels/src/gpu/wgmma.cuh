@@ -67,11 +67,11 @@ template <int N, bool ROW_MAJOR> INLINE void multiply(float* sums, const u32 (&l
 #undef INPUTS
 }
 
-// The same with `a` in shared memory too.
-template <int N, bool ROW_MAJOR> INLINE void multiply(float* sums, u64 a, u64 b, int add) {
-#define INPUTS "r"(add), "l"(a), "l"(b), "n"((int)ROW_MAJOR)
+// The same with `a` in shared memory too, where with `A_TRANSPOSED` it has a row for each term.
+template <int N, bool ROW_MAJOR, bool A_TRANSPOSED = false> INLINE void multiply(float* sums, u64 a, u64 b, int add) {
+#define INPUTS "r"(add), "l"(a), "l"(b), "n"((int)A_TRANSPOSED), "n"((int)ROW_MAJOR)
     static_assert(N == 32 || N == 256, "no instruction is spelt out for this width");
-    if constexpr (N == 32) { WGMMA(32, "%16", "%17, %18, add, 1, 1, 0, %19", INPUTS); }
-    if constexpr (N == 256) { WGMMA(256, "%128", "%129, %130, add, 1, 1, 0, %131", INPUTS); }
+    if constexpr (N == 32) { WGMMA(32, "%16", "%17, %18, add, 1, 1, %19, %20", INPUTS); }
+    if constexpr (N == 256) { WGMMA(256, "%128", "%129, %130, add, 1, 1, %131, %132", INPUTS); }
 #undef INPUTS
 }

@@ -45,7 +45,11 @@ impl Cache {
                 old => {
                     let capacity = (start + len).max(capacity + capacity / 2).next_multiple_of(GRAIN);
                     let grown = Tensor::zeros((2, heads.keys, capacity, heads.dim), precision.dtype(), device)?;
-                    old.map_or(Ok(()), |old| grown.slice_set(&old, 2, 0))?;
+                    if let Some(old) = old {
+                        // As one long row for each head.
+                        let (old, grown) = (old.flatten_from(2)?, grown.flatten_from(2)?);
+                        model.site().copy_strided(&old, &grown.narrow(2, 0, old.dim(2)?)?)?;
+                    }
                     grown
                 }
             };

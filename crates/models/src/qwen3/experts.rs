@@ -29,7 +29,7 @@ impl Experts {
             self.route(&site.download(&self.router.forward(x, Some(norm), Epilogue::For(Precision::F32))?)?)?;
         let tokens = Tensor::from_iter(visits.iter().map(|visit| visit.token), x.device())?;
         let shares = Tensor::from_iter(visits.iter().map(|visit| visit.share), x.device())?;
-        let (sums, mut first) = (x.force_contiguous()?, 0);
+        let (sums, mut first) = (site.duplicate(x)?, 0);
         for visits in visits.chunk_by(|a, b| a.expert == b.expert) {
             let (tokens, shares) = (tokens.narrow(0, first, visits.len())?, shares.narrow(0, first, visits.len())?);
             let y = self.experts[visits[0].expert].forward(

@@ -60,14 +60,19 @@ impl Qwen3 {
 impl Session<'_> {
     /// Adds each feed's tokens to its cache, and returns one row of logits for each feed: its last token's.
     ///
-    /// Without `spot_check`, only non-finite results are caught, until a later pass with it vouches for the kernels.
+    /// With `spot_check`, every output of every linear layer is checked, and a sample of each attention. Without it, only
+    /// non-finite results are caught, until a later pass with it vouches for the kernels.
     pub fn advance(&mut self, feeds: &mut [Feed], spot_check: bool) -> Result<Logits<'_>> {
-        self.forward(feeds, LogitRows::LastTokens, self.model.runtime().guard().spot_check_with_rollback(spot_check))
+        self.forward(
+            feeds,
+            LogitRows::LastTokens,
+            self.model.runtime().guard().spot_check_with_rollback(spot_check).forgives_once(),
+        )
     }
 
-    /// Like [`Self::advance`] with spot checks, but returns a row for every token.
+    /// Like [`Self::advance`] with its checks, but returns a row for every token.
     pub fn score(&mut self, feed: Feed) -> Result<Logits<'_>> {
-        self.forward(&mut [feed], LogitRows::EveryToken, self.model.runtime().guard().spot_check(true))
+        self.forward(&mut [feed], LogitRows::EveryToken, self.model.runtime().guard().forgives_once())
     }
 
     fn forward(&mut self, feeds: &mut [Feed], rows: LogitRows, guard: Guard) -> Result<Logits<'_>> {

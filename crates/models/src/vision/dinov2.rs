@@ -66,7 +66,7 @@ impl Dinov2 {
             runtime.guard().run(|| {
                 let x = encoder.embedding.forward(weights, &encoder.patchify(&images)?, positions, &arrangement)?;
                 let (rows, _) = encoder.transformer.forward(weights, x, batch, Precision::F32, Keep::Nothing)?;
-                let class = rows.reshape((batch, ()))?.narrow(1, 0, self.width())?.contiguous()?;
+                let class = site.duplicate(&rows.reshape((batch, ()))?.narrow(1, 0, self.width())?)?;
                 runtime.require_finite("DINOv2's output", &class).and_then(|()| site.download(&class))
             })
         };

@@ -4,6 +4,7 @@
 //! training or in reconstruction, leaves the pair out.
 
 use candle_core::Tensor;
+use sconce_runtime::ops::Arithmetic::{Add, Divide, Multiply, Subtract};
 use sconce_runtime::{Precision, Result};
 
 use super::Architecture;
@@ -30,17 +31,21 @@ impl Statistics {
     }
 
     fn mean_and_deviation<'a>(&self, weights: &'a Weights) -> Result<(&'a Tensor, Tensor)> {
-        let deviation = (weights.get(self.variance, Precision::F32) + self.epsilon)?.sqrt()?;
+        let site = weights.site();
+        let variance = site.combine_with_number(weights.get(self.variance, Precision::F32), Add, self.epsilon)?;
+        let deviation = site.square_root(&variance)?;
         Ok((weights.get(self.mean, Precision::F32), deviation))
     }
 
     pub(super) fn standardise(&self, weights: &Weights, features: &Tensor) -> Result<Tensor> {
         let (mean, deviation) = self.mean_and_deviation(weights)?;
-        Ok(features.broadcast_sub(mean)?.broadcast_div(&deviation)?)
+        let site = weights.site();
+        site.combine(&site.combine(features, Subtract, mean)?, Divide, &deviation)
     }
 
     pub(super) fn restore(&self, weights: &Weights, latents: &Tensor) -> Result<Tensor> {
         let (mean, deviation) = self.mean_and_deviation(weights)?;
-        Ok(latents.broadcast_mul(&deviation)?.broadcast_add(mean)?)
+        let site = weights.site();
+        site.combine(&site.combine(latents, Multiply, &deviation)?, Add, mean)
     }
 }

@@ -58,7 +58,7 @@ impl Autoencoder {
                 )));
             }
         };
-        let latents = latents.to_device(self.runtime().device())?.to_dtype(DType::F32)?;
+        let latents = latents.to_dtype(DType::F32)?.to_device(self.runtime().device())?;
         self.runtime().require_finite("a latent", &latents)?;
         let blank = vec![0; batch * each];
         let input = self.prepare(self.upload(&blank)?, &vec![Noise::Seeded(Rng::new(0)); batch], false)?;

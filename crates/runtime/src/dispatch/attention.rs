@@ -56,7 +56,7 @@ impl Site {
             };
             let qkv = backend.cast(qkv, precision)?;
             let mut fused = None;
-            if output == precision && self.fuses_attention(&shape) {
+            if output == precision && self.fuses_attention(&shape)? {
                 fused =
                     self.attempt_or_report(FusedForward { site: self, shape, qkv: &qkv, mask }, ATTENTION_ROUTES)?;
             }
@@ -82,8 +82,8 @@ impl Site {
                 (AttentionShape { precision: self.precision(), ..saved.shape }, self.output_for(producer));
             let gradient = backend.cast(gradient, shape.precision)?;
             if let Some(attended) = &saved.fused
-                && output == saved.shape.precision
-                && self.fuses_attention(&shape)
+                && [output, shape.precision] == [saved.shape.precision; 2]
+                && self.fuses_attention(&shape)?
             {
                 let forward = FusedForward { site: self, shape, qkv: &saved.qkv, mask: &saved.mask };
                 let rung = FusedBackward { forward, attended, gradient: &gradient };
@@ -105,8 +105,14 @@ impl Site {
         })
     }
 
-    fn fuses_attention(&self, shape: &AttentionShape) -> bool {
-        self.runtime.0.options.attention != AttentionMode::Eager && self.backend().fuses_attention(shape)
+    fn fuses_attention(&self, shape: &AttentionShape) -> Result<bool> {
+        Ok(self.may_fuse_attention(shape.precision)? && self.backend().fuses_attention(shape))
+    }
+
+    /// A GPU's fused kernels take f32 as TF32.
+    pub(super) fn may_fuse_attention(&self, precision: Precision) -> Result<bool> {
+        let is_exact = precision != Precision::F32 || self.backend().gpu().is_none();
+        Ok(self.runtime.0.options.attention != AttentionMode::Eager && (is_exact || self.allows_tf32()?))
     }
 
     fn eager(&self, qkv: &Tensor, mask: &Mask, shape: AttentionShape, output: Precision) -> Result<Tensor> {

@@ -7,7 +7,6 @@ use sconce_kernels::ops::gemm::Gemm;
 use super::attention::{ATTENTION_ROUTES, LARGEST_ATTENTION_INPUT, MAX_SCORES};
 use super::rung::{Call, Probe, Rung, SpotCheck};
 use crate::fault::Symptom;
-use crate::options::AttentionMode;
 use crate::pass::Direction::Forward;
 use crate::probe::Job;
 use crate::site::Site;
@@ -38,9 +37,8 @@ impl Site {
         layer: usize,
         output: Precision,
     ) -> Result<Option<Tensor>> {
-        let (backend, heads, precision) = (self.backend(), batch.heads(), batch.precision(layer)?);
-        if self.runtime.0.options.attention == AttentionMode::Eager || !backend.fuses_causal_attention(heads, precision)
-        {
+        let precision = batch.precision(layer)?;
+        if !self.may_fuse_attention(precision)? || !self.backend().fuses_causal_attention(batch.heads()) {
             return Ok(None);
         }
         self.attempt_or_report(FusedCausal { site: self, queries, batch, layer, precision, output }, ATTENTION_ROUTES)
@@ -94,7 +92,7 @@ impl Rung for FusedCausal<'_> {
 
     fn call(&self) -> Call {
         let k = self.batch.spans().iter().map(|span| span.start + span.len).fold(self.batch.heads().dim, usize::max);
-        Call::fused(self.precision, Forward, k, self.batch.attention_flops())
+        Call::of_attention(self.precision, Forward, k, self.batch.attention_flops())
     }
 
     fn probe(&self, symptom: Option<Symptom>) -> Probe {

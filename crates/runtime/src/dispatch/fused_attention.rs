@@ -28,7 +28,12 @@ pub(super) struct FusedBackward<'a> {
 impl FusedForward<'_> {
     fn call_of(&self, direction: Direction, products: u64) -> Call {
         let shape = self.shape;
-        Call::fused(shape.precision, direction, shape.tokens.max(shape.head_dim), products * shape.product_flops())
+        Call::of_attention(
+            shape.precision,
+            direction,
+            shape.tokens.max(shape.head_dim),
+            products * shape.product_flops(),
+        )
     }
 
     /// One short sequence with the same tail.

@@ -4,6 +4,7 @@ use candle_core::Tensor;
 use sconce_kernels::ops::columns::Sink;
 use sconce_kernels::ops::gelu::Gelu;
 use sconce_kernels::ops::gelu_product::{Activated, GeluPass, GeluProduct, GeluProductShape};
+use sconce_kernels::ops::gemm::Gemm;
 
 use super::F32_LIMIT;
 use super::rung::{Call, Probe, Rung, SpotCheck};
@@ -89,7 +90,16 @@ impl Rung for FusedGelu<'_> {
     }
 
     fn spot_check(&self, output: &Activated, check: SpotCheck) -> Result<()> {
-        self.site.backend().spot_check_gelu_product((self.product, output), check.seed, check.flag, check.label)
+        let backend = self.site.backend();
+        // The backward pass stores no plain product.
+        if let GeluPass::Forward { bias } = self.product.pass
+            && self.site.takes_checksums()
+        {
+            let weight = self.product.weight.t()?;
+            let gemm = Gemm { bias: Some(bias), ..Gemm::new(self.product.x, &weight, &output.hidden) };
+            backend.checksum_gemm(gemm, backend.checksum_addend(gemm)?.as_ref(), 0.0, check.flag, check.label)?;
+        }
+        backend.spot_check_gelu_product((self.product, output), check.seed, check.flag, check.label)
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {

@@ -1,6 +1,7 @@
-//! A plain product's way down the ladder: each route in its own type, and then each in f32.
+//! A plain product's way down the ladder: each route in its own type, then TF32, and then each in f32.
 
 use candle_core::Tensor;
+use sconce_kernels::ops::checksum::{LayerProduct, LineSums};
 use sconce_kernels::ops::gemm::{Gemm, GemmSample, GemmShape};
 
 use super::rung::{Attempt, Call, Probe, Rung, SpotCheck};
@@ -16,14 +17,36 @@ use crate::{Error, ErrorKind, Precision, Result, Route};
 
 impl Site {
     pub(super) fn gemm(&self, gemm: Gemm, varying: Varying, direction: Direction) -> Result<()> {
+        self.gemm_of_layer(gemm, varying, direction, None)
+    }
+
+    /// With a `layer`, the product is that layer's, and its weights' checksums take the place of the other checks.
+    pub(super) fn gemm_of_layer(
+        &self,
+        gemm: Gemm,
+        varying: Varying,
+        direction: Direction,
+        layer: Option<LayerProduct>,
+    ) -> Result<()> {
         let shape = self.backend().gemm_shape(gemm)?;
         if shape.flops() == 0 {
             return Ok(());
         }
         let mut failures: Vec<(Route, String)> = Vec::new();
-        for route in self.runtime.0.ladder.routes(shape.input) {
-            let mut product =
-                Product { site: self, route, gemm, shape, varying, direction, sample: None, before: None };
+        let tf32 = (shape.input == Precision::F32 && self.allows_tf32()?).then_some(Route::CublasLtTf32);
+        for route in tf32.into_iter().chain(self.runtime.0.ladder.routes(shape.input)) {
+            let mut product = Product {
+                site: self,
+                route,
+                gemm,
+                shape,
+                varying,
+                direction,
+                layer,
+                sample: None,
+                addend: None,
+                before: None,
+            };
             let Attempt::Refused(reason) = self.attempt(&mut product)? else {
                 let Some((first, _)) = failures.first() else { return Ok(()) };
                 let [from, to] = [*first, route].map(|route| format!("{} by {route}", shape.input));
@@ -47,9 +70,12 @@ impl Site {
         let a = widen(gemm.a)?;
         let b = widen(gemm.b)?;
         let bias = gemm.bias.map(widen).transpose()?;
-        let c = if gemm.accumulate { widen(gemm.c)?.copy()? } else { self.unfilled(gemm.c.shape(), Precision::F32)? };
+        let c = self.unfilled(gemm.c.shape(), Precision::F32)?;
+        if gemm.accumulate {
+            self.backend().copy_strided(gemm.c, &c)?;
+        }
         self.gemm(Gemm { a: &a, b: &b, c: &c, bias: bias.as_ref(), ..gemm }, varying, direction)?;
-        self.backend().overwrite(gemm.c, &c.contiguous()?)
+        self.backend().overwrite(gemm.c, &c)
     }
 }
 
@@ -61,9 +87,17 @@ struct Product<'a> {
     shape: GemmShape,
     varying: Varying,
     direction: Direction,
+    layer: Option<LayerProduct<'a>>,
     sample: Option<GemmSample>,
+    addend: Option<LineSums>,
     /// The accumulator before the launch, in a careful pass. Any other pass is redone if the launch fails.
     before: Option<Tensor>,
+}
+
+impl Product<'_> {
+    fn is_linear(&self) -> bool {
+        self.shape.batch == [1, 1]
+    }
 }
 
 impl Rung for Product<'_> {
@@ -71,7 +105,13 @@ impl Rung for Product<'_> {
 
     fn call(&self) -> Call {
         let kernel = Kernel { route: Some(self.route), precision: self.shape.input };
-        Call { kernel, direction: self.direction, k: self.shape.k, flops: self.shape.flops() }
+        Call {
+            kernel,
+            direction: self.direction,
+            k: self.shape.k,
+            flops: self.shape.flops(),
+            is_linear: self.is_linear(),
+        }
     }
 
     fn probe(&self, symptom: Option<Symptom>) -> Probe {
@@ -85,9 +125,15 @@ impl Rung for Product<'_> {
     }
 
     fn prepare_check(&mut self, seed: u64, careful: bool) -> Result<()> {
-        self.sample = Some(self.site.backend().sample_gemm(self.gemm, seed)?);
+        let backend = self.site.backend();
+        if self.layer.is_none() {
+            self.sample = Some(backend.sample_gemm(self.gemm, self.route, seed)?);
+            if self.is_linear() && self.site.takes_checksums() {
+                self.addend = backend.checksum_addend(self.gemm)?;
+            }
+        }
         if careful && self.gemm.accumulate {
-            self.before = Some(self.gemm.c.force_contiguous()?);
+            self.before = Some(backend.duplicate(self.gemm.c)?);
         }
         Ok(())
     }
@@ -101,8 +147,19 @@ impl Rung for Product<'_> {
     }
 
     fn spot_check(&self, _: &(), check: SpotCheck) -> Result<()> {
+        let SpotCheck { flag, label, .. } = check;
+        let backend = self.site.backend();
+        let operand_error = self.route.operand_error();
+        if let Some(layer) = self.layer {
+            let layer = LayerProduct { operand_error: layer.operand_error + operand_error, ..layer };
+            return backend.checksum_layer(layer, flag, label);
+        }
+        if self.is_linear() && self.site.takes_checksums() {
+            backend.checksum_gemm(self.gemm, self.addend.as_ref(), operand_error, flag, label)?;
+        }
+        // It sees a smaller error than a checksum does, if that is in every output.
         let sample = self.sample.as_ref().ok_or_else(|| Error::failed("a spot check was not prepared"))?;
-        self.site.backend().spot_check_gemm(self.gemm, sample, check.flag, check.label)
+        backend.spot_check_gemm(self.gemm, sample, flag, label)
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {

@@ -35,6 +35,10 @@ impl Site {
         unsafe { self.backend().uninitialised(shape, precision) }
     }
 
+    fn takes_checksums(&self) -> bool {
+        self.runtime.0.passes.with(|pass| pass.checksums) == Some(true)
+    }
+
     fn largest(&self, tensor: &Tensor) -> Result<f32> {
         Ok(self.backend().summary(tensor)?.largest)
     }

@@ -4,6 +4,7 @@
 use std::cell::OnceCell;
 
 use candle_core::Tensor;
+use sconce_kernels::ops::checksum::LayerProduct;
 use sconce_kernels::ops::decoder::RmsNorm;
 use sconce_kernels::ops::gemm::Gemm;
 use sconce_kernels::ops::matrix::Matrix;
@@ -27,7 +28,7 @@ pub enum Epilogue<'a> {
     For(Precision),
     /// The first half gates the second, as in SwiGLU, for a module that computes in this type.
     GatedFor(Precision),
-    /// They are added to this f32 tensor, which may be overwritten.
+    /// They are added to the values of this f32 tensor.
     AddedTo(&'a Tensor),
 }
 
@@ -74,12 +75,10 @@ impl Site {
                 }
                 (Epilogue::AddedTo(residual), [whole]) => {
                     let y = self.unfilled((tokens, n), Precision::F32)?;
-                    if self.directly(&input, whole, None, Some(residual), &y)? {
-                        y
-                    } else {
-                        self.by_library(&input, whole, residual, true)?;
-                        residual.clone()
+                    if !self.directly(&input, whole, None, Some(residual), &y)? {
+                        self.by_library(&input, whole, Some(residual), &y)?;
                     }
+                    y
                 }
                 (Epilogue::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
             };
@@ -98,7 +97,7 @@ impl Site {
         for part in weights {
             let columns = y.narrow(1, first, part.shape()[0])?;
             if !self.directly(input, part, None, None, &columns)? {
-                self.by_library(input, part, &columns, false)?;
+                self.by_library(input, part, None, &columns)?;
             }
             first += part.shape()[0];
         }
@@ -115,7 +114,8 @@ impl Site {
         y: &Tensor,
     ) -> Result<bool> {
         let (backend, &Input { x, norm, precision, .. }) = (self.backend(), input);
-        let mut projection = Projection { x, norm, weights, up, residual, y, precision };
+        let tf32 = self.allows_tf32()?;
+        let mut projection = Projection { x, norm, weights, up, residual, y, products: None, precision, tf32 };
         if norm.is_none() || !backend.projects(&projection.shape()?) {
             projection = Projection { x: input.prepared(self)?, norm: None, ..projection };
         }
@@ -123,23 +123,49 @@ impl Site {
         if !backend.projects(&shape) {
             return Ok(false);
         }
-        let rung = DirectProduct { site: self, projection, shape };
+        let rung = DirectProduct { site: self, projection, shape, products: None };
         Ok(self.attempt_or_report(rung, ["direct products", "unpacked weights"])?.is_some())
     }
 
-    fn by_library(&self, input: &Input, weights: &Matrix, y: &Tensor, accumulate: bool) -> Result<()> {
-        let (backend, [n, k], x) = (self.backend(), weights.shape(), input.prepared(self)?);
-        let multiply = |weights: &Tensor, y: &Tensor| {
-            self.gemm(Gemm { accumulate, ..Gemm::new(x, &weights.t()?, y) }, [true, false, false], Forward)
-        };
-        if let Some(weights) = weights.as_tensor(input.precision) {
-            return multiply(&weights, y);
+    fn by_library(&self, input: &Input, weights: &Matrix, residual: Option<&Tensor>, y: &Tensor) -> Result<()> {
+        let backend = self.backend();
+        let precision = input.precision;
+        let x = input.prepared(self)?;
+        if let Some(residual) = residual {
+            // The checksum needs the residual as it was.
+            backend.copy(residual, y)?;
         }
+        let multiply = |weights: &Matrix, values: &Tensor, first: usize| {
+            let n = weights.shape()[0];
+            let y = &y.narrow(1, first, n)?;
+            let residual = residual.map(|residual| backend.contiguous(&residual.narrow(1, first, n)?)).transpose()?;
+            let residual = residual.as_ref();
+            let operand_error = weights.unpacking_error(precision);
+            let layer = LayerProduct {
+                x,
+                norm: None,
+                weights,
+                up: None,
+                residual,
+                y,
+                products: None,
+                precision,
+                operand_error,
+            };
+            let values = values.t()?;
+            let gemm = Gemm { accumulate: residual.is_some(), ..Gemm::new(x, &values, y) };
+            self.gemm_of_layer(gemm, [true, false, false], Forward, Some(layer))
+        };
+        if let Some(values) = weights.as_tensor(precision) {
+            return multiply(weights, &values, 0);
+        }
+        let [n, k] = weights.shape();
         let step = (MAX_UNPACKED[usize::from(backend.gpu().is_some())] / k).next_multiple_of(128).max(128);
-        (0..n).step_by(step).try_for_each(|first| {
-            let rows = backend.unpack(&weights.rows(first..first + step), None, input.precision)?;
-            multiply(&rows, &y.narrow(1, first, step.min(n - first))?)
-        })
+        for first in (0..n).step_by(step) {
+            let rows = weights.rows(first..first + step);
+            multiply(&rows, &backend.unpack(&rows, None, precision)?, first)?;
+        }
+        Ok(())
     }
 }
 
@@ -148,6 +174,14 @@ struct DirectProduct<'a> {
     site: &'a Site,
     projection: Projection<'a>,
     shape: ProjectionShape,
+    /// Where the kernel leaves its plain products, if they are to be checked.
+    products: Option<Tensor>,
+}
+
+impl DirectProduct<'_> {
+    fn with_products(&self) -> Projection<'_> {
+        Projection { products: self.products.as_ref(), ..self.projection }
+    }
 }
 
 impl Rung for DirectProduct<'_> {
@@ -165,8 +199,18 @@ impl Rung for DirectProduct<'_> {
         self.shape.to_string()
     }
 
+    fn prepare_check(&mut self, _: u64, _: bool) -> Result<()> {
+        let Projection { up, residual, y, .. } = self.projection;
+        // Otherwise the result is the plain product, as the logits are.
+        if up.is_some() || residual.is_some() || Precision::of(y)? != Precision::F32 {
+            let matrices = 1 + usize::from(up.is_some());
+            self.products = Some(self.site.unfilled((matrices, self.shape.tokens, self.shape.n), Precision::F32)?);
+        }
+        Ok(())
+    }
+
     fn launch(&self) -> Result<()> {
-        self.site.backend().project(self.projection)
+        self.site.backend().project(self.with_products())
     }
 
     fn result(&self, _: &()) -> &Tensor {
@@ -174,7 +218,7 @@ impl Rung for DirectProduct<'_> {
     }
 
     fn spot_check(&self, _: &(), check: SpotCheck) -> Result<()> {
-        self.site.backend().spot_check_projection(self.projection, check.seed, check.flag, check.label)
+        self.site.backend().checksum_projection(self.with_products(), check.flag, check.label)
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {

@@ -1,8 +1,9 @@
 //! Replays a pass on a GPU with one call, once it has been seen to repeat.
 //!
 //! A graph is the rung above launching each kernel. Its plans were verified and its injected faults applied as it was
-//! recorded, so it holds only under the policy of that time. It has no spot checks, so it serves only passes without them.
+//! recorded, so it holds only under the policy of that time. The checks of a watched pass are recorded with it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::TensorId;
@@ -11,10 +12,12 @@ use sconce_kernels::gpu::Graph;
 use super::rung::Attempt;
 use crate::Result;
 use crate::pass::Watch;
-use crate::policy::Kernel;
+use crate::policy::{Kernel, SitePolicy};
 use crate::report::Fallback;
 use crate::runtime::Runtime;
 use crate::site::Site;
+use crate::supervised::link::is_locating;
+use crate::supervised::note_progress;
 
 struct Recorded<T> {
     graph: Graph,
@@ -24,12 +27,17 @@ struct Recorded<T> {
     /// What each replay adds to the job's totals.
     products: u64,
     flops: u64,
+    /// The flag that its checks raise, and what their labels stand for.
+    watch: Watch,
+    checked: Vec<(Arc<SitePolicy>, Kernel)>,
+    /// An injected flip happens once, so such a graph is replayed once.
+    holds_a_flip: bool,
 }
 
 /// One pass's recording. It must not outlive the tensors that the pass reads.
 pub struct Replay<T> {
-    /// The last pass, and the revision of the policy that it ran under.
-    last: Option<(TensorId, u64)>,
+    /// The last pass, the revision of the policy that it ran under, and whether it was watched.
+    last: Option<(TensorId, u64, bool)>,
     recorded: Option<Recorded<T>>,
     unrecordable: bool,
 }
@@ -45,19 +53,20 @@ impl<T: Clone> Replay<T> {
     pub fn run(&mut self, runtime: &Runtime, identity: TensorId, work: impl Fn() -> Result<T>) -> Result<T> {
         let state = &runtime.0;
         let watch = state.passes.watch();
-        let this = Some((identity, runtime.revision()));
+        let this = Some((identity, runtime.revision(), matches!(watch, Watch::Deferred(_))));
+        // A careful pass follows every failed check, so no recording keeps a flag that is up.
         if self.last != this || matches!(watch, Watch::Careful) {
             *self = Self { last: this, ..Self::default() };
             return work();
         }
         let site = Site { runtime: runtime.clone(), policy: state.replays.clone() };
         let kernel = Kernel { route: None, precision: runtime.precision() };
-        let can_replay = state.backend.gpu().is_some() && !state.options.sync && matches!(watch, Watch::Off);
+        let can_replay = state.backend.gpu().is_some() && !state.options.sync && !is_locating();
         if !can_replay || self.unrecordable || site.policy.why_banned(kernel).is_some() {
             return work();
         }
 
-        self.recorded.take_if(|recorded| recorded.misses_a_fault(runtime));
+        self.recorded.take_if(|recorded| recorded.holds_a_flip || recorded.misses_a_fault(runtime));
         if self.recorded.is_none() {
             self.recorded = Recorded::new(runtime, &work);
         }
@@ -67,6 +76,11 @@ impl<T: Clone> Replay<T> {
         };
         match site.launch_or_ban(kernel, || state.backend.replay(&recorded.graph))? {
             Attempt::Done(()) => {
+                note_progress();
+                state.passes.with(|pass| {
+                    pass.watch = recorded.watch.clone();
+                    pass.checked.clone_from(&recorded.checked);
+                });
                 state.products.fetch_add(recorded.products, Relaxed);
                 state.flops.fetch_add(recorded.flops, Relaxed);
                 Ok(recorded.result.clone())
@@ -86,17 +100,32 @@ impl<T> Recorded<T> {
         let revision = runtime.revision();
         let earlier = state.products.load(Relaxed);
         let earlier_flops = state.flops.load(Relaxed);
+        let flips = || state.flips_done.iter().map(|is_done| is_done.load(Relaxed)).collect::<Vec<_>>();
+        let earlier_flips = flips();
+        let watch = state.passes.watch();
+        let launch_checks = || match &watch {
+            Watch::Deferred(flag) => flag.launch_pending(&state.backend),
+            _ => Ok(()),
+        };
         let mut result = None;
-        let graph = state.backend.record(&mut || work().map(|made| result = Some(made)));
+        let graph = state.backend.record(&mut || {
+            let outcome = work().map(|made| result = Some(made));
+            // Even after an error, or they would later check products that never ran.
+            launch_checks().and(outcome)
+        });
+        let checked = state.passes.with(|pass| pass.checked.clone()).unwrap_or_default();
+        let holds_a_flip = flips() != earlier_flips;
         // Nothing has run yet.
         let products = state.products.swap(earlier, Relaxed).saturating_sub(earlier);
         let flops = state.flops.swap(earlier_flops, Relaxed).saturating_sub(earlier_flops);
-        match graph {
-            Ok(_) if runtime.revision() != revision => None,
-            Ok(graph) => result.map(|result| Self { graph, result, earlier, products, flops }),
-            // An error that has nothing to do with recording comes again when the work is launched.
-            Err(_) => None,
-        }
+        // An error that has nothing to do with recording comes again when the work is launched.
+        let (Some(graph), Some(result)) = (graph.ok().filter(|_| runtime.revision() == revision), result) else {
+            for (is_done, earlier) in state.flips_done.iter().zip(earlier_flips) {
+                is_done.store(earlier, Relaxed);
+            }
+            return None;
+        };
+        Some(Self { graph, result, earlier, products, flops, watch, checked, holds_a_flip })
     }
 
     /// Whether an injected fault begins between the recording and the end of the next replay.

@@ -16,6 +16,8 @@ use crate::policy::Kernel;
 use crate::probe::Job;
 use crate::report::Fallback;
 use crate::site::Site;
+use crate::supervised::link::{is_locating, recovery};
+use crate::supervised::{Message, Suspect, note_progress, send};
 use crate::{Error, ErrorKind, Precision, Result, Route};
 
 /// One way to compute one call that holds a matrix product.
@@ -41,7 +43,7 @@ pub(super) trait Rung {
     /// The tensor that the product wrote.
     fn result<'a>(&'a self, output: &'a Self::Output) -> &'a Tensor;
 
-    /// Recomputes some outputs, and raises `check.flag` if they differ.
+    /// Recomputes some outputs or takes a checksum of all, and raises `check.flag` if they differ.
     fn spot_check(&self, output: &Self::Output, check: SpotCheck) -> Result<()>;
 
     /// After a non-finite result: what really left the type's range, or `None` if the kernel is at fault.
@@ -56,12 +58,18 @@ pub(super) struct Call {
     /// The longest inner dimension.
     pub(super) k: usize,
     pub(super) flops: u64,
+    /// Whether it is one plain product, which a checksum can cover. Attention is not.
+    pub(super) is_linear: bool,
 }
 
 impl Call {
     /// A call of one of our own fused kernels.
     pub(super) fn fused(precision: Precision, direction: Direction, k: usize, flops: u64) -> Self {
-        Self { kernel: Kernel { route: None, precision }, direction, k, flops }
+        Self { kernel: Kernel { route: None, precision }, direction, k, flops, is_linear: true }
+    }
+
+    pub(super) fn of_attention(precision: Precision, direction: Direction, k: usize, flops: u64) -> Self {
+        Self { is_linear: false, ..Self::fused(precision, direction, k, flops) }
     }
 }
 
@@ -109,7 +117,7 @@ impl Site {
             self.inject_fault(call, rung.result(&output))?;
             Ok(output)
         };
-        let output = match self.launch_or_ban(call.kernel, launch)? {
+        let output = match self.launch_or_ban(call.kernel, || self.supervised(call.kernel, launch))? {
             Attempt::Done(output) => output,
             refused => return Ok(refused),
         };
@@ -146,9 +154,30 @@ impl Site {
             return Ok(Some(reason));
         }
         let state = &self.runtime.0;
+        if let Some(reason) = recovery().and_then(|recovery| recovery.why_banned(&self.suspect(call.kernel))) {
+            return Ok(Some(reason.into()));
+        }
         let Probe { class, job } = rung.probe(self.symptom(call, None));
         let verdict = state.ladder.verdict(&state.prober, class, &job)?;
         Ok(verdict.err().map(|cause| format!("the probe of {} found {cause}", rung.describe())))
+    }
+
+    /// Runs `launch`. While a fault is being located, it is the only work on the device.
+    fn supervised<T>(&self, kernel: Kernel, launch: impl FnOnce() -> Result<T>) -> Result<T> {
+        note_progress();
+        if !is_locating() {
+            return launch();
+        }
+        self.runtime.synchronize()?;
+        send(&Message::Launching(Some(self.suspect(kernel))));
+        let outcome = launch();
+        self.runtime.synchronize()?;
+        send(&Message::Launching(None));
+        outcome
+    }
+
+    fn suspect(&self, Kernel { route, precision }: Kernel) -> Suspect {
+        Suspect { site: self.path().into(), precision, route }
     }
 
     /// Only a refusal by the kernel itself bans it. Any other error is the caller's to deal with.
@@ -164,14 +193,21 @@ impl Site {
 
     /// Counts a product of the job, and damages its `result` if an injected fault hits it.
     pub(super) fn inject_fault(&self, call: Call, result: &Tensor) -> Result<()> {
-        let earlier = self.runtime.0.products.fetch_add(1, Ordering::Relaxed);
+        let state = &self.runtime.0;
+        let earlier = state.products.fetch_add(1, Ordering::Relaxed);
+        for (fault, is_done) in state.options.faults.iter().zip(&state.flips_done) {
+            let is_due = fault.is_flip() && call.is_linear && fault.hits(self.target(call, Some(earlier)));
+            if is_due && !is_done.swap(true, Ordering::Relaxed) {
+                self.backend().flip(result, earlier)?;
+            }
+        }
         Symptom::strike(self.symptom(call, Some(earlier)), self.backend(), result)
     }
 
     /// [`Self::inject_fault`] for a whole module of candle's own layers, whose call counts as one product of any size.
     pub(crate) fn inject_fault_in_module(&self, precision: Precision, output: Tensor) -> Result<Tensor> {
         let kernel = Kernel { route: Some(Route::Candle), precision };
-        let call = Call { kernel, direction: Direction::Forward, k: usize::MAX, flops: 0 };
+        let call = Call { kernel, direction: Direction::Forward, k: usize::MAX, flops: 0, is_linear: true };
         // The output may share its memory with a weight or the input.
         let output = if self.runtime.0.options.faults.is_empty() { output } else { output.force_contiguous()? };
         self.inject_fault(call, &output)?;
@@ -179,9 +215,12 @@ impl Site {
     }
 
     fn symptom(&self, call: Call, earlier: Option<u64>) -> Option<Symptom> {
+        fault::symptom(&self.runtime.0.options.faults, self.target(call, earlier))
+    }
+
+    fn target(&self, call: Call, earlier: Option<u64>) -> Target<'_> {
         let Kernel { route, precision } = call.kernel;
-        let target = Target { site: Some(self.path()), route, precision, k: call.k, earlier };
-        fault::symptom(&self.runtime.0.options.faults, target)
+        Target { site: Some(self.path()), route, precision, k: call.k, earlier }
     }
 
     /// Waits for the product, and says what is wrong with its kernel. An overflow is no kernel's fault, and is an error.

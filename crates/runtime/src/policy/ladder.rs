@@ -17,7 +17,9 @@ pub(crate) type Varying = [bool; 3];
 const MAX_PROBE_ELEMENTS: usize = 1 << 27;
 
 pub(crate) struct Ladder {
+    /// Those of the 16-bit types, and those of them that take f32 too.
     routes: Vec<Route>,
+    f32_routes: &'static [Route],
     on_gpu: bool,
     /// Routes that failed the start-up probe at every size. They were reported then.
     condemned: Vec<(Route, Precision)>,
@@ -28,7 +30,7 @@ pub(crate) struct Ladder {
 
 impl Ladder {
     pub(crate) fn new(backend: &Backend, first: Option<Route>) -> Result<Self> {
-        let mut routes = backend.routes().to_vec();
+        let mut routes = backend.routes(Precision::Bf16).to_vec();
         if let Some(first) = first {
             let known = || routes.iter().map(Route::to_string).collect::<Vec<_>>().join(", ");
             let missing = || Error::input(format!("this device has no route {first}: it has {}", known()));
@@ -37,6 +39,7 @@ impl Ladder {
         }
         Ok(Self {
             routes,
+            f32_routes: backend.routes(Precision::F32),
             on_gpu: backend.gpu().is_some(),
             condemned: Vec::new(),
             suspicious: false,
@@ -48,7 +51,8 @@ impl Ladder {
     pub(crate) fn routes(&self, precision: Precision) -> impl Iterator<Item = Route> {
         let host = (self.on_gpu && precision == Precision::F32).then_some(Route::Host);
         let condemned = move |route: &Route| self.condemned.contains(&(*route, precision));
-        self.routes.iter().copied().chain(host).filter(move |route| !condemned(route))
+        let takes = move |route: &Route| precision != Precision::F32 || self.f32_routes.contains(route);
+        self.routes.iter().copied().filter(takes).chain(host).filter(move |route| !condemned(route))
     }
 
     pub(crate) fn condemn(&mut self, route: Route, precision: Precision) {

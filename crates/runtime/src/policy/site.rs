@@ -11,6 +11,8 @@ pub(crate) enum Pin {
     None,
     /// Known to be risky. Not reported.
     BuiltIn,
+    /// Its 16-bit type has failed, and TF32 may take its place.
+    Tf32,
     /// By request or by a fallback.
     Reported,
 }
@@ -28,11 +30,13 @@ pub(crate) struct SitePolicy {
     pin: Mutex<Pin>,
     /// Kernels that failed on this module's real work, although they had passed the probe, and how.
     bans: Mutex<Vec<(Kernel, String)>>,
+    /// Kernels that gave a wrong result once.
+    warned: Mutex<Vec<Kernel>>,
 }
 
 impl SitePolicy {
     pub(crate) fn new(path: &str, pin: Pin) -> Self {
-        Self { path: path.into(), pin: Mutex::new(pin), bans: Mutex::default() }
+        Self { path: path.into(), pin: Mutex::new(pin), bans: Mutex::default(), warned: Mutex::default() }
     }
 
     pub(crate) fn pin(&self) -> Pin {
@@ -45,6 +49,14 @@ impl SitePolicy {
 
     pub(crate) fn ban(&self, kernel: Kernel, reason: &str) {
         lock(&self.bans).push((kernel, reason.into()));
+    }
+
+    /// Notes a wrong result of `kernel`, and returns whether it was the first.
+    pub(crate) fn warn(&self, kernel: Kernel) -> bool {
+        let mut warned = lock(&self.warned);
+        let is_first = !warned.contains(&kernel);
+        warned.push(kernel);
+        is_first
     }
 
     pub(crate) fn why_banned(&self, kernel: Kernel) -> Option<String> {

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use super::job::{Answer, Job, Passed, Setup};
+use crate::supervised::own_program;
 use crate::{Error, Result};
 
 /// Holds the child's [`Setup`].
@@ -116,9 +117,4 @@ impl Drop for Child {
         self.process.kill().ok();
         self.process.wait().ok();
     }
-}
-
-/// On Linux this names the running program even after its file was replaced, as a rebuild during a long run does.
-fn own_program() -> std::io::Result<std::path::PathBuf> {
-    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }

@@ -1,5 +1,6 @@
 //! Runs probes, in this process or in a child that may crash in their place.
 
+mod cases;
 mod child;
 mod job;
 
@@ -8,11 +9,13 @@ use std::time::{Duration, Instant};
 
 use sconce_kernels::Backend;
 
+pub(crate) use cases::{cases, gemm_job};
 pub use child::serve_probes;
 pub(crate) use job::{Job, Passed, Setup, Verdict};
 
 use crate::Result;
 use crate::options::RuntimeOptions;
+use crate::supervised::Period;
 use crate::sync::lock;
 use child::Child;
 
@@ -62,6 +65,7 @@ impl Prober {
         let verdict = match &mut state.worker {
             Worker::Here(backend) => backend.forbid_recording().and_then(|()| job.run(backend).into_verdict(false)),
             Worker::Child(slot) => {
+                let _waiting = Period::of_waiting();
                 let mut child = slot.take().map_or_else(|| Child::spawn(self.setup), Ok)?;
                 let answer = child.ask(job, self.timeout)?;
                 *slot = answer.leaves_device_usable().then_some(child);

@@ -2,8 +2,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::diagnosis::explain;
 use crate::fault;
-use crate::probe::{Job, Prober, Setup};
-use crate::start_up::cases;
+use crate::probe::{Job, Prober, Setup, cases};
 use crate::{Error, ErrorKind, Fallback, Precision, Result, Route, Runtime};
 
 /// Where candle's own matrix products are right.

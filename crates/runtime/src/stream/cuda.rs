@@ -5,6 +5,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result::{device, mem_pool};
 use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUmemPool_attribute, CUmemoryPool};
 
+use super::host_memory;
 use crate::Result;
 
 pub(super) fn grid_slots(gpu: &CudaDevice) -> Result<u64> {
@@ -18,10 +19,12 @@ pub(super) fn grid_slots(gpu: &CudaDevice) -> Result<u64> {
 pub(super) fn free_bytes(gpu: &CudaDevice) -> Result<u64> {
     let stream = gpu.cuda_stream();
     stream.synchronize().w()?;
-    let (free, _total) = stream.context().mem_get_info().w()?;
-    let Some(pool) = Pool::of(gpu)? else { return Ok(free as u64) };
+    // A GPU that shares the host's memory, as a DGX Spark's does, has the driver count the page cache as used too.
+    let is_integrated = stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED).w()? != 0;
+    let free = if is_integrated { host_memory::free_bytes() } else { stream.context().mem_get_info().w()?.0 as u64 };
+    let Some(pool) = Pool::of(gpu)? else { return Ok(free) };
     let reserved = pool.bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-    Ok(free as u64 + reserved.saturating_sub(pool.bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?))
+    Ok(free + reserved.saturating_sub(pool.bytes(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?))
 }
 
 /// The most memory that `work` held at once. `None`, without running it, on a device that has no pool.

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use candle_core::{Device, Tensor};
 use sconce_models::vision::Task;
-use sconce_runtime::{Error, Result};
+use sconce_runtime::ops::Arithmetic::{Divide, Multiply, Subtract};
+use sconce_runtime::ops::{Sink, Site};
+use sconce_runtime::{Error, Precision, Result};
 use serde::Serialize;
 
 use super::shard::Round;
@@ -45,8 +47,10 @@ impl Evaluator<'_> {
             // The device reduces a batch around its own mean, where f32 does not cancel. The host adds batches in f64.
             let batches = self.in_batches(&images, &mut plan, |batch, pixels, noise| {
                 let features = self.model.features(pixels, noise)?;
-                let mean = features.mean(0)?;
-                let spread = features.broadcast_sub(&mean)?.sqr()?.sum(0)?;
+                let features = features.flatten_from(1)?;
+                let mean = site.combine_with_number(&sum_rows(&site, &features)?, Divide, batch.len() as f64)?;
+                let centred = site.combine(&features, Subtract, &mean)?;
+                let spread = sum_rows(&site, &site.combine(&centred, Multiply, &centred)?)?;
                 Ok((batch.len() as f64, site.download(&mean)?, site.download(&spread)?))
             })?;
             for (count, means, spreads) in batches {
@@ -74,4 +78,10 @@ impl Evaluator<'_> {
         }
         Ok(LatentSummary { images, skipped })
     }
+}
+
+fn sum_rows(site: &Site, matrix: &Tensor) -> Result<Tensor> {
+    let sink = Sink { tensor: site.zeros(matrix.dim(1)?, Precision::F32)?, accumulate: false };
+    site.column_sums(matrix, &sink)?;
+    Ok(sink.tensor)
 }

@@ -6,7 +6,7 @@
 
 use candle_core::Tensor;
 use sconce_models::vision::{Input, Keep, Lpips, Prediction, Tape};
-use sconce_runtime::ops::Sink;
+use sconce_runtime::ops::{Arithmetic, Sink};
 use sconce_runtime::parameters::Gradients;
 use sconce_runtime::{Precision, Result};
 
@@ -91,7 +91,7 @@ impl Objective<'_> {
             let (distances, grad) = lpips.compare(&pictures, &originals, Some(weight * each_image))?;
             tally.0.push((1, distances, share));
             if let Some(grad) = grad {
-                gradient = (model.weights().site().cast(&gradient, Precision::F32)? + grad)?;
+                gradient = model.weights().site().combine(&gradient, Arithmetic::Add, &grad)?;
             }
         }
         Ok(gradient)
@@ -140,7 +140,10 @@ impl Objective<'_> {
             };
             backward_in(pass, (0..pass.parts.len()).rev(), gradients, |index, input| {
                 let [likeness, fooling] = &grads[index];
-                Ok((tape_of(index, input)?, (likeness + (fooling * (adversary.gan.weight * adaptive))?)?))
+                let tape = tape_of(index, input)?;
+                let weighted =
+                    site.combine_with_number(fooling, Arithmetic::Multiply, adversary.gan.weight * adaptive)?;
+                Ok((tape, site.combine(likeness, Arithmetic::Add, &weighted)?))
             })
         })?;
         Ok((means, scaled_norm, adaptive))

@@ -10,14 +10,17 @@
 // variant: ELEMENT=F16 HEAD=8 WARPS=2 CAUSAL=0 PADDING=0
 // variant: ELEMENT=BF16 HEAD=64 WARPS=6 CAUSAL=1 PADDING=1
 // variant: ELEMENT=F16 HEAD=32 WARPS=2 CAUSAL=1 PADDING=0
+// variant: ELEMENT=F32 HEAD=72 WARPS=6 CAUSAL=0 PADDING=0
 #include "warp.cuh"
 
 constexpr int THREADS = 32 * WARPS;
+// What a warp's 16 rows of an operand take in each thread.
+constexpr int ROW_REGISTERS = sizeof(Rows) / 4;
 
 constexpr int blocks_with(int registers) { return 65536 / (THREADS * registers) > 1 ? 65536 / (THREADS * registers) : 1; }
 
 struct Stage {
-    u16 first[CHUNK][PITCH], second[CHUNK][PITCH];
+    Value first[CHUNK][PITCH], second[CHUNK][PITCH];
     float2 row_terms[CHUNK];
 };
 
@@ -46,7 +49,7 @@ template <Ownership OWNS> INLINE void hide_masked(Scores& scores, int first_toke
 
 // Two matrices, and optionally two numbers for each of their rows, passing through two stages of shared memory.
 struct Stream {
-    const u16 *first, *second;
+    const Value *first, *second;
     i64 first_pitch, second_pitch;
     const float2* row_terms;
     int tokens;
@@ -55,8 +58,8 @@ struct Stream {
     INLINE void fetch(int start) const {
         Stage& stage = stages[start / CHUNK % 2];
         int rows = min(CHUNK, (tokens - start + TILE - 1) / TILE * TILE);
-        for (int index = threadIdx.x; index < rows * GROUPS; index += THREADS) {
-            int row = index / GROUPS, column = index % GROUPS * 8, token = min(start + row, tokens - 1);
+        for (int index = threadIdx.x; index < rows * COPIES; index += THREADS) {
+            int row = index / COPIES, column = index % COPIES * VALUES_PER_COPY, token = min(start + row, tokens - 1);
             copy_async(&stage.first[row][column], first + token * first_pitch + column, start + row < tokens);
             copy_async(&stage.second[row][column], second + token * second_pitch + column, start + row < tokens);
         }
@@ -79,7 +82,7 @@ struct Stream {
     }
 };
 
-KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
+KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 4 * GROUPS + ROW_REGISTERS))
     attention(Buffer qkv, Buffer output, Buffer log_sums, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);
@@ -108,7 +111,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 6 * GROUPS))
     if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.context, softmax.finish(log_sums, place), stages, place);
 }
 
-KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_query_gradient(
+KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 4 * GROUPS + 2 * ROW_REGISTERS)) attention_query_gradient(
     Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);
@@ -138,7 +141,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 8 * GROUPS)) attention_q
 }
 
 // The warp owns keys and values, so its scores are transposed: a column is a query.
-KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 8 * GROUPS))
+KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 4 * GROUPS + 2 * ROW_REGISTERS))
     attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);

@@ -24,9 +24,14 @@ use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("attention.cu");
 const HOPPER: Source = cuda_source!("hopper.cu");
-/// Rows that a warp owns, and rows that pass through shared memory at once.
+/// Rows that a warp owns.
 const TILE: usize = 16;
-const CHUNK: usize = 64;
+
+/// The rows that pass through shared memory at once, and the bytes of each: `CHUNK` and `PITCH` in `tiles.cuh`.
+pub(crate) fn chunk_and_pitch(head_dim: usize, precision: Precision) -> (usize, usize) {
+    let value_bytes = precision.dtype().size_in_bytes();
+    (128 / value_bytes, ((head_dim / 8) | 1) * 8 * value_bytes)
+}
 
 /// The sizes and type of one attention call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -80,12 +85,8 @@ impl AttentionShape {
         let fits = [32, 64, 72].contains(&self.head_dim) && padded <= 320 && padded * self.width() < 1 << 28;
         let launch = Launch::new(&HOPPER, kernel).constant("PADDED", padded);
         let is_masked = self.causal || self.padded;
-        (fits && !is_masked).then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
-    }
-
-    /// The size of a row in shared memory: `PITCH` in the CUDA source.
-    fn pitch_bytes(&self) -> usize {
-        ((self.head_dim / 8) | 1) * 16
+        (fits && !is_masked && self.precision != Precision::F32)
+            .then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
     }
 
     /// Cuts a head's tiles into the fewest blocks of at most eight warps, as evenly as possible.
@@ -93,7 +94,8 @@ impl AttentionShape {
         let tiles = self.tokens.div_ceil(TILE).max(1);
         let parts = tiles.div_ceil(8);
         let warps = tiles.div_ceil(parts).max(2);
-        let stage_bytes = CHUNK * (2 * self.pitch_bytes() + 8);
+        let (chunk, pitch) = chunk_and_pitch(self.head_dim, self.precision);
+        let stage_bytes = chunk * (2 * pitch + 8);
         let launch = Launch::new(&SOURCE, kernel)
             .constant("WARPS", warps)
             .constant("CAUSAL", self.causal.into())
@@ -131,9 +133,9 @@ pub struct Attended {
 pub struct BiasSums(Tensor);
 
 impl Backend {
-    /// Whether the fused kernels take `shape`. On a GPU they need Ampere's tensor cores and a 16-bit type.
+    /// Whether the fused kernels take `shape`. On a GPU they need Ampere's tensor cores, which take f32 as TF32.
     pub fn fuses_attention(&self, shape: &AttentionShape) -> bool {
-        let fits = shape.precision != Precision::F32 && shape.head_dim.is_multiple_of(8) && shape.head_dim <= 128;
+        let fits = shape.head_dim.is_multiple_of(8) && shape.head_dim <= 128;
         shape.tokens > 0 && shape.width() > 0 && self.gpu().is_none_or(|gpu| gpu.info().has_bf16() && fits)
     }
 

@@ -56,8 +56,9 @@ fn compare(
     let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
     let (gradient, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
     let known = KnownMask::draw(trial, [shape.batch, shape.tokens], shape.causal, shape.padded)?;
-    // The kernels round the probabilities and the score gradients to the 16-bit type.
-    let slack = 8.0 * shape.precision.roundoff() + 2e-5;
+    // The kernels round the probabilities and the score gradients to the 16-bit type. TF32, which cuts the operands of
+    // both too, is held to what bf16 is.
+    let slack = 8.0 * (shape.precision.roundoff() + 4.0 * trial.backend.fused_operand_error(shape.precision)) + 2e-5;
     let (backend, seed) = (trial.backend.clone(), trial.rng.bits());
     let (attended, flag) = (backend.attention(&qkv, shape, &known.mask)?, FaultFlag::new(&backend)?);
     tamper(&attended.output)?;

@@ -1,15 +1,19 @@
 // The twin of the CPU code in spot_check.rs. A block takes one row of one result.
+// variant: ELEMENT=BF16
+// variant: ELEMENT=F32
 #include "common.cuh"
 
 constexpr int THREADS = 256;
+// The error of a dot product, as a share of its terms' magnitudes. TF32 cuts both operands to ten bits.
+constexpr float DOT_ERROR = ELEMENT == F32 ? 2e-3f : 4e-6f;
 
 // The dot product of two rows, and the sum of its terms' magnitudes.
 INLINE float2 dot(const Buffer& a, i64 a_start, const Buffer& b, i64 b_start, int len) {
     float2 sums = {0, 0};
     for (int i = 0; i < len; i += 8) {
         float left[8], right[8];
-        load(a, a.element == BF16 ? BF16 : F16, a_start + i, left);
-        load(b, a.element == BF16 ? BF16 : F16, b_start + i, right);
+        load(a, ELEMENT, a_start + i, left);
+        load(b, ELEMENT, b_start + i, right);
         UNROLL for (int j = 0; j < 8; j++) sums.x += left[j] * right[j], sums.y += fabsf(left[j] * right[j]);
     }
     return sums;
@@ -36,22 +40,23 @@ KERNEL void spot_check_attention(Buffer qkv, Buffer output, Buffer log_sums, Buf
         if (backward && part != 2) {
             float2 grad = dot(gradient, start(1, 0, query), qkv, start(3, 2, key), head_dim);
             float2 mean = dot(gradient, start(1, 0, query), output, start(1, 0, query), head_dim);
-            noise = 4e-6f * scale * weight * (grad.y + mean.y);
+            noise = DOT_ERROR * scale * weight * (grad.y + mean.y);
             weight *= scale * (grad.x - mean.x);
             // The kernel rounds a score's gradient before it scales it, so that may overflow where the result does not.
             if (!(fabsf(weight) < scale * limit)) noise = INFINITY;
         }
         __syncthreads();
         weights[threadIdx.x] = weight;
-        slacks[threadIdx.x] = (of_terms + 4e-6f * scale * score.y) * fabsf(weight) + noise + floor;
+        slacks[threadIdx.x] = (of_terms + DOT_ERROR * scale * score.y) * fabsf(weight) + noise + floor;
         __syncthreads();
         if (threadIdx.x >= head_dim) continue;
         #pragma unroll 8
         for (int i = 0; i < min((i64)THREADS, tokens - first); i++) {
             i64 row = part == 2 ? start(1, 0, first + i) : start(3, backward ? 1 - part : 2, first + i);
-            float term = unpack(qkv.element, ((const u16*)(part == 2 ? gradient.data : qkv.data))[row + threadIdx.x]).x;
-            sum += weights[i] * term;
-            tolerance += slacks[i] * fabsf(term);
+            float term[1];
+            load(part == 2 ? gradient : qkv, ELEMENT, row + threadIdx.x, term);
+            sum += weights[i] * term[0];
+            tolerance += slacks[i] * fabsf(term[0]);
         }
     }
     if (threadIdx.x >= head_dim) return;

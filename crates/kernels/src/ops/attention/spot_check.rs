@@ -44,11 +44,11 @@ impl Backend {
             return Ok(());
         }
         // A weight and the result are each rounded once. The rest is room for the f32 exponential.
-        let (of_terms, floor) = (2.5 * precision.roundoff() as f32 + 1e-4, precision.underflow() as f32);
+        let (of_terms, floor) = (2.5 * self.fused_roundoff(precision) as f32 + 1e-4, precision.underflow() as f32);
         let (limit, scale) = (if precision == Precision::F16 { 6e4 } else { 1e37f32 }, shape.scale());
         match &self.engine {
             Engine::Gpu(gpu) => gpu.launch(
-                &Launch::new(&SOURCE, "spot_check_attention").grid(GPU_SAMPLES, 256),
+                &Launch::new(&SOURCE, "spot_check_attention").element("ELEMENT", qkv.element).grid(GPU_SAMPLES, 256),
                 &[
                     &qkv,
                     &output,

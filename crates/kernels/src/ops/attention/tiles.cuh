@@ -2,19 +2,19 @@
 #pragma once
 #include "mma.cuh"
 
-constexpr int TILE = 16, CHUNK = 64, GROUPS = HEAD / 8;
-// An odd number of 16-byte groups in a row keeps `ldmatrix` free of bank conflicts.
+constexpr int TILE = 16, CHUNK = TF32 ? 32 : 64, GROUPS = HEAD / 8, COPIES = HEAD / VALUES_PER_COPY;
+// An odd number of groups in a row keeps loads along it free of bank conflicts.
 constexpr int PITCH = (GROUPS | 1) * 8;
 
 // 16 rows as the left operand of `mma`: for each group of 8 columns, two values of row `lane / 4` and of the row 8 below.
-typedef u32 Rows[GROUPS][2];
+typedef Pair Rows[GROUPS][2];
 // The same rows as f32 accumulators.
 typedef float Sums[GROUPS][4];
 // 16 by 16 scores, as two groups.
 typedef float Scores[2][4];
 
 // scores = own tileᵀ
-INLINE void multiply_transposed(Scores& scores, const Rows& own, const u16 (*tile)[PITCH]) {
+INLINE void multiply_transposed(Scores& scores, const u32 (&own)[GROUPS][2], const u16 (*tile)[PITCH]) {
     int lane = threadIdx.x % 32;
     u32 b[4];
     UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = 0;
@@ -30,6 +30,13 @@ INLINE void multiply_transposed(Scores& scores, const Rows& own, const u16 (*til
     }
 }
 
+INLINE void multiply_transposed(Scores& scores, const float2 (&own)[GROUPS][2], const float (*tile)[PITCH]) {
+    int lane = threadIdx.x % 32;
+    UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = 0;
+    UNROLL for (int group = 0; group < GROUPS; group++) UNROLL for (int half = 0; half < 2; half++)
+        mma8(scores[half], own[group], *(const float2*)&tile[8 * half + lane / 4][8 * group + lane % 4 * 2]);
+}
+
 // sums += weights tile
 INLINE void accumulate(Sums& sums, const Scores& weights, const u16 (*tile)[PITCH]) {
     int lane = threadIdx.x % 32;
@@ -43,6 +50,15 @@ INLINE void accumulate(Sums& sums, const Scores& weights, const u16 (*tile)[PITC
     if (GROUPS % 2) {
         LOAD_MATRICES_2(".trans", b, &tile[lane % 16][HEAD - 8]);
         mma16(sums[GROUPS - 1], a[0], a[1], b[0], b[1]);
+    }
+}
+
+INLINE void accumulate(Sums& sums, const Scores& weights, const float (*tile)[PITCH]) {
+    int lane = threadIdx.x % 32;
+    UNROLL for (int half = 0; half < 2; half++) {
+        const float2 a[2] = {{weights[half][0], weights[half][1]}, {weights[half][2], weights[half][3]}};
+        const float* column = &tile[8 * half + lane % 4 * 2][lane / 4];
+        UNROLL for (int group = 0; group < GROUPS; group++) mma8(sums[group], a, float2{column[8 * group], column[PITCH + 8 * group]});
     }
 }
 

@@ -15,8 +15,8 @@ struct Place {
     INLINE int padded() const { return (tokens + TILE - 1) / TILE * TILE; }
     INLINE int row(int half) const { return first_row + lane / 4 + 8 * half; }
     // This head's first row in a buffer whose rows have `parts` groups of all heads.
-    INLINE u16* matrix(const Buffer& buffer, int parts, int part) const {
-        return (u16*)buffer.data + (sequence * tokens * parts + part) * width + column;
+    INLINE Value* matrix(const Buffer& buffer, int parts, int part) const {
+        return (Value*)buffer.data + (sequence * tokens * parts + part) * width + column;
     }
     // Each tile of a sequence leaves the sums of its gradient's rounded columns in a row of `partials`.
     INLINE float* partial_sums(const Buffer& partials, int part) const {
@@ -25,9 +25,9 @@ struct Place {
 };
 
 // Rows past the end repeat the last one. What is computed from them is never stored.
-INLINE void load_rows(Rows& rows, const u16* matrix, i64 pitch, const Place& place) {
+INLINE void load_rows(Rows& rows, const Value* matrix, i64 pitch, const Place& place) {
     UNROLL for (int half = 0; half < 2; half++) {
-        const u32* row = (const u32*)(matrix + min(place.row(half), place.tokens - 1) * pitch) + place.lane % 4;
+        const Pair* row = (const Pair*)(matrix + min(place.row(half), place.tokens - 1) * pitch) + place.lane % 4;
         UNROLL for (int group = 0; group < GROUPS; group++) rows[group][half] = __ldg(row + 4 * group);
     }
 }
@@ -53,13 +53,31 @@ INLINE void store_rows(u16* matrix, u32 pitch, const Sums& sums, float2 factors,
     }
 }
 
-// Stores one of the three parts of the gradient, and its column sums.
+// In f32, four lanes fill a sector as they are.
+INLINE void store_rows(float* matrix, u32 pitch, const Sums& sums, float2 factors, void*, const Place& place) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        if (place.row(half) >= place.tokens) continue;
+        float factor = half ? factors.y : factors.x;
+        float2* row = (float2*)(matrix + (i64)place.row(half) * pitch) + place.lane % 4;
+        UNROLL for (int group = 0; group < GROUPS; group++) row[4 * group] = {sums[group][2 * half] * factor, sums[group][2 * half + 1] * factor};
+    }
+}
+
+// Stores one of the three parts of the gradient, and the column sums of what was stored.
 INLINE void store_gradient(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, void* staging, const Place& place) {
     store_rows(place.matrix(result, 3, part), 3 * place.width, sums, {factor, factor}, staging, place);
     Sums totals = {};
-    Scores inside;
-    UNROLL for (int i = 0; i < 8; i++) inside[i / 4][i % 4] = place.first_row + i / 4 * 8 + place.lane % 4 * 2 + i % 2 < place.tokens;
-    accumulate(totals, inside, (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE);
+    if constexpr (TF32) {
+        UNROLL for (int group = 0; group < GROUPS; group++) UNROLL for (int column = 0; column < 2; column++) {
+            float& total = totals[group][column];
+            UNROLL for (int half = 0; half < 2; half++) total += place.row(half) < place.tokens ? sums[group][2 * half + column] * factor : 0;
+            UNROLL for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+        }
+    } else {
+        Scores inside;
+        UNROLL for (int i = 0; i < 8; i++) inside[i / 4][i % 4] = place.first_row + i / 4 * 8 + place.lane % 4 * 2 + i % 2 < place.tokens;
+        accumulate(totals, inside, (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE);
+    }
     float2* column_sums = (float2*)place.partial_sums(partials, part);
     if (place.lane < 4) UNROLL for (int group = 0; group < GROUPS; group++) column_sums[4 * group + place.lane] = {totals[group][0], totals[group][1]};
 }
@@ -109,7 +127,7 @@ struct QueryRows {
         UNROLL for (int half = 0; half < 2; half++) {
             float mean = 0;
             UNROLL for (int group = 0; group < GROUPS; group++) {
-                float2 a = unpack(ELEMENT, grads[group][half]), b = unpack(ELEMENT, context[group][half]);
+                float2 a = values_of(grads[group][half]), b = values_of(context[group][half]);
                 mean += a.x * b.x + a.y * b.y;
             }
             // An infinite log sum gives the rows past the end no weight.

@@ -14,7 +14,7 @@ const SOURCE: Source = cuda_source!("cast.cu");
 impl Backend {
     /// `x` in `precision`, contiguous. It shares `x`'s memory if nothing has to change.
     pub fn cast(&self, x: &Tensor, precision: Precision) -> Result<Tensor> {
-        let x = x.contiguous()?;
+        let x = self.contiguous(x)?;
         if x.dtype() == precision.dtype() {
             return Ok(x);
         }

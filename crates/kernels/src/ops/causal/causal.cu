@@ -2,6 +2,7 @@
 // through two stages of shared memory, 70 KB at most.
 // variant: ELEMENT=BF16 HEAD=128
 // variant: ELEMENT=F16 HEAD=24
+// variant: ELEMENT=F32 HEAD=128
 #include "forward_batch.cuh"
 #include "tiles.cuh"
 
@@ -10,7 +11,7 @@ constexpr int WARPS = 6, THREADS = 32 * WARPS, TILES = CHUNK / TILE;
 constexpr int PART = HEAD + 2;
 
 struct Stage {
-    u16 keys[CHUNK][PITCH], values[CHUNK][PITCH];
+    Value keys[CHUNK][PITCH], values[CHUNK][PITCH];
 };
 
 extern __shared__ __align__(16) Stage stages[];
@@ -18,7 +19,7 @@ extern __shared__ __align__(16) Stage stages[];
 // Whole chunks, so that a short context leaves the later splits with nothing.
 INLINE int keys_per_split(int keys, int splits) { return ((keys + CHUNK - 1) / CHUNK + splits - 1) / splits * CHUNK; }
 
-KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
+KERNEL void __launch_bounds__(THREADS, TF32 ? 1 : 2) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
     let_next_kernel_start();
     const u32 blocks = gridDim.x / (u32)splits, split = blockIdx.x / blocks, head = blockIdx.x % (u32)layer.key_heads;
     const i64 entry = layer.tiles + 3 * (blockIdx.x % blocks / (u32)layer.key_heads);
@@ -31,13 +32,13 @@ KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Bu
     const int seen = visible(block_row + WARPS * TILE - 1), share = keys_per_split(seen, splits);
     const int begin = split * share, end = min(seen, begin + share);
     if (begin >= end) return;
-    const u16* keys = (const u16*)layer.cached(first_token, head, ELEMENT).data;
-    const u16* values = (const u16*)layer.cached(first_token, layer.key_heads + head, ELEMENT).data;
+    const Value* keys = (const Value*)layer.cached(first_token, head, ELEMENT).data;
+    const Value* values = (const Value*)layer.cached(first_token, layer.key_heads + head, ELEMENT).data;
     // Keys past the end are zero, because the cache may hold anything there.
     auto fetch = [&](int first) {
         Stage& stage = stages[first / CHUNK % 2];
-        for (u32 index = threadIdx.x; index < CHUNK * GROUPS; index += THREADS) {
-            int row = index / GROUPS, column = index % GROUPS * 8;
+        for (u32 index = threadIdx.x; index < CHUNK * COPIES; index += THREADS) {
+            int row = index / COPIES, column = index % COPIES * VALUES_PER_COPY;
             i64 from = (i64)min(first + row, end - 1) * HEAD + column;
             copy_async(&stage.keys[row][column], keys + from, first + row < end);
             copy_async(&stage.values[row][column], values + from, first + row < end);
@@ -47,12 +48,13 @@ KERNEL void __launch_bounds__(THREADS, 2) attend(Layer layer, Buffer queries, Bu
     const int unmasked = visible(first_row), warp_end = first_row < rows ? visible(first_row + TILE - 1) : 0;
     // The weights have pushed the cache out of L2 since the last token.
     const i64 wanted = splits > 1 ? (i64)min(end, begin + 2 * CHUNK) * HEAD : 0;
-    for (i64 at = (i64)begin * HEAD + 32 * threadIdx.x; at < wanted; at += 32 * THREADS) prefetch(keys + at), prefetch(values + at);
+    constexpr int LINE = 64 / sizeof(Value);
+    for (i64 at = (i64)begin * HEAD + LINE * threadIdx.x; at < wanted; at += LINE * THREADS) prefetch(keys + at), prefetch(values + at);
     wait_for_earlier_kernels();
     fetch(begin);
     Rows own;
     UNROLL for (int half = 0; half < 2; half++) {
-        const u32* row = (const u32*)queries.data + head_index(min(first_row + lane / 4 + 8 * half, rows - 1)) * (HEAD / 2) + lane % 4;
+        const Pair* row = (const Pair*)queries.data + head_index(min(first_row + lane / 4 + 8 * half, rows - 1)) * (HEAD / 2) + lane % 4;
         UNROLL for (int i = 0; i < GROUPS; i++) own[i][half] = row[4 * i];
     }
 

@@ -1,5 +1,4 @@
 use super::forward_batch::TILE_ROWS;
-use super::reference::attention;
 use super::{ForwardBatch, Heads};
 use crate::cpu::lanes::{Lanes, with_lanes};
 use crate::cpu::math::softmax;
@@ -7,7 +6,6 @@ use crate::memory::Buffer;
 use crate::ops::matrix::Raw;
 use crate::ops::matrix::cpu::{RUN, Run, flat, flat_mut, unpack_rows};
 use crate::ops::project::cpu::products;
-use crate::rng::draw;
 use crate::{Backend, Result, Simd};
 
 /// Values that are unpacked at once, and stay in the first-level cache for all rows of a tile.
@@ -70,28 +68,4 @@ fn add_weighted<V: Lanes>(sums: &mut [Run], weights: &[f32], panel: &[Run]) {
         }
         (*low, *high) = (totals[0].to_array(), totals[1].to_array());
     }
-}
-
-/// Recomputes one head of one token in f64.
-pub(super) fn sample_is_right(
-    [queries, context]: [Buffer; 2],
-    batch: &ForwardBatch,
-    layer: usize,
-    seed: u64,
-    [of_terms, floor]: [f32; 2],
-) -> Result<bool> {
-    let heads @ Heads { dim, .. } = batch.heads;
-    let index = (draw(seed, 0) % (queries.len / dim) as u64) as usize;
-    let ([span, position], head) = (batch.places[index / heads.queries], index % heads.queries / heads.group());
-    let (cache, capacity) = batch.cache(span, layer)?;
-    let rows = |buffer: Buffer, first: usize, count: usize| {
-        let mut values = vec![0.0; count * dim];
-        buffer.read(first * dim, &mut values);
-        values
-    };
-    let [keys, values] = [head, heads.keys + head].map(|head| rows(cache, head * capacity, position + 1));
-    let expected = attention(&rows(queries, index, 1), &keys, &values);
-    Ok(rows(context, index, 1).into_iter().zip(expected).all(|(got, (sum, terms))| {
-        !terms.is_finite() || (f64::from(got) - sum).abs() <= f64::from(of_terms) * terms + f64::from(floor)
-    }))
 }

@@ -1,7 +1,7 @@
 #pragma once
 #include "common.cuh"
 
-// The twin of `Layer` in step.rs.
+// The twin of `Layer` in forward_batch.rs.
 struct Layer {
     Buffer table;
     i64 places, tiles, caches, query_heads, key_heads, dim, tokens;

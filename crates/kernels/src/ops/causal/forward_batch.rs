@@ -54,7 +54,7 @@ pub struct ForwardBatch {
     /// A span's first token and length, and a tile's first row in it. The longest work comes first.
     pub(super) tiles: Vec<[usize; 3]>,
     /// The tokens, the places, the tiles, and each layer's caches as two halves of an address and a capacity.
-    table: Tensor,
+    pub(super) table: Tensor,
 }
 
 /// One layer's view of the table. Its twin is in `forward_batch.cuh`.

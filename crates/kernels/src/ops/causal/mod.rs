@@ -7,24 +7,22 @@ mod cpu;
 mod forward_batch;
 pub(crate) mod reference;
 mod rotate;
+mod spot_check;
 
 use candle_core::Tensor;
 
 pub use forward_batch::{ForwardBatch, Heads, Span};
 pub use reference::probe_causal_attention;
 pub use rotate::Rotation;
+pub(crate) use spot_check::launch_attention_checks;
 
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::Buffer;
-use crate::ops::gemm::FaultFlag;
+use crate::ops::attention::chunk_and_pitch;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("causal.cu");
-const SPOT_CHECK: Source = cuda_source!("check_causal.cu");
-const GPU_SAMPLES: usize = 16;
-/// Keys that pass through shared memory at once.
-const CHUNK: usize = 64;
 const MAX_SPLITS: usize = 32;
 
 impl Heads {
@@ -43,16 +41,16 @@ impl ForwardBatch {
 }
 
 impl Backend {
-    /// Whether [`Self::causal_attention`] takes such heads. On a GPU it needs Ampere's tensor cores and a 16-bit type.
-    pub fn fuses_causal_attention(&self, heads: Heads, precision: Precision) -> bool {
-        let fits = precision != Precision::F32 && heads.dim.is_multiple_of(8) && heads.dim <= 128;
+    /// Whether [`Self::causal_attention`] takes such heads. On a GPU it needs Ampere's tensor cores, which take f32 as TF32.
+    pub fn fuses_causal_attention(&self, heads: Heads) -> bool {
+        let fits = heads.dim.is_multiple_of(8) && heads.dim <= 128;
         self.gpu().is_none_or(|gpu| gpu.info().has_bf16() && fits)
     }
 
     fn query_buffer<'a>(&self, rows: &'a Tensor, batch: &ForwardBatch, layer: usize) -> Result<Buffer<'a>> {
         let buffer = self.buffer(rows, batch.places.len() * batch.heads.queries * batch.heads.dim)?;
         let (precision, aligned) = (batch.precision(layer)?, self.gpu().is_none() || buffer.allows_lanes(8));
-        if !self.fuses_causal_attention(batch.heads, precision) || Precision::of(rows)? != precision || !aligned {
+        if !self.fuses_causal_attention(batch.heads) || Precision::of(rows)? != precision || !aligned {
             return Err(Error::input(format!(
                 "the fused kernels cannot compute {precision} attention on these tensors"
             )));
@@ -84,7 +82,8 @@ impl Backend {
         let (parts, table) = (parts.transpose()?, batch.layer(layer)?);
         let parts = parts.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
         let kernel = |name| Launch::new(&SOURCE, name).element("ELEMENT", queries.element).constant("HEAD", heads.dim);
-        let stage_bytes = 2 * CHUNK * ((heads.dim / 8) | 1) * 16;
+        let (chunk, pitch) = chunk_and_pitch(heads.dim, batch.precision(layer)?);
+        let stage_bytes = 2 * chunk * pitch;
         let attend = kernel("attend").grid(blocks * splits, 2 * forward_batch::TILE_ROWS).shared_bytes(2 * stage_bytes);
         gpu.launch(&attend.overlapping(), &[&table, &queries, &result, &parts, &splits, &heads.scale()])?;
         if splits > 1 {
@@ -92,42 +91,5 @@ impl Backend {
             gpu.launch(&merge.overlapping(), &[&table, &parts, &result, &splits])?;
         }
         Ok(context)
-    }
-
-    /// Raises `flag` with `label` if a sampled part of `context` is not the attention of `queries`.
-    pub fn spot_check_causal_attention(
-        &self,
-        [queries, context]: [&Tensor; 2],
-        (batch, layer): (&ForwardBatch, usize),
-        seed: u64,
-        flag: &FaultFlag,
-        label: usize,
-    ) -> Result<()> {
-        let (queries, precision) = (self.query_buffer(queries, batch, layer)?, batch.precision(layer)?);
-        let context = self.optional(Some(context), queries.len)?;
-        // A weight and the result are each rounded once. The rest is room for the f32 scores and exponential.
-        let (of_terms, floor) = (2.5 * precision.roundoff() as f32 + 1e-3, precision.underflow() as f32);
-        match &self.engine {
-            Engine::Gpu(gpu) => gpu.launch(
-                &Launch::new(&SPOT_CHECK, "check_causal").element("ELEMENT", queries.element).grid(GPU_SAMPLES, 1024),
-                &[
-                    &batch.layer(layer)?,
-                    &queries,
-                    &context,
-                    &flag.buffer()?,
-                    &label,
-                    &seed,
-                    &batch.heads.scale(),
-                    &of_terms,
-                    &floor,
-                ],
-            ),
-            Engine::Cpu(_) => {
-                if !cpu::sample_is_right([queries, context], batch, layer, seed, [of_terms, floor])? {
-                    flag.raise(label);
-                }
-                Ok(())
-            }
-        }
     }
 }

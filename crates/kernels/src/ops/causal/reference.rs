@@ -6,15 +6,14 @@ use crate::ops::softmax::reference::softmax;
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
-/// Each column of one query's result, with the sum of its terms' magnitudes.
-pub(super) fn attention<T: Copy + Into<f64>>(query: &[T], keys: &[T], values: &[T]) -> Vec<(f64, f64)> {
+/// One query's result.
+fn attention(query: &[f64], keys: &[f64], values: &[f64]) -> Vec<f64> {
     let dim = query.len();
-    let score =
-        |key: &[T]| query.iter().zip(key).map(|(&q, &k)| q.into() * k.into()).sum::<f64>() / (dim as f64).sqrt();
-    let mut sums = vec![(0.0, 0.0); dim];
+    let score = |key: &[f64]| query.iter().zip(key).map(|(q, k)| q * k).sum::<f64>() / (dim as f64).sqrt();
+    let mut sums = vec![0.0; dim];
     for (weight, row) in softmax(&keys.chunks(dim).map(score).collect::<Vec<_>>()).into_iter().zip(values.chunks(dim)) {
-        for ((sum, terms), &value) in sums.iter_mut().zip(row) {
-            (*sum, *terms) = (*sum + weight * value.into(), *terms + (weight * value.into()).abs());
+        for (sum, value) in sums.iter_mut().zip(row) {
+            *sum += weight * value;
         }
     }
     sums
@@ -51,9 +50,11 @@ fn compare(
     let expected = exact.chunks(dim).enumerate().flat_map(|(index, query)| {
         let ([span, position], head) = (batch.places[index / heads.queries], index % heads.queries / heads.group());
         let rows = |head: usize| &caches[span][head * caches[span].len() / 2 / heads.keys..][..(position + 1) * dim];
-        attention(query, rows(head), rows(heads.keys + head)).into_iter().map(|(sum, _)| sum)
+        attention(query, rows(head), rows(heads.keys + head))
     });
-    let (backend, seed, slack) = (trial.backend.clone(), trial.rng.bits(), 4.0 * trial.precision.roundoff() + 2e-5);
+    let (backend, seed) = (trial.backend.clone(), trial.rng.bits());
+    // TF32 also cuts the operands of the scores, which the 16-bit types hold exactly.
+    let slack = 4.0 * (backend.fused_roundoff(trial.precision) + backend.fused_operand_error(trial.precision)) + 2e-5;
     let context = backend.causal_attention(&queries, &batch, 1, trial.precision)?;
     tamper(&context)?;
     trial.expect_within("causal attention", &context, &expected.collect::<Vec<_>>(), slack)?;
@@ -79,7 +80,7 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
     let (len, start) = (trial.rows.clamp(1, 150), trial.width);
     for (queries, keys, dim) in [(4, 1, 128), (6, 2, 24), (2, 2, 64)] {
         let heads = Heads { queries, keys, dim };
-        if trial.backend.fuses_causal_attention(heads, trial.precision) {
+        if trial.backend.fuses_causal_attention(heads) {
             compare(trial, heads, &[(0, len), (start, 9)], &|_| Ok(()))?;
             compare(trial, heads, &[(0, 1), (2 * start, 1), (len - 1, 1)], &|_| Ok(()))?;
         }

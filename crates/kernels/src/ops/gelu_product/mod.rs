@@ -184,8 +184,9 @@ impl Backend {
             partials: self.output((if backward { m.div_ceil(TILE[0]) } else { 0 }, n), Precision::F32)?,
         };
         let (gpu, operands) = self.gelu_operands(&product, &made)?;
-        let rows = gpu.tensor_map(operands.x.address, [m, k], 64)?;
-        let weights = gpu.tensor_map(operands.weight.address, if backward { [k, n] } else { [n, k] }, 64)?;
+        let rows = gpu.tensor_map(operands.x.address, [m, k], k, 64)?;
+        let stored = if backward { [k, n] } else { [n, k] };
+        let weights = gpu.tensor_map(operands.weight.address, stored, stored[1], 64)?;
         let pairs =
             (m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).min(gpu.info().multiprocessors.div_ceil(2)).min(most_pairs);
         let launch = shape.launch(&SOURCE, if backward { "gelu_product_backward" } else { "gelu_product" });

@@ -58,6 +58,14 @@ KERNEL void scale(View target, float factor) {
         set(target.buffer, start + column, factor * get(target.buffer, start + column));
 }
 
+// One warp.
+KERNEL void flip(Buffer row, i64 column) {
+    float largest = 0;
+    for (i64 index = threadIdx.x; index < row.len; index += 32) largest = fmaxf(largest, fabsf(get(row, index)));
+    largest = warp_max(largest);
+    if (threadIdx.x == 0) set(row, column, get(row, column) + 4 * largest);
+}
+
 // The twin of `position` in spot_check.rs.
 INLINE void position(const View& c, u64 seed, int sample, i64& matrix, i64& row, i64& column) {
     i64 rows = c.dims[2], columns = c.dims[3], len = c.dims[0] * c.dims[1] * rows * columns;

@@ -8,6 +8,7 @@ mod probe;
 pub(crate) mod reference;
 mod shape;
 mod spot_check;
+mod tensor_cores;
 
 use std::fmt;
 use std::str::FromStr;
@@ -17,11 +18,14 @@ use serde::{Deserialize, Serialize};
 
 pub use probe::{GemmProbe, Pattern};
 pub use shape::GemmShape;
-pub use spot_check::{FaultFlag, GemmSample};
+pub use spot_check::GemmSample;
+
+pub use crate::flag::FaultFlag;
 
 use crate::backend::Engine;
 use crate::gpu::{Source, cuda_source};
 use crate::memory::{Buffer, View};
+use crate::precision::TF32_ERROR;
 use crate::{Backend, Error, Precision, Result, Simd};
 
 const SOURCE: Source = cuda_source!("checkers.cu");
@@ -37,7 +41,7 @@ pub enum Route {
     CublasLtSecond,
     /// Plain cuBLAS.
     Cublas,
-    /// cuBLASLt with f32 operands rounded to TF32. It is probed for reports, and never used for a job.
+    /// cuBLASLt with f32 operands rounded to TF32. A job uses it only in place of a 16-bit type that has failed.
     CublasLtTf32,
     /// The `gemm` crate's vector kernels, on the CPU.
     Simd,
@@ -47,12 +51,28 @@ pub enum Route {
     Host,
     /// `Tensor::matmul`. It is probed for other people's models, and never used for a job.
     Candle,
+    /// Sconce's own kernels for 16-bit types, on a GPU since Ampere.
+    TensorCores,
 }
 
-const ROUTE_NAMES: [(Route, &str); 8] = [
+impl Route {
+    /// Whether someone else's library multiplies.
+    pub fn is_library(self) -> bool {
+        !matches!(self, Self::TensorCores | Self::Portable | Self::Host)
+    }
+
+    /// The relative error that it may add to each term, by rounding both operands.
+    #[doc(hidden)]
+    pub fn operand_error(self) -> f64 {
+        if self == Self::CublasLtTf32 { 2.0 * TF32_ERROR } else { 0.0 }
+    }
+}
+
+const ROUTE_NAMES: [(Route, &str); 9] = [
     (Route::CublasLt, "cublaslt"),
     (Route::CublasLtSecond, "cublaslt-second"),
     (Route::Cublas, "cublas"),
+    (Route::TensorCores, "tensor-cores"),
     (Route::CublasLtTf32, "cublaslt-tf32"),
     (Route::Simd, "simd"),
     (Route::Portable, "portable"),
@@ -130,11 +150,14 @@ pub(crate) struct Operands<'a> {
 }
 
 impl Backend {
-    /// This backend's routes, best first. [`Route::Host`] comes after them, for f32 on a GPU.
-    pub fn routes(&self) -> &'static [Route] {
-        match self.engine {
+    /// This backend's routes in `precision`, best first. [`Route::Host`] comes after them, for f32 on a GPU.
+    pub fn routes(&self, precision: Precision) -> &'static [Route] {
+        match &self.engine {
             Engine::Cpu(Simd::None) => &[Route::Portable],
             Engine::Cpu(_) => &[Route::Simd, Route::Portable],
+            Engine::Gpu(gpu) if gpu.info().has_bf16() && precision != Precision::F32 => {
+                &[Route::CublasLt, Route::CublasLtSecond, Route::Cublas, Route::TensorCores]
+            }
             Engine::Gpu(_) => &[Route::CublasLt, Route::CublasLtSecond, Route::Cublas],
         }
     }
@@ -178,8 +201,12 @@ impl Backend {
             (Engine::Cpu(_), Route::Portable) => cpu::gemm(Simd::None, &operands),
             (_, Route::Candle) if gemm.bias.is_none() && !gemm.accumulate => {
                 #[expect(clippy::disallowed_methods, reason = "this is the route under test")]
-                self.overwrite(gemm.c, &gemm.a.matmul(gemm.b)?)?;
-                self.scale(gemm.c, gemm.alpha)?;
+                let product = gemm.a.matmul(gemm.b)?;
+                // By candle too, since its own kernels may not run on this GPU at all.
+                self.overwrite(gemm.c, &(product * f64::from(gemm.alpha))?)?;
+            }
+            (Engine::Gpu(gpu), Route::TensorCores) if self.routes(Precision::of(gemm.a)?).contains(&route) => {
+                self.gemm_on_tensor_cores(gpu, gemm)?
             }
             (Engine::Gpu(_), Route::Host) => self.gemm_on_host(gemm)?,
             (Engine::Gpu(gpu), Route::Cublas) if let Some(bias) = gemm.bias => {
@@ -196,7 +223,7 @@ impl Backend {
 
     fn gemm_on_host(&self, gemm: Gemm) -> Result<()> {
         let host = Self::cpu(Simd::detect());
-        let fetch = |tensor: &Tensor| self.to_host(&tensor.contiguous()?);
+        let fetch = |tensor: &Tensor| self.to_host(&self.contiguous(tensor)?);
         let c = if gemm.accumulate { fetch(gemm.c)? } else { host.output(gemm.c.shape(), Precision::of(gemm.c)?)? };
         let bias = gemm.bias.map(fetch).transpose()?;
         host.gemm(Route::Simd, Gemm { a: &fetch(gemm.a)?, b: &fetch(gemm.b)?, c: &c, bias: bias.as_ref(), ..gemm })?;

@@ -4,9 +4,11 @@ use candle_core::Tensor;
 
 use super::SOURCE;
 use crate::backend::Engine;
+use crate::cpu::math::max_of;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch};
 use crate::memory::{Buffer, View};
+use crate::rng::draw;
 use crate::{Backend, Error, Precision, Result};
 
 /// Element `(row, column)` of matrix `i` is `table[(row + i * shifts[0]) % rows][(column + i * shifts[1]) % columns]`.
@@ -132,6 +134,24 @@ impl Backend {
     /// Multiplies the strided `target` by `factor` in place. This is how faults are injected.
     pub fn scale(&self, target: &Tensor, factor: f32) -> Result<()> {
         self.scale_view(self.view(target)?.as_stored(), factor)
+    }
+
+    /// Changes one value of `target` by four times the largest in its row. This is how that fault is injected.
+    pub fn flip(&self, target: &Tensor, seed: u64) -> Result<()> {
+        let view = self.view(target)?;
+        let [_, _, rows, columns] = view.dims;
+        let index = (draw(seed, 0) % target.elem_count().max(1) as u64) as usize;
+        let start = view.offset(index / columns / rows, index / columns % rows, 0);
+        let row = view.buffer.part(start, columns);
+        let column = index % columns;
+        match &self.engine {
+            Engine::Cpu(_) => {
+                let largest = max_of(&row.values(0, columns), f32::abs);
+                row.write(column, &[row.get(column) + 4.0 * largest]);
+                Ok(())
+            }
+            Engine::Gpu(gpu) => gpu.launch(&Launch::new(&SOURCE, "flip").grid(1, 32), &[&row, &column]),
+        }
     }
 
     /// Makes a kernel write far outside `target`, which ends the GPU's context. This is how that fault is injected.

@@ -12,7 +12,7 @@ pub(crate) fn check_checkers(trial: &mut Trial) -> Result<()> {
     let shape = GemmShape { batch: [1, 2], transposed: [true, false], padding: [1, 2, 3], accumulate: true, ..plain };
     let probe = GemmProbe::new(backend, &shape, Pattern::SameSign, trial.rng.bits(), false)?;
     let (gemm, flag) = (probe.gemm(), FaultFlag::new(backend)?);
-    let sample = backend.sample_gemm(gemm, trial.rng.bits())?;
+    let sample = backend.sample_gemm(gemm, Route::Portable, trial.rng.bits())?;
 
     backend.fill_periodic(gemm.c, &probe.expected, [1, 1])?;
     backend.spot_check_gemm(gemm, &sample, &flag, 1)?;
@@ -26,7 +26,7 @@ pub(crate) fn check_checkers(trial: &mut Trial) -> Result<()> {
 /// The first route and the last rung on random operands in every layout, then the probe on planted faults.
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let (m, n, k) = (trial.rows.min(131), trial.width.min(200), trial.width);
-    let routes = [Some(trial.backend.routes()[0]), trial.backend.gpu().map(|_| Route::Host)];
+    let routes = [Some(trial.backend.routes(trial.precision)[0]), trial.backend.gpu().map(|_| Route::Host)];
     for (route, [a_transposed, b_transposed]) in routes
         .into_iter()
         .flatten()
@@ -51,9 +51,35 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     if trial.rows == Size::RAGGED.rows { check_sensitivity(trial) } else { Ok(()) }
 }
 
+/// Sconce's own GPU product against the probe's known answers, in every layout and with every ending.
+pub(crate) fn check_tensor_cores(trial: &mut Trial) -> Result<()> {
+    let backend = &trial.backend;
+    if trial.rows == 0 || !backend.routes(trial.precision).contains(&Route::TensorCores) {
+        return Ok(());
+    }
+    let plain = GemmShape::plain(trial.rows, trial.width, trial.width, trial.precision);
+    let wide = GemmShape { output: Precision::F32, ..plain };
+    let shapes = [
+        GemmShape { transposed: [false, true], bias: true, ..plain },
+        // At the largest size a block takes several tiles.
+        GemmShape { m: 3 * plain.m, padding: [8, 8, 8], ..plain },
+        // A long sum, which is split.
+        GemmShape { k: 9 * plain.k, transposed: [true, false], accumulate: true, ..wide },
+        GemmShape { k: 9 * plain.k, transposed: [true, true], padding: [1, 2, 3], bias: true, ..plain },
+        GemmShape { batch: [2, 3], transposed: [false, true], padding: [8, 8, 7], ..wide },
+        GemmShape { batch: [1, 2], transposed: [true, false], accumulate: true, ..plain },
+    ];
+    for (shape, pattern) in shapes.into_iter().flat_map(|shape| Pattern::ALL.map(|pattern| (shape, pattern))) {
+        let probe = GemmProbe::new(backend, &shape, pattern, trial.rng.bits(), false)?;
+        backend.gemm(Route::TensorCores, probe.gemm())?;
+        trial.worst = trial.worst.max(probe.verdict(backend).map_err(|error| error.within(shape))?);
+    }
+    Ok(())
+}
+
 /// The probe must catch one tile that is 5% off, a 16-bit accumulator, and TF32 posing as f32.
 fn check_sensitivity(trial: &mut Trial) -> Result<()> {
-    let (backend, route, seed) = (&trial.backend, trial.backend.routes()[0], trial.rng.bits());
+    let (backend, route, seed) = (&trial.backend, trial.backend.routes(trial.precision)[0], trial.rng.bits());
     let shape = GemmShape::plain(48, 64, 4096, trial.precision);
     let caught = |compute: &dyn Fn(Gemm) -> Result<()>| {
         let probe = GemmProbe::new(backend, &shape, Pattern::SameSign, seed, false)?;

@@ -1,10 +1,8 @@
 //! Recomputes a few outputs of a real product in f64, on the device and without waiting for it.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
 use candle_core::Tensor;
 
-use super::{Gemm, Operands, SOURCE};
+use super::{FaultFlag, Gemm, Operands, Route, SOURCE};
 use crate::backend::Engine;
 use crate::gpu::Launch;
 use crate::memory::{Buffer, View};
@@ -14,42 +12,11 @@ use crate::{Backend, Precision, Result};
 /// Outputs checked in each product. The CPU checks every pass, so it can afford fewer.
 const GPU_SAMPLES: usize = 32;
 const CPU_SAMPLES: usize = 8;
-const CLEAR: u32 = u32::MAX;
-
-/// Holds the smallest label of the spot checks that failed.
-pub struct FaultFlag {
-    host: AtomicU32,
-    device: Option<Tensor>,
-}
-
-impl FaultFlag {
-    /// A flag that no check has raised.
-    pub fn new(backend: &Backend) -> Result<Self> {
-        let device = backend.gpu().map(|_| Tensor::new(&[CLEAR], backend.device())).transpose()?;
-        Ok(Self { host: AtomicU32::new(CLEAR), device })
-    }
-
-    /// Waits for the checks so far, and returns the first label that failed.
-    pub fn read(&self, backend: &Backend) -> Result<Option<usize>> {
-        let label = match &self.device {
-            Some(word) => backend.to_host(word)?.to_vec1::<u32>()?[0],
-            None => self.host.load(Ordering::Relaxed),
-        };
-        Ok((label != CLEAR).then_some(label as usize))
-    }
-
-    pub(crate) fn raise(&self, label: usize) {
-        self.host.fetch_min(label as u32, Ordering::Relaxed);
-    }
-
-    pub(crate) fn buffer(&self) -> Result<Buffer<'_>> {
-        self.device.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)
-    }
-}
 
 /// The outputs chosen for a spot check, and what they held before an accumulating product.
 pub struct GemmSample {
     seed: u64,
+    route: Route,
     before: Option<Tensor>,
 }
 
@@ -63,7 +30,7 @@ fn position(c: &View, seed: u64, sample: usize) -> (usize, usize, usize) {
 
 impl Backend {
     /// Chooses the outputs to check. Call it before the product is computed.
-    pub fn sample_gemm(&self, gemm: Gemm, seed: u64) -> Result<GemmSample> {
+    pub fn sample_gemm(&self, gemm: Gemm, route: Route, seed: u64) -> Result<GemmSample> {
         let c = self.view(gemm.c)?;
         let before = match &self.engine {
             _ if !gemm.accumulate || gemm.c.elem_count() == 0 => None,
@@ -82,7 +49,7 @@ impl Backend {
                 Some(values)
             }
         };
-        Ok(GemmSample { seed, before })
+        Ok(GemmSample { seed, route, before })
     }
 
     /// Raises `flag` with `label` if a sampled output is wrong. Outputs that should not be finite are passed over.
@@ -94,7 +61,7 @@ impl Backend {
         let (k, before) = (a.dims[3], sample.before.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?);
         // Shares of the result and of the sum of its terms' magnitudes: wide enough for any order of truncating sums.
         let of_result = 2.0 * output.roundoff() + k as f64 * 0.5f64.powi(23);
-        let of_terms = (64.0 + k as f64) * 0.5f64.powi(25);
+        let of_terms = (64.0 + k as f64) * 0.5f64.powi(25) + sample.route.operand_error();
         let (floor, limit) = (output.underflow(), if output == Precision::F16 { 6e4 } else { 1e37 });
         match &self.engine {
             Engine::Cpu(_) => {

@@ -22,6 +22,7 @@ use crate::cpu::lanes::with_lanes;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source};
 use crate::memory::Buffer;
+use crate::ops::checksum::WeightSums;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("unpack.cu");
@@ -40,6 +41,7 @@ enum Storage {
 pub struct Matrix {
     storage: Storage,
     raw: Raw<'static>,
+    pub(crate) sums: WeightSums,
 }
 
 /// Where a matrix's values are. Its twin is `Matrix` in `matrix.cuh`.
@@ -81,6 +83,11 @@ impl<'a> Raw<'a> {
         Self { first: rows.start, ..Self::new(format, [rows.len(), columns], buffer.address, 0) }
     }
 
+    /// Which of the stored rows it has.
+    pub(crate) fn stored_rows(&self) -> Range<usize> {
+        self.first..self.first + self.rows
+    }
+
     /// Where its first row starts.
     pub(crate) fn address(&self) -> usize {
         self.codes + self.first * self.row_bytes
@@ -117,7 +124,7 @@ impl Matrix {
         }
         let scales_address = if scales.is_empty() { 0 } else { scales.as_ptr() as usize };
         let raw = Raw::new(format, shape, bytes.as_ptr() as usize, scales_address);
-        Ok(Self { storage: Storage::Host { _codes: codes, scales }, raw })
+        Ok(Self { storage: Storage::Host { _codes: codes, scales }, raw, sums: WeightSums::default() })
     }
 
     /// How its values are stored.
@@ -135,14 +142,16 @@ impl Matrix {
         self.format().bytes(self.shape())
     }
 
+    /// The relative error of a value that [`Backend::unpack`] gives in `precision`.
+    pub fn unpacking_error(&self, precision: Precision) -> f64 {
+        if self.format() == precision.into() { 0.0 } else { precision.roundoff() }
+    }
+
     /// Those of `rows` that it has, without a copy.
     #[must_use]
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let [start, end] = [rows.start, rows.end.max(rows.start)].map(|row| row.min(self.raw.rows));
-        Self {
-            storage: self.storage.clone(),
-            raw: Raw { first: self.raw.first + start, rows: end - start, ..self.raw },
-        }
+        Self { raw: Raw { first: self.raw.first + start, rows: end - start, ..self.raw }, ..self.clone() }
     }
 
     /// The values as a tensor, if they are one already.
@@ -192,7 +201,7 @@ impl Backend {
             let numbers = Tensor::new(numbers, self.device())?;
             let (address, table) = (Buffer::of(&codes)?.address, Buffer::of(&numbers)?.address);
             let raw = Raw { table, ..Raw::new(format, [rows, columns], address, table + size_of_val(&format.table())) };
-            Ok(Matrix { storage: Storage::Device { codes, _scales: numbers }, raw })
+            Ok(Matrix { storage: Storage::Device { codes, _scales: numbers }, raw, sums: WeightSums::default() })
         };
         parts.chunk_by(joins).map(upload).collect()
     }

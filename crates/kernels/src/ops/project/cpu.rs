@@ -57,7 +57,7 @@ impl Input {
 }
 
 pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
-    let Operands { residual, y, weights: [weights, up], tokens, pitch, gated, .. } = *operands;
+    let Operands { residual, y, products, weights: [weights, up], tokens, pitch, gated, .. } = *operands;
     let (n, input) = (weights.rows, Input::new(team, simd, operands));
     let grain = match input {
         Input::Columns(_) => columns::PANEL_ROWS,
@@ -68,6 +68,11 @@ pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
         let rows = task * grain..n.min((task + 1) * grain);
         let mut sums = input.products(simd, &weights, rows.clone());
         let ups = if gated == 1 { input.products(simd, &up, rows.clone()) } else { Vec::new() };
+        if products.is_present() {
+            for (line, sums) in sums.chunks(rows.len()).chain(ups.chunks(rows.len())).enumerate() {
+                products.write(line * n + rows.start, sums);
+            }
+        }
         simd.run(
             #[inline(always)]
             || {

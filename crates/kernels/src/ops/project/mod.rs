@@ -8,7 +8,6 @@ pub(crate) mod cpu;
 #[cfg(target_arch = "x86_64")]
 mod k_quants;
 pub(crate) mod reference;
-mod spot_check;
 mod tensor_cores;
 
 use std::fmt;
@@ -19,11 +18,14 @@ use serde::{Deserialize, Serialize};
 pub use reference::probe_projection;
 
 use crate::backend::Engine;
+use crate::flag::FaultFlag;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
+use crate::ops::checksum::LayerProduct;
 use crate::ops::decoder::RmsNorm;
 use crate::ops::matrix::{Format, Matrix, Raw};
+use crate::precision::TF32_ERROR;
 use crate::{Backend, Error, Precision, Result};
 
 const PLAIN: Source = cuda_source!("plain.cu");
@@ -47,8 +49,12 @@ pub struct Projection<'a> {
     pub residual: Option<&'a Tensor>,
     /// `[tokens, n]`, which may be some columns of a wider matrix.
     pub y: &'a Tensor,
+    /// Gets the f32 `[1 or 2, tokens, n]` from before the gate, the residual and the rounding, for a checksum.
+    pub products: Option<&'a Tensor>,
     /// The type that the operands are rounded to, at most.
     pub precision: Precision,
+    /// Whether a GPU may take f32 as TF32.
+    pub tf32: bool,
 }
 
 /// Everything about a [`Projection`] that decides which code runs.
@@ -62,6 +68,7 @@ pub struct ProjectionShape {
     pub k: usize,
     format: Format,
     precision: Precision,
+    tf32: bool,
     output: Precision,
     norm: bool,
     gated: bool,
@@ -78,6 +85,8 @@ impl Projection<'_> {
             k,
             format: self.weights.format(),
             precision: self.precision,
+            // Weights that are stored in f32 have no kernel for it.
+            tf32: self.tf32 && self.precision == Precision::F32 && self.weights.format() != Precision::F32.into(),
             output: Precision::of(self.y)?,
             norm: self.norm.is_some(),
             gated: self.up.is_some(),
@@ -93,13 +102,19 @@ impl ProjectionShape {
     }
 
     fn suits_tensor_cores(&self, gpu: &Gpu) -> bool {
-        gpu.info().has_bf16() && self.precision != Precision::F32 && self.k.is_multiple_of(UNIT)
+        gpu.info().has_bf16() && (self.precision != Precision::F32 || self.tf32) && self.k.is_multiple_of(UNIT)
     }
 
-    /// The error that rounding the operands may add, as a share of the sum of the terms' magnitudes.
-    fn rounding(&self, on_gpu: bool) -> f64 {
-        let exact_weights = !on_gpu || [Format::Int8, self.precision.into()].contains(&self.format);
-        f64::from(u8::from(self.norm) + u8::from(!exact_weights)) * self.precision.roundoff()
+    /// Whether a GPU multiplies the weights as they are stored.
+    fn has_native_weights(&self) -> bool {
+        self.format == self.precision.into() || (self.tf32 && self.format.precision().is_some())
+    }
+
+    /// The relative error that rounding the weights, and TF32, add to a term.
+    fn operand_error(&self, on_gpu: bool) -> f64 {
+        let exact_weights = !on_gpu || self.has_native_weights() || self.format == Format::Int8;
+        let [input, weights] = if self.tf32 { [TF32_ERROR; 2] } else { [0.0, self.precision.roundoff()] };
+        if exact_weights { input } else { input + weights }
     }
 }
 
@@ -117,6 +132,7 @@ struct Operands<'a> {
     gain: Buffer<'a>,
     residual: Buffer<'a>,
     y: Buffer<'a>,
+    products: Buffer<'a>,
     /// The same matrix twice, unless there is a gate.
     weights: [Raw<'a>; 2],
     tokens: usize,
@@ -127,7 +143,7 @@ struct Operands<'a> {
 }
 
 twin!(layout_is_cudas: struct Operands as Operands in "operands.cuh" {
-    x, gain, residual, y, weights, tokens, pitch, gated, eps
+    x, gain, residual, y, products, weights, tokens, pitch, gated, eps
 });
 
 impl Argument for Operands<'_> {}
@@ -138,7 +154,7 @@ impl Backend {
         let tensor_cores = self.gpu().is_some_and(|gpu| shape.suits_tensor_cores(gpu));
         if shape.norm {
             // The input is rounded before it is scaled, which needs the range of bf16.
-            return tensor_cores && shape.precision == Precision::Bf16 && shape.stages_input();
+            return tensor_cores && shape.precision != Precision::F16 && shape.stages_input();
         }
         let beats_library =
             shape.format != shape.precision.into() || self.gpu().is_some_and(|gpu| shape.suits_clusters(gpu));
@@ -176,12 +192,22 @@ impl Backend {
             gain,
             residual: self.optional_f32(residual, tokens * n)?,
             y: y.buffer,
+            products: self
+                .optional_f32(projection.products, (1 + usize::from(projection.up.is_some())) * tokens * n)?,
             weights: [self.raw(weights)?, self.raw(up)?],
             tokens,
             pitch: y.strides[2],
             gated: projection.up.is_some().into(),
             eps: norm.map_or(0.0, |norm| norm.eps.into()),
         })
+    }
+
+    /// Raises `flag` with `label` if any output of `projection` is wrong. With a gate, it must have kept its `products`.
+    pub fn checksum_projection(&self, projection: Projection, flag: &FaultFlag, label: usize) -> Result<()> {
+        let Projection { x, norm, weights, up, residual, y, products, precision, .. } = projection;
+        let operand_error = projection.shape()?.operand_error(self.gpu().is_some());
+        let layer = LayerProduct { x, norm, weights, up, residual, y, products, precision, operand_error };
+        self.checksum_layer(layer, flag, label)
     }
 
     /// Computes `projection`, unchecked.

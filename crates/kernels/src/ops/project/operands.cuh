@@ -3,7 +3,7 @@
 
 // The twin of `Operands` in mod.rs.
 struct Operands {
-    Buffer x, gain, residual, y;
+    Buffer x, gain, residual, y, products;
     Matrix weights[2];
     i64 tokens, pitch, gated;
     double eps;
@@ -12,8 +12,13 @@ struct Operands {
 
     // Stores one output from its product, the second product if there is a gate, and the residual.
     INLINE void finish(int token, i64 row, float product, float up, float added) const {
+        if (products.data) {
+            float* kept = (float*)products.data + token * weights[0].rows + row;
+            kept[0] = product;
+            if (gated) kept[tokens * weights[0].rows] = up;
+        }
         set(y, token * pitch + row, (gated ? silu(product) * up : product) + added);
     }
 };
-TWIN(Operands, 256, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(weights, 96) && AT(tokens, 224) &&
-     AT(pitch, 232) && AT(gated, 240) && AT(eps, 248));
+TWIN(Operands, 280, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(weights, 120) &&
+     AT(tokens, 248) && AT(pitch, 256) && AT(gated, 264) && AT(eps, 272));

@@ -1,7 +1,6 @@
 use candle_core::Tensor;
 use rayon::prelude::*;
 
-use super::spot_check::gated;
 use super::tensor_cores::rows_for_lone_blocks;
 use super::{Projection, ProjectionShape};
 use crate::ops::decoder::RmsNorm;
@@ -29,12 +28,13 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
     let ((weights, products), up): ((_, Vec<f64>), _) = (layer()?, shape.gated.then(layer).transpose()?);
     let expected: Vec<f64> = (0..tokens * n)
         .map(|i| {
-            let value = up.as_ref().map_or(products[i], |(_, ups)| gated((products[i], 0.0), (ups[i], 0.0)).0);
+            let value = up.as_ref().map_or(products[i], |(_, ups)| products[i] / (1.0 + (-products[i]).exp()) * ups[i]);
             value + if shape.residual { added[i] } else { 0.0 }
         })
         .collect();
 
     let wider = backend.output((tokens, n + 3), shape.output)?;
+    let kept = backend.output((1 + usize::from(shape.gated), tokens, n), Precision::F32)?;
     let projection = Projection {
         x: &x,
         norm: shape.norm.then_some(RmsNorm { gain: &gain, eps: EPS }),
@@ -42,18 +42,18 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
         up: up.as_ref().map(|(up, _)| up),
         residual: shape.residual.then_some(&residual),
         y: &wider.narrow(1, 2, n)?,
+        products: Some(&kept),
         precision,
+        tf32: shape.tf32,
     };
     backend.project(projection)?;
     tamper(projection.y)?;
     // A gate multiplies one product's error by the other product.
-    let slack = (4.0 * shape.rounding(backend.gpu().is_some()) + k as f64 * 2e-8) * if shape.gated { 4.0 } else { 1.0 };
+    let rounding = shape.operand_error(backend.gpu().is_some()) + if shape.norm { precision.roundoff() } else { 0.0 };
+    let slack = (4.0 * rounding + k as f64 * 2e-8) * if shape.gated { 4.0 } else { 1.0 };
     trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, 2, n)?, &expected, slack)?;
 
-    let seed = trial.rng.bits();
-    trial.expect_spot_check("projection", projection.y, f32::NAN, |flag| {
-        backend.spot_check_projection(projection, seed, flag, 0)
-    })
+    trial.expect_checksum("projection", projection.y, |flag| backend.checksum_projection(projection, flag, 0))
 }
 
 /// Checks the direct kernels at `shape` against f64, after `tamper` has had the result. Returns the worst error as a
@@ -77,9 +77,12 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let cases = [&cases[..], if backend.gpu().is_none() && rows == Size::RAGGED.rows { &many } else { &[] }].concat();
     let check = |format: Format| {
         let (mut trial, k) = (Trial::new(backend, precision, Size::RAGGED, seed), k.next_multiple_of(format.unit()[0]));
-        for (tokens, norm, gated) in cases.iter().copied() {
+        let has_tf32 = backend.gpu().is_some() && precision == Precision::F32 && format != precision.into();
+        let modes = if has_tf32 { &[false, true][..] } else { &[false] };
+        for (&tf32, (tokens, norm, gated)) in modes.iter().flat_map(|tf32| cases.iter().map(move |case| (tf32, *case)))
+        {
             let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
-            let shape = ProjectionShape { tokens, n, k, format, precision, output, norm, gated, residual };
+            let shape = ProjectionShape { tokens, n, k, format, precision, tf32, output, norm, gated, residual };
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
             if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000) {
                 compare(&mut trial, shape, &|_| Ok(()))?;

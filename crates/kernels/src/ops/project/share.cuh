@@ -6,7 +6,9 @@
 #include "mma.cuh"
 #include "operands.cuh"
 
-constexpr bool NATIVE = (i64)FORMAT == (i64)ELEMENT, BYTES = (i64)FORMAT == INT8, NIBBLES = (i64)FORMAT == NF4 || (i64)FORMAT == FP4;
+// The 16-bit type that weights are in on their way. TF32 holds either exactly, and f16 has as many digits as it.
+constexpr Element PACKED = !TF32 ? (Element)ELEMENT : (i64)FORMAT == BF16 ? BF16 : F16;
+constexpr bool NATIVE = (i64)FORMAT == PACKED, BYTES = (i64)FORMAT == INT8, NIBBLES = (i64)FORMAT == NF4 || (i64)FORMAT == FP4;
 // Columns in a unit and in a step, and the 16-byte pieces of a row's step.
 constexpr int UNIT = 64, STEP = UNIT * UNITS, PIECES = UNITS * (NIBBLES ? 2 : BYTES ? 4 : 8);
 
@@ -102,7 +104,7 @@ struct PairTable {
 
     INLINE void fill(const float* values) {
         const int lane = threadIdx.x % 32;
-        u32 own = pack(ELEMENT, values[lane % 16], 0);
+        u32 own = pack(PACKED, values[lane % 16], 0);
         for (int high = threadIdx.x / 32; high < 16; high += WARPS) {
             u32 first = __shfl_sync(~0u, own, high);
             UNROLL for (int low = 0; low < 16; low++) pairs[16 * high + low][lane] = first | __shfl_sync(~0u, own, low) << 16;
@@ -139,11 +141,11 @@ struct Share {
         UNROLL for (int run = 0; run < 2 * UNITS; run++) {
             float values[8];
             load_run(matrix, FORMAT, row, start + run / 2 * UNIT + run_column(run % 2), values);
-            UNROLL for (int i = 0; i < 4; i++) ((u32*)words)[4 * run + i] = pack(ELEMENT, values[2 * i], values[2 * i + 1]);
+            UNROLL for (int i = 0; i < 4; i++) ((u32*)words)[4 * run + i] = pack(PACKED, values[2 * i], values[2 * i + 1]);
         }
     }
 
-    // Columns `2 * index` and the next as `ELEMENT`, without their scale.
+    // Columns `2 * index` and the next as `PACKED`, without their scale.
     INLINE u32 pair(int unit, int index, const PairTable& table) const {
         if constexpr (NIBBLES) {
             return table.look_up(words[unit].at[index / 4], index % 4);
@@ -151,7 +153,7 @@ struct Share {
             // A byte in the mantissa of 2^23 converts faster than the conversion instruction does.
             auto number = [&](int byte) { return __uint_as_float(__byte_perm(words[unit].at[index / 2] ^ 0x80808080, 0x4b000000, 0x7440 + byte)) - 8388736.0f; };
             float low = number(index % 2 * 2), high = number(index % 2 * 2 + 1);
-            return ELEMENT == BF16 ? __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632) : pack(ELEMENT, low, high);
+            return PACKED == BF16 ? __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632) : pack(PACKED, low, high);
         } else {
             return words[unit].at[index];
         }

@@ -7,6 +7,7 @@
 // variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=1 UNITS=2 WARPS=8 DEPTH=4 STAGED=1
 // variant: ELEMENT=F16 FORMAT=FP4 TOKEN_TILES=4 UNITS=1 WARPS=1 DEPTH=8 STAGED=0
 // variant: ELEMENT=F16 FORMAT=Q6_K TOKEN_TILES=2 UNITS=2 WARPS=16 DEPTH=0 STAGED=0
+// variant: ELEMENT=F32 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=4 STAGED=1
 #include "share.cuh"
 
 constexpr int THREADS = 32 * WARPS, MAX_TILES = 16;
@@ -21,7 +22,7 @@ struct Shared {
 extern __shared__ __align__(128) Shared shared[];
 
 // Leaves the input times the gain in `staged`, and each warp's sums of squares.
-INLINE void normalise(const Operands& p, u16* staged) {
+INLINE void normalise(const Operands& p, Value* staged) {
     int columns = p.weights[0].columns;
     #pragma unroll 1
     for (int token = 0; token < (int)p.tokens; token++) {
@@ -32,8 +33,7 @@ INLINE void normalise(const Operands& p, u16* staged) {
             load(p.x, F32, token * columns + column, values);
             load(p.gain, F32, column, gains);
             UNROLL for (int i = 0; i < 8; i++) sum += values[i] * values[i], values[i] *= gains[i];
-            auto pair = [&](int i) { return pack(ELEMENT, values[2 * i], values[2 * i + 1]); };
-            *(uint4*)(staged + token * columns + column) = {pair(0), pair(1), pair(2), pair(3)};
+            store({(char*)staged, 0, (Element)ELEMENT}, ELEMENT, token * columns + column, values);
         }
         sum = warp_sum(sum);
         if (threadIdx.x % 32 == 0) shared->squares[token][threadIdx.x / 32] = sum;
@@ -51,17 +51,30 @@ template <typename Visit> INLINE void for_each_output(const Operands& p, const S
     }
 }
 
-INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Share (&shares)[2], const u16* const (&inputs)[TOKEN_TILES], int step) {
+// sums += four pairs of weights from each half of a tile, times a run of eight inputs
+INLINE void multiply_run(float (&sums)[4], const u32 (*weights)[2], const u16* inputs) {
+    uint4 b = *(const uint4*)inputs;
+    mma16(sums, weights[0], weights[1], b.x, b.y);
+    mma16(sums, weights[2], weights[3], b.z, b.w);
+}
+
+INLINE void multiply_run(float (&sums)[4], const u32 (*weights)[2], const float* inputs) {
+    float b[8];
+    load({(char*)inputs, 8, F32}, F32, 0, b);
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float2 a[2] = {unpack(PACKED, weights[i][0]), unpack(PACKED, weights[i][1])};
+        mma8(sums, a, float2{b[2 * i], b[2 * i + 1]});
+    }
+}
+
+INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Share (&shares)[2], const Value* const (&inputs)[TOKEN_TILES], int step) {
     UNROLL for (int unit = 0; unit < UNITS; unit++) {
         u32 a[8][2];
         UNROLL for (int i = 0; i < 16; i++) a[i / 2][i % 2] = shares[i % 2].pair(unit, i / 2, shared->table);
         UNROLL for (int t = 0; t < TOKEN_TILES; t++) {
             float unscaled[4] = {};
-            UNROLL for (int run = 0; run < 2; run++) {
-                uint4 b = *(const uint4*)(inputs[t] + step * STEP + unit * UNIT + run_column(run));
-                mma16(NIBBLES ? unscaled : sums[t], a[4 * run], a[4 * run + 1], b.x, b.y);
-                mma16(NIBBLES ? unscaled : sums[t], a[4 * run + 2], a[4 * run + 3], b.z, b.w);
-            }
+            UNROLL for (int run = 0; run < 2; run++)
+                multiply_run(NIBBLES ? unscaled : sums[t], a + 4 * run, inputs[t] + step * STEP + unit * UNIT + run_column(run));
             if (NIBBLES) UNROLL for (int i = 0; i < 4; i++) sums[t][i] += unscaled[i] * __uint_as_float(shares[i / 2].scales.at[unit]);
         }
     }
@@ -73,7 +86,7 @@ KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const O
     const Slab slab(p, lines);
     const int outputs = 16 * slab.tiles * tokens;
     Stage* const ring = shared->stages + warp * DEPTH;
-    u16* const staged = (u16*)(shared + 1);
+    Value* const staged = (Value*)(shared + 1);
     float *const added = (float*)(staged + (STAGED ? tokens * columns : 0)), *const warp_sums = added + outputs;
 
     Fetcher fetcher(p, slab);
@@ -95,13 +108,14 @@ KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const O
         normalise(p, staged);
     } else if (STAGED) {
         #pragma unroll 1
-        for (int at = 8 * threadIdx.x; at < tokens * columns; at += 8 * THREADS) copy_async(staged + at, (const u16*)p.x.data + at, true);
+        for (int at = VALUES_PER_COPY * threadIdx.x; at < tokens * columns; at += VALUES_PER_COPY * THREADS)
+            copy_async(staged + at, (const Value*)p.x.data + at, true);
         asm volatile("cp.async.wait_all;" ::: "memory");
     }
     __syncthreads();
 
-    const u16* inputs[TOKEN_TILES];
-    UNROLL for (int t = 0; t < TOKEN_TILES; t++) inputs[t] = (STAGED ? staged : (const u16*)p.x.data) + min(8 * t + lane / 4, tokens - 1) * columns;
+    const Value* inputs[TOKEN_TILES];
+    UNROLL for (int t = 0; t < TOKEN_TILES; t++) inputs[t] = (STAGED ? staged : (const Value*)p.x.data) + min(8 * t + lane / 4, tokens - 1) * columns;
     Stage* stage = ring;
     #pragma unroll 1
     for (Cursor at; at.tile < slab.tiles;) {

@@ -7,8 +7,8 @@ use crate::ops::matrix::Format;
 
 const FEW: Source = cuda_source!("tensor_cores.cu");
 const BATCHED: Source = cuda_source!("batched.cu");
-/// The most values of the input that a block keeps in shared memory.
-const MAX_STAGED: usize = 12 << 10;
+/// The most of the input that a block keeps in shared memory.
+const MAX_STAGED_BYTES: usize = 24 << 10;
 /// The shared memory that every GPU since Ampere gives a block.
 const PORTABLE_BYTES: usize = 99 << 10;
 /// Over half of a Hopper multiprocessor's shared memory. Blocks that start early go wherever there is room, and with
@@ -31,8 +31,12 @@ impl ProjectionShape {
         self.tokens.next_power_of_two()
     }
 
+    fn input_bytes(&self) -> usize {
+        self.token_room() * self.k * self.precision.dtype().size_in_bytes()
+    }
+
     pub(super) fn stages_input(&self) -> bool {
-        self.tokens <= TOKEN_TILE && self.token_room() * self.k <= MAX_STAGED
+        self.tokens <= TOKEN_TILE && self.input_bytes() <= MAX_STAGED_BYTES
     }
 
     pub(super) fn suits_clusters(&self, gpu: &Gpu) -> bool {
@@ -46,7 +50,7 @@ impl ProjectionShape {
         match self.format {
             Format::Nf4 | Format::Fp4 => (units(4), Some(16 * units(4) * (UNIT / 2 + 4))),
             Format::Int8 => (units(2), Some(16 * units(2) * UNIT + 16)),
-            format if format == self.precision.into() => (1, Some(16 * 2 * UNIT + 16)),
+            _ if self.has_native_weights() => (1, Some(16 * 2 * UNIT + 16)),
             _ => (units(2), None),
         }
     }
@@ -66,7 +70,7 @@ impl ProjectionShape {
         let lines = n.div_ceil(blocks).div_ceil(tiles * halves);
 
         let table = if matches!(format, Format::Nf4 | Format::Fp4) { 32 << 10 } else { 128 };
-        let input = if self.stages_input() { 2 * self.token_room() * k } else { 0 };
+        let input = if self.stages_input() { self.input_bytes() } else { 0 };
         let rest = table + 1536 + input + 64 * self.token_room().max(MAX_TILES) * (1 + warps);
         let depth = stage_bytes.map_or(0, |bytes| ((PORTABLE_BYTES - rest) / (warps * bytes)).min(8));
         let bytes = rest + stage_bytes.map_or(16 * 2 * UNIT * units + 16, |bytes| depth * warps * bytes);
@@ -83,8 +87,8 @@ impl ProjectionShape {
         let Self { tokens, n, k, .. } = *self;
         let tiles = n.div_ceil(if self.gated { CLUSTER_ROWS / 2 } else { CLUSTER_ROWS });
         let splits = (2 * gpu.info().multiprocessors / tiles).clamp(1, 8).min(k / UNIT);
-        let [weights, up] = operands.weights.map(|matrix| gpu.tensor_map(matrix.address(), [n, k], 64));
-        let input = gpu.tensor_map(operands.x.address, [tokens, k], 32)?;
+        let [weights, up] = operands.weights.map(|matrix| gpu.tensor_map(matrix.address(), [n, k], k, 64));
+        let input = gpu.tensor_map(operands.x.address, [tokens, k], k, 32)?;
         let launch = Launch::new(&BATCHED, "project_batch").element("ELEMENT", operands.x.element);
         let launch = launch.constant("SPLITS", splits).grid(tiles * splits, 160).shared_bytes(BATCHED_BYTES);
         gpu.launch(&launch.overlapping(), &[&weights?, &up?, &input, operands])

@@ -26,7 +26,7 @@ pub struct Summary {
 impl Backend {
     /// Summarises `x`, and waits for the device.
     pub fn summary(&self, x: &Tensor) -> Result<Summary> {
-        let (x, len) = (x.contiguous()?, x.elem_count());
+        let (x, len) = (self.contiguous(x)?, x.elem_count());
         let x = self.optional(Some(&x), len)?;
         let partials = match &self.engine {
             Engine::Cpu(simd) => simd

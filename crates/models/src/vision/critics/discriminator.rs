@@ -1,6 +1,6 @@
 //! RAE's discriminator: small trained heads on the features of a frozen DINO, behind DiffAug.
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use sconce_runtime::ops::{Augmentation, Resample, Site, Tiling};
 use sconce_runtime::{Error, Precision, Result, Runtime};
 
@@ -42,9 +42,14 @@ pub struct Judgement<'a> {
 
 /// Fresh weights. Spectral normalisation's vectors start at a length of 1.
 fn draw(runtime: &Runtime, layout: Layout, seed: u64) -> Result<Weights> {
-    Weights::new(runtime.unlisted_site("weights"), layout, |spec| {
-        let values = Tensor::new(spec.initial_values(seed), &Device::Cpu)?;
-        if spec.name.ends_with(".u") || spec.name.ends_with(".v") { unit(&values.unsqueeze(0)?) } else { Ok(values) }
+    let site = runtime.unlisted_site("weights");
+    Weights::new(site.clone(), layout, |spec| {
+        let values = Tensor::new(spec.initial_values(seed), runtime.device())?;
+        if spec.name.ends_with(".u") || spec.name.ends_with(".v") {
+            unit(&site, &values.unsqueeze(0)?)
+        } else {
+            Ok(values)
+        }
     })
 }
 
@@ -138,7 +143,7 @@ impl Discriminator {
 
     /// The f32 gradient of the pictures. No weight gets one.
     pub fn picture_gradient(&self, judgement: Judgement) -> Result<Tensor> {
-        Ok(Tensor::cat(&self.judge(judgement, None)?, 0)?)
+        self.weights.site().concatenate(&self.judge(judgement, None)?)
     }
 
     /// Writes or adds to the heads' `gradients`. The backward pass ends at the heads.

@@ -143,7 +143,7 @@ impl Lpips {
             distances.push(sink.tensor);
             gradients.extend(self.backward(pictures, &features, grads)?);
         }
-        Ok((Tensor::cat(&distances, 0)?, scale.map(|_| Tensor::cat(&gradients, 0)).transpose()?))
+        Ok((site.concatenate(&distances)?, scale.map(|_| site.concatenate(&gradients)).transpose()?))
     }
 
     /// For each stage, its input and every convolution's output, all before ReLU.

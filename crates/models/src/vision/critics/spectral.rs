@@ -1,6 +1,7 @@
 //! A layer whose weight is divided by its largest singular value, as PyTorch's `spectral_norm` estimates it.
 
 use candle_core::Tensor;
+use sconce_runtime::ops::Arithmetic::{Divide, Maximum, Multiply, Subtract};
 use sconce_runtime::ops::{Sink, Site};
 use sconce_runtime::{Precision, Result};
 
@@ -22,13 +23,24 @@ pub(super) struct Scaled {
     spectrum: Option<([Tensor; 2], Tensor)>,
 }
 
-/// In two steps, because candle gives a whole sum to one block of a GPU.
-fn total(matrix: &Tensor) -> Result<Tensor> {
-    Ok(matrix.sum_keepdim(1)?.sum_keepdim(0)?)
+/// The sum of the products of two matrices' values, as `[1]`.
+fn inner_product(site: &Site, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let products = site.combine(a, Multiply, b)?;
+    if products.device().is_cpu() {
+        // In this order, stored runs resume to the same bits.
+        return Ok(products.sum_keepdim(1)?.sum(0)?);
+    }
+    let column_sums = |matrix: &Tensor| -> Result<Tensor> {
+        let sink = Sink { tensor: site.zeros(matrix.dim(1)?, Precision::F32)?, accumulate: false };
+        site.column_sums(matrix, &sink)?;
+        Ok(sink.tensor)
+    };
+    column_sums(&column_sums(&products)?.unsqueeze(1)?)
 }
 
-pub(super) fn unit(row: &Tensor) -> Result<Tensor> {
-    Ok(row.broadcast_div(&total(&row.sqr()?)?.sqrt()?.maximum(1e-12)?)?)
+pub(super) fn unit(site: &Site, row: &Tensor) -> Result<Tensor> {
+    let length = site.square_root(&inner_product(site, row, row)?)?;
+    site.combine(row, Divide, &site.combine_with_number(&length, Maximum, 1e-12)?)
 }
 
 impl SpectralLinear {
@@ -58,20 +70,23 @@ impl SpectralLinear {
         iterate: bool,
     ) -> Result<Scaled> {
         let weight = weights.get(self.layer.weight, Precision::F32);
-        let Some(stored) = self.vectors else { return Ok(Scaled { weight: (weight * self.factor)?, spectrum: None }) };
+        let Some(stored) = self.vectors else {
+            return Ok(Scaled { weight: exact.combine_with_number(weight, Multiply, self.factor)?, spectrum: None });
+        };
         let [mut left, mut right] = match earlier.and_then(|earlier| earlier.spectrum.as_ref()) {
             Some((vectors, _)) => vectors.clone(),
             None => stored.map(|vector| weights.get(vector, Precision::F32).clone()),
         };
         if iterate {
-            right = unit(&exact.linear_input_gradient(&left, weight, Precision::F32)?)?;
+            right = unit(exact, &exact.linear_input_gradient(&left, weight, Precision::F32)?)?;
         }
         let image = exact.linear(&right, weight, None, Precision::F32)?;
         if iterate {
-            left = unit(&image)?;
+            left = unit(exact, &image)?;
         }
-        let value = total(&(&left * image)?)?;
-        Ok(Scaled { weight: weight.broadcast_div(&(&value / self.factor)?)?, spectrum: Some(([left, right], value)) })
+        let value = inner_product(exact, &left, &image)?;
+        let divisor = exact.combine_with_number(&value, Multiply, 1.0 / self.factor)?;
+        Ok(Scaled { weight: exact.combine(weight, Divide, &divisor)?, spectrum: Some(([left, right], value)) })
     }
 
     /// Stores the vectors of `scaled`, for the next step to go on from.
@@ -102,13 +117,12 @@ impl SpectralLinear {
         let site = self.layer.site();
         let sink = Sink { tensor: site.zeros(scaled.weight.shape(), Precision::F32)?, accumulate: false };
         site.linear_weight_gradient(grad, x, &sink)?;
-        let gradient = match &scaled.spectrum {
-            None => (sink.tensor * self.factor)?,
-            Some(([left, right], value)) => {
-                let along = left.t()?.broadcast_mul(&total(&(&sink.tensor * &scaled.weight)?)?)?;
-                ((sink.tensor * self.factor)? - along.broadcast_mul(right)?)?.broadcast_div(value)?
-            }
-        };
+        let mut gradient = site.combine_with_number(&sink.tensor, Multiply, self.factor)?;
+        if let Some(([left, right], value)) = &scaled.spectrum {
+            let along = site.combine(&left.t()?, Multiply, &inner_product(site, &sink.tensor, &scaled.weight)?)?;
+            let across = site.combine(&gradient, Subtract, &site.combine(&along, Multiply, right)?)?;
+            gradient = site.combine(&across, Divide, value)?;
+        }
         site.column_sums(&gradient.reshape((1, ()))?, &gradients.sink(self.layer.weight)?)
     }
 }

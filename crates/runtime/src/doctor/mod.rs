@@ -1,5 +1,7 @@
 //! A full examination of a machine: every route in every type, and every kernel.
 
+mod program;
+
 use std::fmt;
 
 use rayon::prelude::*;
@@ -9,10 +11,13 @@ use sconce_kernels::ops::gemm::GemmShape;
 use sconce_kernels::suite::{KERNELS, Kernel, Size};
 use serde::Serialize;
 
-use crate::diagnosis::{Machine, cuda_version, loaded_libraries};
+pub use self::program::{ProgramExamination, examine_program};
+use crate::diagnosis::{Machine, cuda_version};
+use crate::libraries::loaded_libraries;
 use crate::placement::DeviceId;
-use crate::probe::{Job, Passed, Prober, Setup, Verdict};
-use crate::start_up::{cases, choose_device, connect, gemm_job};
+use crate::policy::TF32;
+use crate::probe::{Job, Passed, Prober, Setup, Verdict, cases, gemm_job};
+use crate::start_up::{choose_device, connect};
 use crate::{Precision, Result, Route, RuntimeOptions};
 
 const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::Bf16, Precision::F16];
@@ -118,28 +123,22 @@ pub fn examine(options: &RuntimeOptions, seeds: u64) -> Result<Examination> {
             checks.push(Check::new("gemm", precision, Status::Skip, "this GPU has no bf16"));
             continue;
         }
-        for route in backend.routes().iter().copied().chain([Route::Candle]) {
+        for route in backend.routes(precision).iter().copied().chain([Route::Candle]) {
             checks.push(check_route(options, &prober, &backend, route, precision, seeds)?);
         }
         if precision == Precision::F32 && has_bf16 == Some(true) {
             checks.push(check_route(options, &prober, &backend, Route::CublasLtTf32, precision, seeds)?);
         }
         checks.push(check_kernels(&prober, "own kernels", None, precision, seeds)?);
-        if precision != Precision::F32 || has_bf16.is_none() {
-            let shape = AttentionShape {
-                batch: 1,
-                tokens: 81,
-                heads: 2,
-                head_dim: 72,
-                precision,
-                causal: false,
-                padded: false,
-            };
-            if backend.fuses_attention(&shape) {
-                let probe = |seed| prober.run(&Job::Attention { shape, backward: true, symptom: None, seed });
-                checks.push(Check::of("fused attention", precision, (0..seeds).map(probe))?);
-            }
-            checks.push(check_kernels(&prober, "causal attention", Some("causal attention"), precision, 1)?);
+        let shape =
+            AttentionShape { batch: 1, tokens: 81, heads: 2, head_dim: 72, precision, causal: false, padded: false };
+        if backend.fuses_attention(&shape) {
+            let dtype =
+                if precision == Precision::F32 && has_bf16.is_some() { TF32.into() } else { precision.to_string() };
+            let probe = |seed| prober.run(&Job::Attention { shape, backward: true, symptom: None, seed });
+            checks.push(Check::of("fused attention", &dtype, (0..seeds).map(probe))?);
+            let causal = check_kernels(&prober, "causal attention", Some("causal attention"), precision, 1)?;
+            checks.push(Check { dtype, ..causal });
         }
         checks.push(check_kernels(&prober, "direct products", Some("direct products"), precision, 1)?);
     }
@@ -171,7 +170,7 @@ fn check_route(
     });
     Check::of(
         format!("gemm by {route}"),
-        if route == Route::CublasLtTf32 { "tf32".into() } else { precision.to_string() },
+        if route == Route::CublasLtTf32 { TF32.into() } else { precision.to_string() },
         verdicts,
     )
 }

@@ -1,0 +1,197 @@
+//! The check of a language model's linear layer, which costs `k + n` operations a token where the layer costs `k n`.
+
+use candle_core::Tensor;
+
+use super::{DEVIATIONS, SEGMENT, Tolerance, signed_sums};
+use crate::backend::Engine;
+use crate::cpu::math::dot;
+use crate::flag::{CheckKind, FaultFlag};
+use crate::gpu::twin::twin;
+use crate::gpu::{Gpu, Launch, Source, cuda_source};
+use crate::memory::{Buffer, Element};
+use crate::ops::decoder::{RmsNorm, gate};
+use crate::ops::matrix::Matrix;
+use crate::{Backend, Error, Precision, Result};
+
+const SOURCE: Source = cuda_source!("check_layers.cu");
+
+/// A layer that has been computed. None of its tensors may change until the flag has been read.
+#[derive(Clone, Copy)]
+pub struct LayerProduct<'a> {
+    /// `[tokens, k]`.
+    pub x: &'a Tensor,
+    /// A GPU's kernel multiplied `x` by this gain, rounded it to `precision`, and scaled the products afterwards.
+    pub norm: Option<RmsNorm<'a>>,
+    /// `[n, k]`.
+    pub weights: &'a Matrix,
+    /// With these, the result was `silu(x weightsᵀ) * x upᵀ`.
+    pub up: Option<&'a Matrix>,
+    /// The f32 `[tokens, n]` that was added.
+    pub residual: Option<&'a Tensor>,
+    /// The result, which may be some columns of a wider matrix.
+    pub y: &'a Tensor,
+    /// f32 `[1 or 2, tokens, n]` from before the gate, the residual and the rounding. A gate needs them.
+    pub products: Option<&'a Tensor>,
+    /// The type that was multiplied in.
+    pub precision: Precision,
+    /// The largest relative error that rounding the operands gave a term.
+    pub operand_error: f64,
+}
+
+/// One segment of a [`LayerProduct`]. Its twin is in `check_layers.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Check<'a> {
+    x: Buffer<'a>,
+    gain: Buffer<'a>,
+    residual: Buffer<'a>,
+    y: Buffer<'a>,
+    products: Buffer<'a>,
+    /// `[2, k]` for the weights, and for `up`.
+    sums: [Buffer<'a>; 2],
+    tokens: usize,
+    n: usize,
+    k: usize,
+    /// The distance between rows of `y`.
+    pitch: usize,
+    /// The segment's outputs.
+    first: usize,
+    count: usize,
+    label: usize,
+    normed_as: Element,
+    tolerance: Tolerance,
+    eps: f32,
+    /// What weights that underflow add to the tolerance, for an input of norm 1.
+    weight_underflow: f32,
+    /// How far an output may be from what its products give.
+    output_error: f32,
+    output_floor: f32,
+}
+
+twin!(layout_is_cudas: struct Check as Check in "check_layers.cu" {
+    x, gain, residual, y, products, sums, tokens, n, k, pitch, first, count, label, normed_as, tolerance, eps,
+    weight_underflow, output_error, output_floor
+});
+
+impl Backend {
+    /// Raises `flag` with `label` if any output of `layer` is wrong. A GPU puts that off, to check many layers at once.
+    pub fn checksum_layer(&self, layer: LayerProduct, flag: &FaultFlag, label: usize) -> Result<()> {
+        let [n, k] = layer.weights.shape();
+        let tokens = layer.x.dims2()?.0;
+        let y = self.view(layer.y)?;
+        let is_checkable =
+            (layer.up.is_none() || layer.products.is_some()) && (layer.norm.is_none() || self.gpu().is_some());
+        if y.dims != [1, 1, tokens, n] || y.is_transposed() || !is_checkable {
+            return Err(Error::input("a checksum was given operands that do not agree"));
+        }
+        if tokens * k == 0 {
+            return Ok(());
+        }
+        let matrices = [layer.weights].into_iter().chain(layer.up);
+        let sums = matrices.map(|weights| self.weight_sums(weights)).collect::<Result<Vec<_>>>()?;
+        let output = Precision::of(layer.y)?;
+        let summed_as = if layer.products.is_some() { Precision::F32 } else { output };
+        // On their way to TF32, quantised weights pass through f16.
+        let narrowest = if layer.precision == Precision::Bf16 { layer.precision } else { Precision::F16 };
+        let underflow = if layer.operand_error > 0.0 { narrowest.underflow() } else { 0.0 };
+
+        let mut checks = Vec::new();
+        for (segment, first) in (0..n).step_by(SEGMENT).enumerate() {
+            let count = SEGMENT.min(n - first);
+            let of_segment = |half: usize| match sums.get(half) {
+                Some(sums) => Buffer::of(sums).map(|sums| sums.part(segment * 2 * k, 2 * k)),
+                None => Ok(Buffer::ABSENT),
+            };
+            checks.push(Check {
+                x: self.optional(Some(layer.x), tokens * k)?,
+                gain: self.optional_f32(layer.norm.map(|norm| norm.gain), k)?,
+                residual: self.optional_f32(layer.residual, tokens * n)?,
+                y: y.buffer,
+                products: self.optional_f32(layer.products, sums.len() * tokens * n)?,
+                sums: [of_segment(0)?, of_segment(1)?],
+                tokens,
+                n,
+                k,
+                pitch: y.strides[2],
+                first,
+                count,
+                label,
+                normed_as: layer.precision.into(),
+                tolerance: Tolerance::new(count, k, layer.operand_error, summed_as),
+                eps: layer.norm.map_or(0.0, |norm| norm.eps),
+                weight_underflow: (DEVIATIONS * underflow * (count as f64).sqrt()) as f32,
+                // With room for the exponential.
+                output_error: (2.0 * output.roundoff() + 2e-5) as f32,
+                output_floor: output.underflow().max(1e-20) as f32,
+            });
+        }
+        match &self.engine {
+            Engine::Cpu(simd) => {
+                self.team.run(checks.len() * tokens, &|task| {
+                    let is_right = simd.run(
+                        #[inline(always)]
+                        || checks[task / tokens].holds_for(task % tokens),
+                    );
+                    if !is_right {
+                        flag.raise(label);
+                    }
+                });
+                Ok(())
+            }
+            Engine::Gpu(_) => {
+                let optional = [layer.norm.map(|norm| norm.gain), layer.residual, layer.products];
+                let tensors = [layer.x, layer.y].into_iter().chain(optional.into_iter().flatten()).chain(&sums);
+                // SAFETY: a `Check` has no padding, and points into these tensors only.
+                unsafe { flag.put_off(self, CheckKind::Layer, &checks, tokens, tensors.cloned().collect()) }
+            }
+        }
+    }
+}
+
+/// Runs `count` checks, each of up to `tokens`.
+pub(crate) fn launch_layer_checks(gpu: &Gpu, [table, flag]: [Buffer; 2], count: usize, tokens: usize) -> Result<()> {
+    // Few tokens wait for memory, and many for the sums across each block.
+    let threads = if tokens > 8 { 128 } else { 512 };
+    gpu.launch(&Launch::new(&SOURCE, "check_layers").grid(count * tokens, threads), &[&table, &flag, &tokens])
+}
+
+impl Check<'_> {
+    #[inline(always)]
+    fn holds_for(&self, token: usize) -> bool {
+        let Self { tokens, n, k, first, count, .. } = *self;
+        let inputs = self.x.values(token * k, k);
+        let squares: Vec<f32> = inputs.iter().map(|input| input * input).collect();
+        let floor = self.tolerance.floor + self.weight_underflow * dot(&inputs, &inputs).sqrt();
+        let tolerance = Tolerance { floor, ..self.tolerance };
+        let mut expected = Vec::new();
+        for sums in self.sums.iter().filter(|sums| sums.is_present()) {
+            expected.push([dot(&inputs, &sums.values(0, k)), dot(&squares, &sums.values(k, k))]);
+        }
+
+        let y = self.y.values(token * self.pitch + first, count);
+        let added =
+            if self.residual.is_present() { self.residual.values(token * n + first, count) } else { vec![0.0; count] };
+        if !self.products.is_present() {
+            let [outputs, residual] = [signed_sums(&y), signed_sums(&added)];
+            return !tolerance.is_broken_by(expected[0], [outputs[0] - residual[0], outputs[1] + residual[1]]);
+        }
+        let mut products = [Vec::new(), Vec::new()];
+        for (half, expected) in expected.into_iter().enumerate() {
+            products[half] = self.products.values((half * tokens + token) * n + first, count);
+            if tolerance.is_broken_by(expected, signed_sums(&products[half])) {
+                return false;
+            }
+        }
+        let [mut values, ups] = products;
+        gate(&mut values, &ups);
+        let limit = if self.y.element == Element::F16 { 6e4 } else { 1e37 };
+        let mut follows = true;
+        for ((y, value), added) in y.iter().zip(&values).zip(&added) {
+            let size = value.abs() + added.abs();
+            let is_near = (y - value - added).abs() <= self.output_error * size + self.output_floor;
+            let is_in_range = size < limit;
+            follows &= is_near | !is_in_range;
+        }
+        follows
+    }
+}
