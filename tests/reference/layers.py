@@ -101,7 +101,7 @@ CASES: dict[str, tuple[Shapes, Callable[[Inputs], Tensor]]] = {
 
 
 def layers() -> Inputs:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for case, (shapes, layer) in CASES.items():
         inputs = {name: rounded(*shape).requires_grad_() for name, shape in shapes.items()}
         output = layer(inputs)
