@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use sconce::Error;
 use sconce::models::source::Download;
+use sconce::runtime::supervised::{self, Message};
 use serde::Serialize;
 use serde_json::json;
 
@@ -63,6 +64,7 @@ impl Console {
 
     /// A command's result: `value` under `--json`, and otherwise `text`.
     pub fn result(&self, value: impl Serialize, text: impl Display) {
+        supervised::send(&Message::Finished);
         self.bars.clear().ok();
         if self.json {
             self.deliver_json(&json!(value));

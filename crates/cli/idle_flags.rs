@@ -7,11 +7,14 @@ use sconce::runtime::placement::{DeviceId, DeviceRequest};
 use crate::common::Common;
 use crate::console::Console;
 
+const DOCTOR_OF_PROGRAM: &str = "doctor -- COMMAND";
+
 /// Whether the common flag `flag`, by its field's name, bears on `command`.
 fn applies(flag: &str, command: &str, common: &Common) -> bool {
     let computes = !matches!(command, "inspect" | "convert" | "export" | "sanitize" | "completions");
     match flag {
         "json" => true,
+        _ if command == DOCTOR_OF_PROGRAM => false,
         // These answer for themselves.
         "dtype" if matches!(command, "inspect" | "convert" | "export") => true,
         "strict" | "device_map" if command == "convert" => true,
@@ -30,7 +33,10 @@ fn applies(flag: &str, command: &str, common: &Common) -> bool {
 
 /// Names the flags that were given in vain.
 pub fn announce(matches: &ArgMatches, common: &Common, console: &Console) {
-    let command = matches.subcommand_name().unwrap_or_default();
+    let command = match matches.subcommand() {
+        Some(("doctor", doctor)) if doctor.contains_id("program") => DOCTOR_OF_PROGRAM,
+        subcommand => subcommand.map_or("", |(name, _)| name),
+    };
     let mut idle = Vec::new();
     for flag in Common::augment_args(clap::Command::new("common")).get_arguments() {
         let name = flag.get_id().as_str();

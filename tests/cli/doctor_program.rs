@@ -27,5 +27,6 @@ fn a_mismatch_in_another_program_is_named_and_a_matching_pair_is_not() {
     assert_eq!((&healthy["problems"], &healthy["exit_code"]), (&json!([]), &json!(7)));
     assert_eq!(healthy["libraries"].as_array().unwrap().len(), 2);
     assert_eq!(examine(&[], 0)["libraries"], json!([]));
+    Sandbox::new().says("doctor --dtype f16 -- true", 0, &["`--dtype`", "no effect"]);
     Sandbox::new().says("doctor -- no-such-program", 2, &["cannot run no-such-program"]);
 }

@@ -123,7 +123,12 @@ impl<'a, T: Task> Job<'a, T> {
     pub fn run(task: &'a mut T, options: Options, observer: &'a mut dyn FnMut(Event<T::Step>)) -> Result<Outcome> {
         let Options { train, timeline, ema, ranks, store, folder, stop, step, history, validation_has_changed } =
             options;
-        let mut job = Self {
+        let observer = &mut |event: Event<T::Step>| {
+            // It may be writing to a full pipe.
+            let _waiting = Period::of_waiting();
+            observer(event);
+        };
+        let mut job = Job {
             task,
             observer,
             train,

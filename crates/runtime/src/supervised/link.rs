@@ -36,6 +36,8 @@ pub enum Message {
     Alive,
     /// It is past its input and its checks, and starts its first pass.
     Computing,
+    /// It gives out its result, which a later process would repeat.
+    Finished,
     /// It is one of several ranks.
     Shared,
     /// It starts this product, or has finished it.

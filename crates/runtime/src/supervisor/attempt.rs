@@ -36,6 +36,7 @@ pub(super) struct Attempt {
     pub(super) ending: Ending,
     pub(super) has_computed: bool,
     pub(super) has_progressed: bool,
+    pub(super) has_finished: bool,
     pub(super) is_shared: bool,
     /// The product that it was in, if it was naming them.
     pub(super) suspect: Option<Suspect>,
@@ -80,6 +81,7 @@ impl Attempt {
             ending: Ending::Hung,
             has_computed: false,
             has_progressed: false,
+            has_finished: false,
             is_shared: false,
             suspect: None,
             journal: Vec::new(),
@@ -91,7 +93,9 @@ impl Attempt {
         if matches!(verdict, Some(Ending::Hung | Ending::Overdue)) {
             child.kill().ok();
         }
-        attempt.ending = match (verdict, wait_briefly(&mut child).map_err(failed)?) {
+        // Giving back a large device's memory takes a while.
+        let patience = if relay.terminated_at().is_some() || verdict.is_some() { DYING } else { GRACE };
+        attempt.ending = match (verdict, wait_for_exit(&mut child, patience).map_err(failed)?) {
             (_, None) => {
                 let problem = format!("the job's process {} is stuck in the system or a driver", child.id());
                 return Err(Error::failed(problem).advise("The GPU may need a reset"));
@@ -122,6 +126,7 @@ impl Attempt {
                         Ok(Message::Computing) => self.has_computed = true,
                         Ok(Message::Launching(suspect)) => self.suspect = suspect,
                         Ok(Message::Journal(entry)) => self.journal.push(entry),
+                        Ok(Message::Finished) => self.has_finished = true,
                         Ok(Message::Shared) => self.is_shared = true,
                         Ok(Message::Progress) => self.has_progressed = true,
                         Ok(Message::LostDevice(error)) => {
@@ -145,13 +150,13 @@ impl Attempt {
 }
 
 /// Waits for a process that is on its way out, and kills it if that takes too long. `None` if even that fails.
-fn wait_briefly(child: &mut Child) -> std::io::Result<Option<ExitStatus>> {
+fn wait_for_exit(child: &mut Child, patience: Duration) -> std::io::Result<Option<ExitStatus>> {
     let start = Instant::now();
-    while start.elapsed() < 2 * DYING {
+    while start.elapsed() < patience + DYING {
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
         }
-        if start.elapsed() > DYING {
+        if start.elapsed() > patience {
             child.kill().ok();
         }
         std::thread::sleep(Duration::from_millis(1));

@@ -171,7 +171,7 @@ impl<'a> Supervisor<'a> {
             if attempt.has_progressed {
                 fruitless_restarts = 0;
             }
-            if !attempt.has_computed || relay.has_stopped() || self.restarts == 0 {
+            if !attempt.has_computed || attempt.has_finished || relay.has_stopped() || self.restarts == 0 {
                 return Err(error);
             } else if attempt.is_shared {
                 return Err(error.advise("One rank cannot start again alone, so that is left to the launcher"));
