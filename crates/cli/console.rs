@@ -84,6 +84,11 @@ impl Console {
         }
     }
 
+    /// As [`Self::write`], for a terminal.
+    pub fn write_dimmed(&self, text: &str) {
+        self.deliver(format_args!("\x1b[2m{}\x1b[22m", escape::lines(text)));
+    }
+
     fn deliver_json(&self, value: &serde_json::Value) {
         let mut text = value.to_string();
         if std::io::stdout().is_terminal() {

@@ -24,7 +24,8 @@
 //! | none | [`nn`] and [`runtime`]: guarded layers, safe batches and weight files, for any candle model |
 //! | `fit` | `fit`: the training loop, for any candle model |
 //! | `train` | `models` and `train`: image models, their data, training and evaluation |
-//! | `generate` | `models` and `generate`: Qwen3, chat templates and sampling |
+//! | `generate` | `models` and `generate`: Qwen3, chat templates, sampling and the engine |
+//! | `serve` | `generate`, and `serve`: an OpenAI-compatible HTTP server |
 //! | `hub` | Downloads from the Hugging Face Hub |
 //! | `parquet` | Parquet files as image data |
 //! | `cli`, the default | All of these, and the command |
@@ -41,6 +42,8 @@ pub use sconce_generate as generate;
 pub use sconce_models as models;
 pub use sconce_runtime as runtime;
 pub use sconce_runtime::{Error, ErrorKind, Result, Runtime, Supervisor, nn};
+#[cfg(feature = "serve")]
+pub use sconce_serve as serve;
 #[cfg(feature = "train")]
 pub use sconce_train as train;
 

@@ -41,6 +41,7 @@ const EXAMPLES: &str = "Examples:
   sconce train                                  Train a small decoder on the built-in photos
   sconce eval facebook/vit-mae-base photos/     Evaluate a model on a folder of images
   sconce chat                                   Talk to Qwen3
+  sconce serve                                  Serve it to OpenAI clients
   sconce doctor                                 Show what computes correctly on this machine
 
 Exit codes: 0 done, 1 the run failed, 2 bad usage or input, 3 no safe way to compute, 86 a sanitizer finding.";

@@ -1,5 +1,7 @@
 //! The `sconce` command, run as a user would run it.
 
+mod batch_files;
+mod chat_terminal;
 mod checkpoints;
 mod datasets;
 mod doctor_program;
@@ -20,6 +22,7 @@ mod ranks;
 mod recipe;
 mod recovery;
 mod released;
+mod serve;
 mod text;
 mod threads;
 mod training;

@@ -18,6 +18,8 @@ pub enum Job {
     Nn(super::bench_nn::Args),
     /// Generate with Qwen3
     Qwen3(super::bench_qwen3::Args),
+    /// Serve Qwen3 to clients that send a file of requests over HTTP
+    Serve(super::bench_serve::Args),
 }
 
 #[derive(clap::Args)]
@@ -47,6 +49,7 @@ pub fn run(job: &Job, common: &Common, console: &Console) -> Result<u8> {
         Job::Mae(args) => training("mae", args, common, console),
         Job::Nn(args) => super::bench_nn::run(args, common, console),
         Job::Qwen3(args) => super::bench_qwen3::run(args, common, console),
+        Job::Serve(args) => super::bench_serve::run(args, common, console),
     }
 }
 

@@ -3,6 +3,7 @@
 mod bench;
 mod bench_nn;
 mod bench_qwen3;
+mod bench_serve;
 mod chat;
 mod completions;
 mod convert;
@@ -18,12 +19,15 @@ mod outputs;
 mod perplexity;
 mod reconstruct;
 mod sanitize;
+mod serve;
 mod train;
 
 use std::path::PathBuf;
 
+pub use chat::HeldTerminal;
 use sconce::Result;
 use sconce::train::Ranks;
+pub use serve::LISTENER;
 pub use train::RUN_FOLDER;
 
 use crate::common::Common;
@@ -43,6 +47,8 @@ pub enum Command {
     Generate(generate::Args),
     /// Talk to a language model
     Chat(chat::Args),
+    /// Serve a language model to OpenAI clients
+    Serve(serve::Args),
     /// Score how well a language model predicts a text
     Perplexity(perplexity::Args),
     /// Show what computes correctly on this machine, in a form fit for a bug report
@@ -71,6 +77,7 @@ impl Command {
             Self::LatentStats(args) => latent_stats::run(args, common, console, ranks),
             Self::Generate(args) => generate::run(args, common, console),
             Self::Chat(args) => chat::run(args, common, console),
+            Self::Serve(args) => serve::run(args, common, console),
             Self::Perplexity(args) => perplexity::run(args, common, console),
             Self::Doctor(args) if !args.program.is_empty() => doctor_program::run(&args.program, common, console),
             Self::Doctor(args) => doctor::run(args, common, console),

@@ -2,6 +2,7 @@
 
 mod advice;
 
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,7 @@ use sconce_formats::text::expand_home;
 
 use self::advice::with_last_checkpoint;
 pub use self::advice::{advise, quote};
-use crate::commands::{Command, RUN_FOLDER};
+use crate::commands::{Command, HeldTerminal, LISTENER, RUN_FOLDER};
 use crate::common::Common;
 use crate::console::Console;
 
@@ -34,6 +35,11 @@ pub fn supervise(command: &Command, common: &Common, console: &Console) -> Resul
     if let Some(folder) = &run {
         supervisor = supervisor.variable(RUN_FOLDER, folder);
     }
+    let listener = if let Command::Serve(args) = command { Some(args.listen_for_job()?) } else { None };
+    if let Some(listener) = &listener {
+        supervisor = supervisor.variable(LISTENER, listener.as_raw_fd().to_string()).searches_briefly(true);
+    }
+    let _terminal = matches!(command, Command::Chat(_)).then(HeldTerminal::take);
     let error = match supervisor.supervise() {
         Ok(PANIC) => {
             Error::failed("the job stopped on an internal error. Please report it, with the output of `sconce doctor`")

@@ -6,7 +6,8 @@ use sconce_models::qwen3::{Cache, Feed, Qwen3};
 use sconce_runtime::{Error, Result, Rng};
 use serde::Serialize;
 
-use crate::{Generation, Settings};
+use crate::generation::Job;
+use crate::{Generation, Overrides, Settings};
 
 /// A greedy generation from random prompts.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -84,7 +85,7 @@ impl Bench {
                 .try_for_each(|tokens| session.advance(&mut [Feed { cache, tokens }], true).map(drop))?;
         }
         let mut feeds: Vec<_> = caches.iter_mut().map(|cache| Feed { cache, tokens: &[0] }).collect();
-        let mut kernels = model.runtime().profile(|| session.advance(&mut feeds, false).map(drop))?;
+        let mut kernels = model.runtime().profile(|| session.advance(&mut feeds, true).map(drop))?;
         kernels.sort_by_key(|(.., time)| std::cmp::Reverse(*time));
         Ok(kernels)
     }
@@ -97,10 +98,11 @@ impl Bench {
 
     /// The seconds of the prefill, and the tokens per second after it.
     fn once(&self, model: &Qwen3) -> Result<[f64; 2]> {
-        let prompts = self.prompts(model).into_iter().map(|prompt| (prompt, Default::default())).collect();
         let settings = Settings { max_tokens: self.new_tokens + 1, batch: self.batch, ..Settings::default() };
+        let job = |(index, prompt)| Job::new(index, prompt, &Overrides::default(), &settings);
+        let jobs = self.prompts(model).into_iter().enumerate().map(job).collect();
         let start = Instant::now();
-        let mut generation = Generation::new(model, None, prompts, &settings)?;
+        let mut generation = Generation::new(model, None, jobs, &settings, None)?;
         while let Some(token) = generation.next().transpose()?
             && token.prompt + 1 < self.batch
         {}

@@ -1,12 +1,13 @@
 //! A chat that keeps its history and its cache.
 //!
 //! Each turn renders the whole history again, because a template may rewrite earlier turns: Qwen3's drops their
-//! reasoning. The cache is kept up to the first token that differs.
+//! reasoning. The cache is kept up to the page of the first token that differs.
 
-use sconce_models::qwen3::Cache;
 use sconce_runtime::{ErrorKind, Result, Rng};
 
-use crate::{Chat, LanguageModel, Message, Output, Settings, Token};
+use crate::engine::Memory;
+use crate::generation::Job;
+use crate::{Chat, Generation, LanguageModel, Message, Output, Overrides, Settings, Token};
 
 /// A conversation with a model. Made by [`LanguageModel::conversation`].
 ///
@@ -27,13 +28,13 @@ use crate::{Chat, LanguageModel, Message, Output, Settings, Token};
 pub struct Conversation<'a> {
     model: &'a LanguageModel,
     chat: Chat,
-    cache: Cache,
+    memory: Option<Memory>,
 }
 
 impl LanguageModel {
     /// Continues `chat`, which may be empty or hold only a system prompt.
     pub fn conversation(&self, chat: Chat) -> Conversation<'_> {
-        Conversation { model: self, chat, cache: Cache::default() }
+        Conversation { model: self, chat, memory: None }
     }
 }
 
@@ -50,6 +51,30 @@ impl Conversation<'_> {
         self.resume_reply(message, &[], settings, on_token)
     }
 
+    /// Forgets the oldest turns if `message` would leave its reply less than a quarter of the context, or than
+    /// `max_tokens` if that is less. Returns how many went. A system prompt stays, and so does everything if `message`
+    /// is refused by itself.
+    pub fn make_room(&mut self, message: &Message, settings: &Settings) -> Result<usize> {
+        let files = self.model.files();
+        let context = files.config().max_position_embeddings.min(settings.max_length.unwrap_or(usize::MAX));
+        let room = context - settings.max_tokens.min(context / 4);
+        let messages = &self.chat.messages;
+        let mut starts: Vec<usize> = (0..messages.len()).filter(|index| messages[*index].role() == "user").collect();
+        starts.push(messages.len());
+        let length_from = |start: usize| {
+            let kept = messages[..starts[0]].iter().chain(&messages[start..]).chain([message]);
+            files.encode(Chat { messages: kept.cloned().collect(), ..self.chat.clone() }).map(|tokens| tokens.len())
+        };
+        if length_from(starts[0]).is_ok_and(|length| length <= room) {
+            return Ok(0);
+        }
+        // Down to half, or every later turn would begin differently and be computed from its start.
+        let goal = (room / 2).max(length_from(messages.len())?);
+        let dropped = starts.partition_point(|start| !length_from(*start).is_ok_and(|length| length <= goal));
+        self.chat.messages.drain(starts[0]..starts[dropped]);
+        Ok(dropped)
+    }
+
     /// [`Self::reply`] after the ids and log-probabilities that an `earlier` process gave for it.
     #[doc(hidden)]
     pub fn resume_reply(
@@ -63,16 +88,21 @@ impl Conversation<'_> {
         chat.messages.push(message);
         let prompt = self.model.files().encode(chat.clone())?;
         let seed = Rng::new(settings.seed).fork(chat.messages.len() as u64).bits();
-        let mut generation = self.model.generate(vec![prompt], &Settings { seed, ..settings.clone() })?;
+        let mut generation = Generation::new(
+            self.model.network(),
+            Some(self.model.files().tokenizer()),
+            vec![Job::new(0, prompt, &Overrides { seed: Some(seed), ..Overrides::default() }, settings)],
+            settings,
+            self.memory.take(),
+        )?;
         for (id, logprob) in earlier {
             generation.restore(0, *id, *logprob)?;
         }
-        generation.spare = std::mem::take(&mut self.cache);
         let outcome = generation.try_for_each(|token| token.map(|token| on_token(&token)));
-        self.cache = std::mem::take(&mut generation.spare);
+        let output = generation.outputs()[0].clone();
+        self.memory = Some(generation.into_memory());
         outcome.or_else(|error| if error.kind() == ErrorKind::Cancelled { Ok(()) } else { Err(error) })?;
 
-        let output = generation.outputs()[0].clone();
         chat.messages.push(Message::assistant(&output.text));
         self.chat = chat;
         Ok(output)

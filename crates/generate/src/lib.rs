@@ -19,19 +19,26 @@
 //!
 //! A [`Chat`] becomes text by the model's own [`ChatTemplate`], and text becomes tokens by its [`Tokenizer`]. Those and
 //! the [`Sampling`] follow transformers, so a model behaves here as its authors tested it.
+//!
+//! An [`Engine`] takes requests at any time, from any thread. [`Generation`] and [`Conversation`] each drive one.
 
 mod bench;
 mod chat;
 mod conversation;
 mod defaults;
+mod engine;
 mod examine;
 mod generation;
+mod guide;
 mod model;
+mod output;
 mod overrides;
 mod perplexity;
 mod prompts;
+mod reply;
 mod request;
 mod sampling;
+mod settings;
 mod stream;
 #[cfg(test)]
 mod testing;
@@ -44,13 +51,18 @@ pub use bench::{Bench, Speed};
 pub use chat::{Chat, ChatTemplate, Message};
 pub use conversation::Conversation;
 use defaults::GenerationDefaults;
-pub use generation::{FinishReason, Generation, Output, Settings, Token};
+pub use engine::{Client, Engine, EngineOptions, Handle, Reply, Stats};
+pub use generation::Generation;
+pub use guide::Grammar;
 pub use model::{DEFAULT_MODEL, LanguageModel, ModelFiles};
+pub use output::{FinishReason, Output, Prefill, Scored, Token};
 pub use overrides::Overrides;
 pub use perplexity::Perplexity;
-pub use prompts::{Prompt, read_prompts, read_requests};
-pub use request::Request;
+pub use prompts::{Prompt, read_prompts, read_requests, request_lines};
+pub use reply::{Parts, ReplyParser, ToolCall};
+pub use request::{Prepared, Request, RequestDefaults, ToolChoice};
 use sampling::Sampler;
 pub use sampling::Sampling;
+pub use settings::Settings;
 use stream::TextStream;
 pub use tokenizer::Tokenizer;

@@ -10,11 +10,9 @@ use sconce_models::source::{Hub, ModelSource};
 use sconce_runtime::gguf::Gguf;
 use sconce_runtime::{Error, Result, Runtime};
 
-use crate::generation::check_prompt;
+use crate::settings::check_prompt;
 use crate::tokenizer::TokenizerConfig;
-use crate::{
-    Chat, ChatTemplate, Generation, GenerationDefaults, Message, Overrides, Prompt, Settings, TextStream, Tokenizer,
-};
+use crate::{Chat, ChatTemplate, GenerationDefaults, Message, Prompt, Settings, TextStream, Tokenizer};
 
 /// The model to use when none is named.
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-4B-Instruct-2507";
@@ -34,6 +32,8 @@ pub struct ModelFiles {
 enum Origin {
     Folder(ModelSource),
     Gguf(PathBuf),
+    /// Random weights, from this seed.
+    Random(u64),
 }
 
 impl ModelFiles {
@@ -51,6 +51,14 @@ impl ModelFiles {
             return Err(error.advise("Use the tokenizer that the model was trained with"));
         }
         Ok(files)
+    }
+
+    /// A model of that shape for benchmarks, with random weights, made-up words and no end token.
+    #[doc(hidden)]
+    pub fn random(config: Qwen3Config, seed: u64) -> Result<Self> {
+        let tokenizer = Tokenizer::made_up(config.vocab_size)?;
+        let defaults = GenerationDefaults::default();
+        Ok(Self { origin: Origin::Random(seed), config, tokenizer, template: None, defaults, notices: Vec::new() })
     }
 
     fn from_gguf(file: &Gguf) -> Result<Self> {
@@ -118,7 +126,7 @@ impl ModelFiles {
 
     /// Refuses what [`LanguageModel::generate`] would refuse of `settings` for `prompt`, before any weight is read.
     pub fn check(&self, prompt: &[u32], settings: &Settings) -> Result<()> {
-        settings.validate()?;
+        settings.validate_for(&self.config)?;
         settings.limit(prompt.len())?;
         TextStream::new(&self.tokenizer, &settings.stop_strings).map(drop)
     }
@@ -131,6 +139,7 @@ impl ModelFiles {
         let chat = match prompt.into() {
             Prompt::Text(text) => Chat::new([Message::user(text)]),
             Prompt::Chat(chat) => chat,
+            Prompt::Tokens(tokens) => return self.checked(tokens),
         };
         if chat.messages.last().is_some_and(|last| last.role() == "user" && last.content().is_empty()) {
             return Err(Error::input("the prompt is empty"));
@@ -158,6 +167,7 @@ impl ModelFiles {
         let checkpoint = match &self.origin {
             Origin::Folder(source) => Checkpoint::from_source(source)?,
             Origin::Gguf(path) => Checkpoint::from_gguf(path)?,
+            Origin::Random(seed) => Checkpoint::random(self.config.clone(), *seed),
         };
         Ok(LanguageModel { network: Qwen3::load(runtime, &checkpoint, quantisation)?, files: self.clone() })
     }
@@ -179,15 +189,5 @@ impl LanguageModel {
     /// The network, for those who want its logits.
     pub fn network(&self) -> &Qwen3 {
         &self.network
-    }
-
-    /// Begins to continue `prompts`. All are checked now, and the work is done as the iterator is advanced.
-    pub fn generate(&self, prompts: Vec<Vec<u32>>, settings: &Settings) -> Result<Generation<'_>> {
-        self.generate_each(prompts.into_iter().map(|prompt| (prompt, Overrides::default())).collect(), settings)
-    }
-
-    /// As [`Self::generate`], with each prompt's own changes to `settings`.
-    pub fn generate_each(&self, prompts: Vec<(Vec<u32>, Overrides)>, settings: &Settings) -> Result<Generation<'_>> {
-        Generation::new(&self.network, Some(&self.files.tokenizer), prompts, settings)
     }
 }

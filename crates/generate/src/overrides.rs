@@ -1,5 +1,7 @@
 //! Settings that one prompt, or one command line, puts in place of the model's.
 
+use std::collections::BTreeMap;
+
 use crate::Settings;
 
 /// Changes to [`Settings`]. What is `None` stays as it is.
@@ -26,6 +28,18 @@ pub struct Overrides {
     pub stop_strings: Vec<String>,
     /// A prompt with its own seed draws what it would draw alone, wherever it stands among the others.
     pub seed: Option<u64>,
+    /// More of [`Sampling::logit_bias`](crate::Sampling::logit_bias).
+    pub logit_bias: BTreeMap<u32, f32>,
+    /// Whether the model's own end tokens leave the reply running.
+    pub ignore_eos: bool,
+    /// More ids that end the reply.
+    pub stop_tokens: Vec<u32>,
+    /// See [`Settings::top_logprobs`].
+    pub top_logprobs: Option<usize>,
+    /// Turns [`Settings::prompt_logprobs`] on.
+    pub prompt_logprobs: bool,
+    /// See [`Settings::thinking_budget`].
+    pub thinking_budget: Option<usize>,
 }
 
 impl Overrides {
@@ -44,6 +58,14 @@ impl Overrides {
             *setting = change.unwrap_or(*setting);
         }
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.logit_bias.extend(&self.logit_bias);
+        if self.ignore_eos {
+            settings.eos_tokens.clear();
+        }
+        settings.eos_tokens.extend(&self.stop_tokens);
+        settings.top_logprobs = self.top_logprobs.unwrap_or(settings.top_logprobs);
+        settings.prompt_logprobs |= self.prompt_logprobs;
+        settings.thinking_budget = self.thinking_budget.or(settings.thinking_budget);
         if let Some(max_tokens) = self.max_tokens {
             settings.max_tokens = max_tokens;
             settings.max_length = None;

@@ -18,6 +18,8 @@ pub enum Prompt {
     Text(String),
     /// A conversation.
     Chat(Chat),
+    /// Ids to continue as they are.
+    Tokens(Vec<u32>),
 }
 
 impl From<&str> for Prompt {
@@ -41,17 +43,9 @@ impl From<Chat> for Prompt {
 /// Reads a JSONL file in UTF-8 or UTF-16, and returns each request with the number of its line, counted from 1.
 ///
 /// A line has `"prompt"` or `"messages"`. It may have `"tools"`, `"enable_thinking"`, `"chat_template_kwargs"`, the
-/// settings of [`Overrides`] under OpenAI's names, an `"id"` and `"metadata"`. Any other key is refused by name.
+/// settings of an OpenAI request, an `"id"` and `"metadata"`. Any other key is refused by name.
 pub fn read_requests(path: impl AsRef<Path>) -> Result<Vec<(usize, Request)>> {
-    read_lines(path.as_ref(), |line| {
-        let (request, unknown) = Request::parse(line)?;
-        if unknown.is_empty() {
-            return Ok(request);
-        }
-        let names: Vec<String> = unknown.iter().map(|key| format!("{key:?}")).collect();
-        Err(Error::input(format!("not supported: {}", names.join(", ")))
-            .advise(r#"Check the spelling, or move your own data under "metadata", which comes back with the reply"#))
-    })
+    read_lines(path.as_ref(), |line| Request::from_json(Request::fields_of(line)?))
 }
 
 /// As [`read_requests`], for a caller that wants only the prompts.
@@ -59,8 +53,8 @@ pub fn read_requests(path: impl AsRef<Path>) -> Result<Vec<(usize, Request)>> {
 /// Blank lines and other keys, such as an id, are ignored. A line with settings is refused, because they would be lost.
 pub fn read_prompts(path: impl AsRef<Path>) -> Result<Vec<(usize, Prompt)>> {
     read_lines(path.as_ref(), |line| {
-        let (request, _) = Request::parse(line)?;
-        if request.overrides != Overrides::default() {
+        let request = Request::leniently(Request::fields_of(line)?)?;
+        if request.overrides != Overrides::default() || request.schema.is_some() {
             let error = Error::input(r#"it has settings of its own, such as "temperature" or "max_tokens""#);
             return Err(error.advise("Read the file with `read_requests`"));
         }
@@ -70,19 +64,23 @@ pub fn read_prompts(path: impl AsRef<Path>) -> Result<Vec<(usize, Prompt)>> {
 
 fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<(usize, T)>> {
     let text = read_text(path)?;
-    let mut prompts = Vec::new();
-    for (number, line) in (1..).zip(text.lines()) {
-        // Files that were joined end to end have a byte-order mark at each joint.
-        let line = line.trim_start_matches('\u{feff}');
-        if !line.trim().is_empty() {
-            let prompt = parse(line).map_err(|error| error.within(format!("{}, line {number}", path.display())))?;
-            prompts.push((number, prompt));
-        }
-    }
-    if prompts.is_empty() {
+    let read = |(number, line)| match parse(line) {
+        Ok(parsed) => Ok((number, parsed)),
+        Err(error) => Err(error.within(format!("{}, line {number}", path.display()))),
+    };
+    request_lines(path, &text)?.into_iter().map(read).collect()
+}
+
+/// The lines that are not blank in the `text` of the file at `path`, with their numbers. There must be one.
+#[doc(hidden)]
+pub fn request_lines<'a>(path: &Path, text: &'a str) -> Result<Vec<(usize, &'a str)>> {
+    // Files that were joined end to end have a byte-order mark at each joint.
+    let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
+    let lines: Vec<_> = lines.filter(|(_, line)| !line.trim().is_empty()).collect();
+    if lines.is_empty() {
         return Err(Error::reading(path, "it has no prompts").advise(FORMAT));
     }
-    Ok(prompts)
+    Ok(lines)
 }
 
 #[cfg(test)]

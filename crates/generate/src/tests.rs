@@ -2,40 +2,13 @@
 
 use std::sync::atomic::Ordering;
 
-use sconce_models::qwen3::Quantisation;
+use sconce_models::qwen3::{Cache, Feed, Quantisation};
 use sconce_models::source::Hub;
 use sconce_runtime::{AttentionMode, ErrorKind, Precision, Result, Rng, Runtime, RuntimeOptions, Simd};
 use serde_json::Value;
 
 use crate::testing::*;
 use crate::*;
-
-fn in_f32() -> RuntimeOptions {
-    Runtime::options().precision(Precision::F32)
-}
-
-/// Loads a name from `expected.json`, such as `tied --quant nf4`.
-fn load(name: &str, options: RuntimeOptions) -> Result<LanguageModel> {
-    let (name, quantisation) = name.split_once(" --quant ").map_or((name, None), |(name, to)| (name, to.parse().ok()));
-    let files = ModelFiles::open(fixture("qwen3").join(name).to_str().unwrap(), &Hub::from_env())?;
-    files.load(&options.open()?, quantisation)
-}
-
-fn greedy(model: &LanguageModel, max_tokens: usize) -> Settings {
-    Settings { sampling: Sampling::default(), max_tokens, ..model.files().settings() }
-}
-
-fn numbers<T: serde::de::DeserializeOwned>(json: &Value) -> Vec<T> {
-    serde_json::from_value(json.clone()).unwrap()
-}
-
-fn prompts(model: &LanguageModel, cases: &Value) -> Vec<Vec<u32>> {
-    let encode = |case: &Value| match (case["prompt"].as_str().unwrap(), case["raw"] == true) {
-        (text, true) => model.files().encode_raw(text).unwrap(),
-        (text, false) => model.files().encode(text).unwrap(),
-    };
-    cases.as_array().unwrap().iter().map(encode).collect()
-}
 
 /// Returns the largest error of a log-probability.
 #[track_caller]
@@ -190,18 +163,18 @@ fn the_shortlist_draws_what_the_whole_row_draws() -> Result<()> {
     let ids = tokenizer::TokenIds { end: 2990, gaps: (0..500).map(|gap| 5 * gap).collect() };
     let penalised =
         Sampling { temperature: 0.8, top_k: 20, top_p: 0.9, repetition_penalty: 1.3, ..Sampling::default() };
-    for settings in [Sampling::default(), Sampling { presence_penalty: 1.5, ..penalised }] {
+    let logit_bias = (0..3000).step_by(3).map(|token| (token, -1.0)).collect();
+    for settings in [Sampling::default(), Sampling { presence_penalty: 1.5, logit_bias, ..penalised }] {
         let [mut short, mut whole] = [(); 2].map(|()| Sampler::new(&settings, ids.clone(), &[7], Rng::new(1)).unwrap());
         let (logits, mut answered): (Vec<f32>, _) = ((0..3000).map(|_| 2.0 * rng.normal()).collect(), 0);
         let list =
             site.read_shortlists(&site.shortlist(&site.upload(logits.clone(), (1, 3000), Precision::F32)?)?)?;
         for _ in 0..200 {
-            let choice = short
-                .sample_shortlist(&list[0])
-                .inspect(|_| answered += 1)
-                .map_or_else(|| short.sample(&logits), Ok)?;
-            let expected = whole.sample(&logits)?;
-            assert!(choice.token == expected.token && (choice.logprob - expected.logprob).abs() <= 1e-5);
+            let choice = short.sample_shortlist(&list[0], None).inspect(|_| answered += 1);
+            let choice = choice.map_or_else(|| short.sample(&logits, None), Ok)?;
+            assert_eq!(choice, whole.sample(&logits, None)?);
+            short.accept(choice.token);
+            whole.accept(choice.token);
         }
         assert!(answered > 20);
     }
@@ -242,6 +215,40 @@ fn a_conversation_reuses_its_cache_and_survives_a_cancelled_reply() -> Result<()
     let fresh = model.generate(vec![second.prompt_tokens.clone()], &settings)?.finish()?.remove(0);
     assert_eq!((&second.tokens, conversation.chat().messages.len()), (&fresh.tokens, 5));
     assert!(3 * reusing < runtime.flops() - before - reusing);
+    Ok(())
+}
+
+#[test]
+fn a_full_conversation_forgets_its_oldest_turns_and_keeps_its_system_prompt() -> Result<()> {
+    let model = load("yarn", in_f32())?;
+    let settings = greedy(&model, 20);
+    let mut conversation = model.conversation(Chat::new([Message::system("the lamp")]));
+    let mut dropped = 0;
+    for turn in 0..12 {
+        let message = Message::user(format!("{turn} {}", "1".repeat(60)));
+        dropped += conversation.make_room(&message, &settings)?;
+        assert!(conversation.reply(message, &settings, |_| ())?.prompt_tokens.len() <= 512 - 20);
+    }
+    let kept = conversation.chat().messages.clone();
+    assert!(dropped > 0 && kept.len() == 1 + 2 * (12 - dropped), "{dropped}");
+    assert!(kept[0].role() == "system" && kept[1].content().starts_with(&format!("{dropped} ")));
+    assert_refused(conversation.make_room(&Message::user("1".repeat(600)), &settings), "context of 512");
+    assert_eq!(conversation.chat().messages, kept);
+    Ok(())
+}
+
+#[test]
+fn passes_without_checks_are_named_when_a_fault_is_found() -> Result<()> {
+    let notices = std::sync::Arc::new(std::sync::Mutex::new(String::new()));
+    let heard = notices.clone();
+    let options = Runtime::options().precision(Precision::Bf16).inject_fault("dtype=bf16,kind=wrong,after=15".parse()?);
+    let model = load("tied", options.on_notice(move |notice| heard.lock().unwrap().push_str(notice)))?;
+    let mut session = model.network().session();
+    let mut cache = Cache::default();
+    for spot_check in [false, false, false, true] {
+        session.advance(&mut [Feed { cache: &mut cache, tokens: &[5] }], spot_check)?;
+    }
+    assert!(notices.lock().unwrap().contains("the 3 passes before this fault"), "{notices:?}");
     Ok(())
 }
 

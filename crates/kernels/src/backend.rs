@@ -6,7 +6,7 @@ use candle_core::{Device, Shape, Tensor};
 
 use crate::cpu::Simd;
 use crate::cpu::team::Team;
-use crate::gpu::{Gpu, Graph, SideStream};
+use crate::gpu::{Gpu, Graph, SideStream, Workspace};
 use crate::memory::{Buffer, View};
 use crate::precision::TF32_ERROR;
 use crate::{Error, Precision, Result};
@@ -81,8 +81,8 @@ impl Backend {
     }
 
     /// Records the launches of `work` on a GPU, without running them. It fails if `work` needs the host.
-    pub fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
-        self.gpu().ok_or_else(|| Error::input("only a GPU records launches"))?.record(work)
+    pub fn record(&self, workspace: &Workspace, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        self.gpu().ok_or_else(|| Error::input("only a GPU records launches"))?.record(workspace, work)
     }
 
     /// Runs recorded launches. The caller keeps alive all that they read and did not make themselves.
@@ -136,8 +136,12 @@ impl Backend {
             return Ok(self.output(1, precision)?.narrow(0, 0, 0)?.reshape(shape)?);
         }
         // SAFETY: every bit pattern is a float, and each op writes all of an output before it is read.
-        let tensor = unsafe { Tensor::empty(shape, precision.dtype(), &self.device) }?;
-        self.gpu().inspect(|gpu| gpu.keep_if_recording(&tensor));
+        let tensor = unsafe {
+            match self.gpu() {
+                Some(gpu) => gpu.allocate(shape, precision.dtype(), &self.device)?,
+                None => Tensor::empty(shape, precision.dtype(), &self.device)?,
+            }
+        };
         if self.poison_outputs {
             self.poison(&tensor)?;
         }

@@ -36,6 +36,7 @@ struct Queue {
     /// The most that one of them has.
     tokens: usize,
     tensors: Vec<Tensor>,
+    caches: Vec<Tensor>,
 }
 
 impl FaultFlag {
@@ -69,6 +70,11 @@ impl FaultFlag {
         self.device.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)
     }
 
+    /// Keeps `caches` until the attention checks are launched. A recording does not, since each replay's table names its own.
+    pub(crate) fn hold_caches(&self, caches: impl Iterator<Item = Tensor>) {
+        self.queues.lock().unwrap_or_else(PoisonError::into_inner)[CheckKind::Attention as usize].caches.extend(caches);
+    }
+
     /// Queues `checks`, which are of so many `tokens` each.
     ///
     /// # Safety
@@ -90,7 +96,7 @@ impl FaultFlag {
             queue.count += checks.len();
             queue.tokens = queue.tokens.max(tokens);
             queue.tensors.extend(tensors);
-            queue.count * queue.tokens >= MAX_PUT_OFF_TOKENS
+            queue.count * queue.tokens >= crate::ops::causal::tune("PUT_OFF", MAX_PUT_OFF_TOKENS)
         };
         if is_full { self.launch(backend, kind) } else { Ok(()) }
     }

@@ -7,7 +7,7 @@ use candle_core::{Shape, Tensor};
 use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
 use crate::ops::{
-    causal, checksum, decoder, distance, gelu_product, im2col, matrix, pictures, project, shortlist, strided,
+    causal, checksum, decoder, distance, gelu_product, im2col, matrix, pick, pictures, project, shortlist, strided,
     token_norm, windows,
 };
 use crate::{Backend, Error, Precision, Result, Rng};
@@ -51,6 +51,7 @@ pub const KERNELS: &[Kernel] = &[
     at_start_up("shortlist", shortlist::reference::check),
     on_first_use("direct products", project::reference::check),
     on_first_use("causal attention", causal::reference::check_attention),
+    on_first_use("pick", pick::reference::check),
     on_first_use("gemm", gemm::reference::check),
     on_first_use("own gemm", gemm::reference::check_tensor_cores),
     on_first_use("fused attention", attention::reference::check),

@@ -1,9 +1,9 @@
 //! The guarded ops that Sconce's own models are built from. Internal: they change as the kernels are fused.
 
 use candle_core::{Shape, Tensor};
-pub use sconce_kernels::gpu::SideStream;
+pub use sconce_kernels::gpu::{SideStream, Workspace};
 pub use sconce_kernels::ops::adamw::{AdamW, AdamWBuffers};
-pub use sconce_kernels::ops::causal::{ForwardBatch, Heads, Rotation, Span};
+pub use sconce_kernels::ops::causal::{ForwardBatch, Heads, Rotation, Sequences, Span};
 pub use sconce_kernels::ops::columns::Sink;
 pub use sconce_kernels::ops::decoder::RmsNorm;
 pub use sconce_kernels::ops::distance::FeatureDistance;
@@ -13,6 +13,7 @@ pub use sconce_kernels::ops::im2col::{Axis, Convolution};
 pub use sconce_kernels::ops::layer_norm::{LayerNorm, LayerNormBackward, NormSaved};
 pub use sconce_kernels::ops::matrix::{Bytes, Format, Matrix};
 pub use sconce_kernels::ops::patches::{Distance, PatchLoss, Patchify, bicubic_taps};
+pub use sconce_kernels::ops::pick::{Draw, Pick, Picked};
 pub use sconce_kernels::ops::pictures::{Augmentation, Resample, Tiling};
 pub use sconce_kernels::ops::shortlist::Shortlist;
 pub use sconce_kernels::ops::softmax::Mask;
@@ -73,11 +74,13 @@ labelled_kernels! {
     fn quantise(matrix: &Matrix, format: Format) -> Matrix;
     fn place(parts: Vec<Matrix>) -> Vec<Matrix>;
     fn unpack(matrix: &Matrix, chosen: Option<&Tensor>, precision: Precision) -> Tensor;
-    fn forward_batch(heads: Heads, tokens: &[u32], spans: Vec<Span>, earlier: Option<ForwardBatch>) -> ForwardBatch;
+    fn forward_batch(heads: Heads, sequences: Sequences, earlier: Option<ForwardBatch>) -> ForwardBatch;
     fn rotate(qkv: &Tensor, rotation: Rotation, batch: &ForwardBatch, layer: usize) -> Tensor;
     fn add_rows(target: &Tensor, source: &Tensor, rows: &Tensor, shares: &Tensor) -> ();
     fn shortlist(logits: &Tensor) -> Tensor;
     fn read_shortlists(records: &Tensor) -> Vec<Shortlist>;
+    fn pick(logits: &Tensor, shortlists: &Tensor, picks: &[Pick]) -> Tensor where "pick";
+    fn read_picks(records: &Tensor) -> Vec<Picked>;
     fn adamw(settings: AdamW, buffers: AdamWBuffers) -> ();
     fn unfold(x: &Tensor, window: Window, rectify: bool, precision: Precision) -> Tensor where "windows";
     fn im2col(images: &Tensor, convolution: Convolution, precision: Precision) -> Tensor where "im2col";

@@ -56,7 +56,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let call = json!({"role": "assistant", "content": "", "tool_calls": [{"name": "lamp"}]});
     for (line, words) in [
         (json!({"prompt": "a", "temprature": 0}), "temprature"),
-        (json!({"prompt": "a", "n": 2, "logit_bias": {"1": 5}}), r#""n", "logit_bias""#),
+        (json!({"prompt": "a", "best_of": 2, "suffix": "b"}), r#""best_of", "suffix""#),
+        (json!({"prompt": "a", "n": 2}), "--out"),
+        (json!({"prompt": "a", "logit_bias": {"999": 5}}), "logit_bias"),
         (json!({"prompt": "a", "top_p": 2}), "top_p"),
         (json!({"prompt": "a", "max_tokens": 2.5}), "max_tokens"),
         (json!({"prompt": "a", "max_tokens": 2, "max_new_tokens": 3}), "max_new_tokens"),

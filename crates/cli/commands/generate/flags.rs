@@ -1,4 +1,4 @@
-//! The flags that `generate`, `chat` and `perplexity` share.
+//! The flags that `generate`, `chat`, `serve` and `perplexity` share.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,8 @@ use sconce::generate::{
     Chat, DEFAULT_MODEL, FinishReason, LanguageModel, Message, ModelFiles, Output, Overrides, Settings,
 };
 use sconce::models::qwen3::Quantisation;
-use sconce::{Error, Result};
+use sconce::runtime::RuntimeOptions;
+use sconce::{Error, Result, Runtime};
 use sconce_formats::text::{expand_home, read_text};
 use serde_json::Value;
 
@@ -34,7 +35,24 @@ impl Model {
     }
 
     pub fn load(&self, files: &ModelFiles, common: &Common, console: &Console) -> Result<LanguageModel> {
-        files.load(&common.runtime_options(console)?.open()?, self.quant)
+        self.load_on(files, &common.runtime_options(console)?.open()?)
+    }
+
+    pub fn load_on(&self, files: &ModelFiles, runtime: &Runtime) -> Result<LanguageModel> {
+        files.load(runtime, self.quant)
+    }
+
+    /// Reading a tokenizer takes about as long as opening and probing a GPU, so this does both at once.
+    pub fn open_beside_runtime(&self, common: &Common, console: &Console) -> Result<(ModelFiles, Runtime)> {
+        std::thread::scope(|scope| {
+            let files = scope.spawn(|| self.open(common, console));
+            let runtime = common.runtime_options(console).and_then(RuntimeOptions::open);
+            Ok((files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, runtime?))
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.model
     }
 }
 
@@ -124,6 +142,10 @@ impl Sampling {
         files.check(&[], &settings)?;
         note_idle_filters(&flags, &settings, console);
         Ok(settings)
+    }
+
+    pub fn limits_length(&self) -> bool {
+        self.max_tokens.is_some()
     }
 
     /// Says that a reply is unfinished, unless it has the length that the user asked for.

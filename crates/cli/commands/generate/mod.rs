@@ -1,13 +1,14 @@
+mod batch;
 mod flags;
 mod piped;
+mod results;
 
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use sconce::generate::{Chat, Generation, Message, ModelFiles, Prompt, Request, Settings, read_requests};
+use sconce::generate::{Generation, ModelFiles, Output, Prepared, Prompt, Request, RequestDefaults, read_requests};
 use sconce::{Error, Result};
 use sconce_formats::text::expand_home;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 pub use self::flags::{Framing, Model, Sampling};
 use self::flags::{note_idle_filters, note_idle_thinking};
@@ -20,7 +21,7 @@ use crate::journal::{self, Entry};
 #[command(after_help = "Examples:
   sconce generate --prompt 'Why is the sky blue?'
   sconce generate --prompt 'Summarise this.' < report.txt
-  sconce generate Qwen/Qwen3-8B --quant nf4 --prompts questions.jsonl --temperature 0 --json")]
+  sconce generate Qwen/Qwen3-8B --quant nf4 --prompts questions.jsonl --out answers.jsonl --resume")]
 pub struct Args {
     #[command(flatten)]
     model: Model,
@@ -30,6 +31,12 @@ pub struct Args {
     /// A file with one {"prompt": ...} or {"messages": [...]} on each line, or - for standard input
     #[arg(long, value_name = "FILE.jsonl", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
+    /// Write a line here for each of --prompts as it ends. A line that fails stops no other
+    #[arg(long, value_name = "FILE.jsonl", requires = "prompts")]
+    out: Option<PathBuf>,
+    /// Keep the answers that --out has, and run the other lines
+    #[arg(long, requires = "out")]
+    resume: bool,
     /// Wait for the end of standard input, however slow it is. Beside --prompt it otherwise has a second to begin
     #[arg(long, conflicts_with = "prompts")]
     stdin: bool,
@@ -39,6 +46,9 @@ pub struct Args {
     /// The most prompts in progress at once [default: 32]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
+    /// With --out, the tokens that the KV cache holds [default: 80% of a GPU's free memory, or a quarter of the host's]
+    #[arg(long, value_name = "N", requires = "out")]
+    cache_tokens: Option<usize>,
     #[command(flatten)]
     framing: Framing,
     #[command(flatten)]
@@ -77,8 +87,8 @@ impl Args {
         }
         // A lone `-` stands for the piped text, if there is any.
         let lead = self.prompt.as_deref().filter(|&prompt| prompt != "-");
-        let text = match (journal::earlier()?.first(), piped) {
-            (Some(Entry::Input(text)), _) => text.clone(),
+        let text = match (journal::earlier_input()?, piped) {
+            (Some(text), _) => text,
             (_, Some(input)) if self.stdin || self.prompt.is_none() => input.read()?,
             (_, Some(input)) => input.read_unless_idle(console)?,
             (_, None) => String::new(),
@@ -112,53 +122,57 @@ impl Args {
             .advise("Give `--prompts -` to read the lines from it, or < /dev/null to leave it alone"))
     }
 
-    fn encode(&self, prompt: &Prompt, opening: &Chat, files: &ModelFiles, console: &Console) -> Result<Vec<u32>> {
-        let mut chat = match prompt {
-            Prompt::Text(text) if self.raw => return files.encode_raw(text),
-            Prompt::Text(text) => Chat::new([Message::user(text)]),
-            Prompt::Chat(chat) if !self.raw => chat.clone(),
-            _ => {
-                let problem = r#""messages", "tools" and the template's variables need the chat template"#;
-                return Err(Error::input(problem).advise("Leave out --raw"));
-            }
-        };
-        note_idle_thinking(&chat, "enable_thinking", files, console);
-        if chat.messages.iter().all(|message| message.role() != "system") {
-            chat.messages.splice(..0, opening.messages.clone());
-        }
-        if chat.tools.is_empty() {
-            chat.tools.clone_from(&opening.tools);
-        }
-        chat.enable_thinking = chat.enable_thinking.or(opening.enable_thinking);
-        chat.special_tokens = opening.special_tokens;
-        files.encode(chat)
+    fn defaults(&self, files: &ModelFiles, common: &Common, console: &Console) -> Result<RequestDefaults> {
+        let opening = self.framing.opening(files, console)?;
+        let mut defaults = RequestDefaults::new(self.sampling.settings(files, common, console)?);
+        defaults.opening = opening;
+        defaults.raw = self.raw;
+        defaults.settings.batch = self.batch.unwrap_or(defaults.settings.batch);
+        defaults.settings.validate()?;
+        Ok(defaults)
     }
+}
 
-    fn settings(&self, files: &ModelFiles, common: &Common, console: &Console) -> Result<Settings> {
-        let mut settings = self.sampling.settings(files, common, console)?;
-        settings.batch = self.batch.unwrap_or(settings.batch);
-        settings.validate()?;
-        Ok(settings)
+/// Checks `request`, and says which of its settings change nothing.
+fn prepare(request: &Request, files: &ModelFiles, defaults: &RequestDefaults, console: &Console) -> Result<Prepared> {
+    if request.echo && request.overrides.top_logprobs.is_none() {
+        console.notice(r#"an output always has its prompt's ids, so "echo" changes nothing without "logprobs""#);
     }
+    let prepared = files.prepare(request, defaults)?;
+    if let Prompt::Chat(chat) = &request.prompt {
+        note_idle_thinking(chat, "enable_thinking", files, console);
+    }
+    note_idle_filters(&request.overrides, &prepared.settings, console);
+    Ok(prepared)
+}
+
+/// An output's JSON, with its parts if it has reasoning or tool calls.
+fn output_fields(output: &Output, prepared: &Prepared) -> Map<String, Value> {
+    let parts = prepared.parser.clone().push(&output.text, output.finish_reason);
+    let parts = if parts.answer == output.text && parts.tool_calls.is_empty() { json!({}) } else { json!(parts) };
+    [json!(output), parts]
+        .into_iter()
+        .filter_map(|json| serde_json::from_value::<Map<_, _>>(json).ok())
+        .flatten()
+        .collect()
 }
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let mut piped = args.piped(console)?;
+    if let (Some(input), Some(out)) = (args.prompts_file(), &args.out) {
+        args.refuse_unread(piped.as_mut())?;
+        return batch::run(args, [&input, &expand_home(out)], common, console);
+    }
     let requests = args.requests(piped.as_mut(), console)?;
     let files = args.model.open(common, console)?;
-    let opening = args.framing.opening(&files, console)?;
-    let settings = args.settings(&files, common, console)?;
-
-    let prepare = |request: &Request| -> Result<_> {
-        let tokens = args.encode(&request.prompt, &opening, &files, console)?;
-        let own_settings = request.overrides.apply(&settings);
-        files.check(&tokens, &own_settings)?;
-        note_idle_filters(&request.overrides, &own_settings, console);
-        Ok((tokens, request.overrides.clone()))
-    };
-    let mut prompts = Vec::new();
+    let defaults = args.defaults(&files, common, console)?;
+    let mut prepared = Vec::new();
     for (line, request) in &requests {
-        prompts.push(prepare(request).map_err(|error| match args.prompts_file() {
+        let checked = match request.n {
+            1 => prepare(request, &files, &defaults, console),
+            _ => Err(Error::input(r#""n" above 1 needs --out"#)),
+        };
+        prepared.push(checked.map_err(|error| match args.prompts_file() {
             Some(path) => error.within(format!("{}, line {line}", path.display())),
             None => error,
         })?);
@@ -167,7 +181,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let model = args.model.load(&files, common, console)?;
     args.refuse_unread(piped.as_mut())?;
 
-    let mut generation = model.generate_each(prompts, &settings)?;
+    let mut generation = model.generate_prepared(&prepared, &defaults.settings)?;
     for entry in journal::earlier()? {
         if let Entry::Token { prompt, id, logprob } = entry {
             generation.restore(prompt, id, logprob)?;
@@ -179,10 +193,10 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         stream_replies(&mut generation, console)?;
     }
     let mut outputs = Vec::new();
-    for (output, (_, request)) in generation.outputs().iter().zip(&requests) {
+    for ((output, prepared), (_, request)) in generation.outputs().iter().zip(&prepared).zip(&requests) {
         args.sampling.note_if_cut(output, &request.overrides, console);
         if common.json {
-            outputs.push(labelled(json!(output), request));
+            outputs.push(labelled(output_fields(output, prepared), request));
         }
     }
     // A file of prompts has been answered in full, and its replies must not be lost to this.
@@ -195,11 +209,9 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     Ok(0)
 }
 
-fn labelled(mut output: Value, request: &Request) -> Value {
+fn labelled(mut output: Map<String, Value>, request: &Request) -> Map<String, Value> {
     for (key, label) in [("id", &request.id), ("metadata", &request.metadata)] {
-        if let Some(label) = label {
-            output[key] = label.clone();
-        }
+        output.extend(label.clone().map(|label| (key.into(), label)));
     }
     output
 }
@@ -224,7 +236,7 @@ fn stream_replies(generation: &mut Generation, console: &Console) -> Result<()> 
     while let Some(token) = generation.next().transpose()? {
         journal::record_token(&token);
         while let Some(output) = generation.outputs().get(current) {
-            show_reply(&output.text[shown..], console);
+            console.write(&output.text[shown..]);
             shown = output.text.len();
             if output.finish_reason.is_none() {
                 break;
@@ -235,20 +247,4 @@ fn stream_replies(generation: &mut Generation, console: &Console) -> Result<()> 
         }
     }
     Ok(())
-}
-
-/// Writes part of a reply. A model repeats what it is given, so a terminal gets control characters as escapes.
-pub fn show_reply(text: &str, console: &Console) {
-    if !std::io::stdout().is_terminal() {
-        return console.write(text);
-    }
-    let mut escaped = String::new();
-    for letter in text.chars() {
-        if letter.is_control() && !matches!(letter, '\n' | '\t') {
-            escaped.extend(letter.escape_default());
-        } else {
-            escaped.push(letter);
-        }
-    }
-    console.write(escaped);
 }

@@ -67,6 +67,10 @@ impl TryFrom<Value> for Message {
     type Error = Error;
 
     fn try_from(mut json: Value) -> Result<Self> {
+        // OpenAI's newer name for it.
+        if json["role"] == "developer" {
+            json["role"] = "system".into();
+        }
         let role = &json["role"];
         if !matches!(role.as_str(), Some("system" | "user" | "assistant" | "tool")) {
             let problem = format!("a message's \"role\" is {role}, and must be system, user, assistant or tool");
@@ -79,6 +83,8 @@ impl TryFrom<Value> for Message {
         match &json["content"] {
             Value::String(_) => {}
             Value::Null if calls.is_array() => {}
+            // A reply that was cut short while it reasoned comes back so.
+            Value::Null if role == "assistant" && json.get("content").is_some() => json["content"] = "".into(),
             Value::Array(parts) => json["content"] = parts.iter().map(text_of).collect::<Result<String>>()?.into(),
             _ => return Err(Error::input("a message's \"content\" must be a string or a list of text parts")),
         }

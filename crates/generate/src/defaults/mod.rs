@@ -93,6 +93,7 @@ impl GenerationDefaults {
             repetition_penalty: field(json, "repetition_penalty")?.unwrap_or(off.repetition_penalty),
             presence_penalty: field(json, "presence_penalty")?.unwrap_or(off.presence_penalty),
             frequency_penalty: field(json, "frequency_penalty")?.unwrap_or(off.frequency_penalty),
+            ..off
         };
         sampling.validate()?;
         let max_new_tokens = field(json, "max_new_tokens")?;

@@ -1,7 +1,7 @@
-//! Picks the next token from logits, on the host.
+//! Picks the next token from logits.
 //!
-//! The order is transformers': penalties, temperature, top-k, top-p, min-p. A vocabulary has 150,000 entries and few
-//! of them matter, so each filter first drops what it can without sorting. Usually the device's shortlist is enough.
+//! The order is transformers': biases, penalties, temperature, top-k, top-p, min-p. A GPU does that itself where it can.
+//! Otherwise its shortlist is usually enough, and failing that, each filter drops what it can of the row without sorting.
 
 mod filters;
 #[cfg(test)]
@@ -9,10 +9,12 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use sconce_runtime::ops::Shortlist;
+use sconce_models::qwen3::Logits;
+use sconce_runtime::ops::{Draw, Pick, Shortlist};
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use self::filters::Candidate;
+use crate::guide::Mask;
 use crate::tokenizer::TokenIds;
 
 /// How tokens are chosen. The default is greedy, with every filter and penalty off.
@@ -33,6 +35,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is also subtracted, once for each time that the token is in the reply.
     pub frequency_penalty: f32,
+    /// Is added to these tokens' logits before all the rest. Each is from -100 to 100.
+    pub logit_bias: BTreeMap<u32, f32>,
 }
 
 impl Default for Sampling {
@@ -45,6 +49,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
         }
     }
 }
@@ -64,7 +69,21 @@ impl Sampling {
                 return Err(Error::input(format!("{name} is {value}, and must be {in_words}")));
             }
         }
-        Ok(())
+        match self.logit_bias.iter().find(|(_, bias)| !(-100.0..=100.0).contains(*bias)) {
+            Some((token, bias)) => {
+                Err(Error::input(format!("logit_bias is {bias} for token {token}, and must be from -100 to 100")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    fn may_raise_a_logit(&self) -> bool {
+        let rewards = self.repetition_penalty < 1.0 || self.presence_penalty.min(self.frequency_penalty) < 0.0;
+        rewards || self.logit_bias.values().any(|bias| *bias > 0.0)
     }
 
     fn penalised(&self, logit: f32, times_in_reply: u32) -> f32 {
@@ -79,12 +98,12 @@ impl Sampling {
 pub(crate) struct Choice {
     /// Its id.
     pub token: u32,
-    /// Its log-probability under all the model's logits, before penalties, temperature and filters.
-    pub logprob: f32,
+    /// As the model gave it.
+    pub logit: f32,
 }
 
 /// Chooses the tokens of one sequence, and remembers them for the penalties.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Sampler {
     settings: Sampling,
     ids: TokenIds,
@@ -103,30 +122,32 @@ impl Sampler {
         Ok(Self { settings: settings.clone(), ids, rng, seen })
     }
 
-    /// Chooses the next token. A logit that is NaN or +∞ is an [`ErrorKind::NonFinite`] error, and changes nothing.
-    pub fn sample(&mut self, logits: &[f32]) -> Result<Choice> {
-        let (max, log_sum) = filters::max_and_log_sum(logits);
-        if !log_sum.is_finite() {
-            return Err(Error::new(ErrorKind::NonFinite, "the logits are NaN or infinite"));
+    /// What to ask of the device: the draw itself, unless single tokens are treated differently from the rest.
+    pub fn pick(&self) -> Pick {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        if self.settings.has_penalties() || !self.settings.logit_bias.is_empty() || !self.ids.gaps.is_empty() {
+            return Pick::Nothing;
         }
-        let candidates = self.candidates(logits);
-        let token =
-            self.draw(&candidates).ok_or_else(|| Error::new(ErrorKind::NonFinite, "no token has a finite logit"))?;
-        Ok(Choice { token, logprob: logits[token as usize] - max - log_sum })
+        Pick::Draw(Draw { temperature, top_k, top_p, min_p, tokens: self.ids.end, uniform: self.rng.clone().uniform() })
+    }
+
+    /// The next token, among those of `mask`. Logits that leave none are an [`ErrorKind::NonFinite`] error.
+    pub fn sample(&self, logits: &[f32], mask: Option<&Mask>) -> Result<Choice> {
+        let token = self.draw(&self.candidates(logits, mask));
+        let token = token.ok_or_else(|| Error::new(ErrorKind::NonFinite, "no token has a finite logit"))?;
+        Ok(Choice { token, logit: logits[token as usize] })
     }
 
     /// What [`Self::sample`] would choose from the whole row, or `None` if a token outside `list` has a chance.
-    pub(crate) fn sample_shortlist(&mut self, list: &Shortlist) -> Option<Choice> {
-        let Sampling { temperature, top_k, repetition_penalty, presence_penalty, frequency_penalty, .. } =
-            self.settings;
-        let needed = if temperature == 0.0 { 1 } else { top_k };
-        if needed == 0 || repetition_penalty < 1.0 || presence_penalty.min(frequency_penalty) < 0.0 {
+    pub fn sample_shortlist(&self, list: &Shortlist, mask: Option<&Mask>) -> Option<Choice> {
+        let needed = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
+        if needed == 0 || self.settings.may_raise_a_logit() {
             return None;
         }
         let score = |&(token, logit): &(u32, f32)| {
-            let exists = (token as usize) < self.ids.end && self.ids.gaps.binary_search(&token).is_err();
-            let score = self.seen.get(&token).map_or(logit, |&times| self.settings.penalised(logit, times));
-            (exists && score > list.floor).then_some((token, logit, score))
+            let score = self.adjusted(token, logit);
+            let is_allowed = self.ids.has(token) && mask.is_none_or(|mask| mask.allows(token));
+            (is_allowed && score > list.floor).then_some((token, logit, score))
         };
         let mut listed: Vec<_> =
             list.entries.iter().filter(|(_, logit)| *logit > list.floor).filter_map(score).collect();
@@ -134,43 +155,50 @@ impl Sampler {
             return None;
         }
         listed.sort_unstable_by_key(|(token, ..)| *token);
-        let mut candidates = self.filter(&listed.iter().map(|(.., score)| *score).collect::<Vec<_>>());
-        candidates.iter_mut().for_each(|candidate| candidate.token = listed[candidate.token as usize].0);
-        let token = self.draw(&candidates)?;
-        let (_, logit, _) = listed.into_iter().find(|(listed, ..)| *listed == token)?;
-        Some(Choice { token, logprob: (f64::from(logit) - list.log_sum) as f32 })
+        let place = self.draw(&self.filter(&listed.iter().map(|(.., score)| *score).collect::<Vec<_>>()))?;
+        let (token, logit, _) = listed[place as usize];
+        Some(Choice { token, logit })
     }
 
-    /// Leaves it as if it had drawn `token`.
-    pub(crate) fn restore(&mut self, token: u32) {
+    /// Goes on to the next draw, whoever made this one.
+    pub fn accept(&mut self, token: u32) {
         self.rng.uniform();
-        *self.seen.entry(token).or_default() += 1;
+        if self.settings.has_penalties() {
+            *self.seen.entry(token).or_default() += 1;
+        }
     }
 
-    fn draw(&mut self, candidates: &[Candidate]) -> Option<u32> {
+    fn draw(&self, candidates: &[Candidate]) -> Option<u32> {
         let last = candidates.last()?;
-        let mut remaining = self.rng.uniform() * filters::total(candidates);
+        let mut remaining = self.rng.clone().uniform() * filters::total(candidates);
         let drawn = candidates.iter().find(|candidate| {
             remaining -= f64::from(candidate.weight);
             remaining < 0.0
         });
-        let token = drawn.unwrap_or(last).token;
-        *self.seen.entry(token).or_default() += 1;
-        Some(token)
+        Some(drawn.unwrap_or(last).token)
+    }
+
+    fn adjusted(&self, token: u32, logit: f32) -> f32 {
+        let biased = logit + self.settings.logit_bias.get(&token).unwrap_or(&0.0);
+        self.seen.get(&token).map_or(biased, |&times| self.settings.penalised(biased, times))
     }
 
     /// The tokens that may be drawn, with weights in proportion to their probabilities.
-    fn candidates(&self, logits: &[f32]) -> Vec<Candidate> {
+    fn candidates(&self, logits: &[f32], mask: Option<&Mask>) -> Vec<Candidate> {
         let mut scores = logits[..logits.len().min(self.ids.end)].to_vec();
-        for (&token, &times_in_reply) in &self.seen {
+        for &token in self.seen.keys().chain(self.settings.logit_bias.keys()) {
             if let Some(score) = scores.get_mut(token as usize) {
-                *score = self.settings.penalised(*score, times_in_reply);
+                *score = self.adjusted(token, logits[token as usize]);
             }
         }
         for &gap in &self.ids.gaps {
             if let Some(score) = scores.get_mut(gap as usize) {
                 *score = f32::NEG_INFINITY;
             }
+        }
+        if let Some(mask) = mask {
+            let forbidden = (0..).zip(&mut scores).filter(|(token, _)| !mask.allows(*token));
+            forbidden.for_each(|(_, score)| *score = f32::NEG_INFINITY);
         }
         self.filter(&scores)
     }
@@ -186,4 +214,21 @@ impl Sampler {
         candidates.retain(|candidate| candidate.weight >= min_p);
         candidates
     }
+}
+
+/// The `count` likeliest tokens of a row and their logits, from the highest down.
+pub(crate) fn likeliest(logits: &Logits, row: usize, count: usize) -> Result<Vec<(u32, f32)>> {
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    let Shortlist { mut entries, floor, .. } = logits.shortlist(row)?;
+    entries.retain(|(_, logit)| *logit > floor);
+    if entries.len() < count {
+        let values = logits.row(row)?;
+        let lowest = filters::kth_highest(&values, count);
+        entries = (0..).zip(values).filter(|(_, logit)| *logit >= lowest).collect();
+    }
+    entries.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+    entries.truncate(count);
+    Ok(entries)
 }

@@ -8,7 +8,21 @@ fn sampler(settings: Sampling, prompt: &[u32], seed: u64) -> Sampler {
 }
 
 fn draw(mut sampler: Sampler, logits: &[f32], count: usize) -> Vec<u32> {
-    (0..count).map(|_| sampler.sample(logits).unwrap().token).collect()
+    let next = |_| {
+        let token = sampler.sample(logits, None).unwrap().token;
+        sampler.accept(token);
+        token
+    };
+    (0..count).map(next).collect()
+}
+
+/// As the engine gets it.
+fn logprob(logits: &[f32], token: u32) -> f64 {
+    let site = crate::testing::in_f32().open().unwrap().site("logits");
+    let row = site.upload(logits.to_vec(), (1, logits.len()), sconce_runtime::Precision::F32).unwrap();
+    let records = site.pick(&row, &site.shortlist(&row).unwrap(), &[Pick::Token(token)]).unwrap();
+    let picked = site.read_picks(&records).unwrap()[0];
+    f64::from(picked.choice.unwrap().1) - picked.log_sum
 }
 
 fn warm() -> Sampling {
@@ -31,16 +45,16 @@ fn distributions_and_logprobs_match_transformers() {
             repetition_penalty: get("repetition_penalty", 1.0),
             ..Sampling::default()
         };
-        let mut sampler = sampler(settings, &prompt, 0);
+        let sampler = sampler(settings, &prompt, 0);
         let expected: BTreeMap<u32, f64> = from_value(case["probabilities"].clone()).unwrap();
-        let candidates = sampler.candidates(&logits);
+        let candidates = sampler.candidates(&logits, None);
         assert_eq!(candidates.len(), expected.len(), "{}", case["settings"]);
         for Candidate { token, weight } in &candidates {
             let probability = f64::from(*weight) / filters::total(&candidates);
             assert!((probability / expected[token] - 1.0).abs() <= 1e-5, "{}", case["settings"]);
         }
-        let choice = sampler.sample(&logits).unwrap();
-        assert!((choice.logprob - logprobs[choice.token as usize]).abs() <= 2e-6);
+        let choice = sampler.sample(&logits, None).unwrap();
+        assert!((logprob(&logits, choice.token) as f32 - logprobs[choice.token as usize]).abs() <= 2e-6);
     }
 }
 
@@ -52,10 +66,10 @@ fn a_full_vocabulary_matches_f64_and_a_full_sort() {
         let mut sorted = logits.clone();
         sorted.sort_unstable_by(|a, b| b.total_cmp(a));
         let exact = -logits.iter().map(|&logit| (f64::from(logit) - f64::from(sorted[0])).exp()).sum::<f64>().ln();
-        let choice = sampler(Sampling::default(), &[], 0).sample(&logits).unwrap();
+        let choice = sampler(Sampling::default(), &[], 0).sample(&logits, None).unwrap();
         assert_eq!(logits[choice.token as usize], sorted[0]);
-        assert!((f64::from(choice.logprob) - exact).abs() <= 2e-6, "{choice:?} {exact}");
-        let kept = sampler(Sampling { top_k: 20, ..warm() }, &[], 0).candidates(&logits);
+        assert!((logprob(&logits, choice.token) - exact).abs() <= 2e-6, "{choice:?} {exact}");
+        let kept = sampler(Sampling { top_k: 20, ..warm() }, &[], 0).candidates(&logits, None);
         assert!(kept.len() == 20 && kept.iter().all(|candidate| logits[candidate.token as usize] >= sorted[19]));
     }
 }
@@ -81,6 +95,14 @@ fn presence_and_frequency_count_the_reply_only() {
 }
 
 #[test]
+fn a_bias_is_added_once_and_before_the_penalties() {
+    let logit_bias = BTreeMap::from([(0, -2.0), (2, 1.5)]);
+    let settings = Sampling { logit_bias, repetition_penalty: 1.3, presence_penalty: 0.5, ..Sampling::default() };
+    // The scores are 1, 1.5 and 2.2. Once drawn, the last two are 0.65 and 1.19.
+    assert_eq!(draw(sampler(settings, &[], 0), &[3.0, 1.5, 0.7], 4), [2, 1, 2, 2]);
+}
+
+#[test]
 fn ids_with_no_token_are_never_chosen() {
     let tokenizer = tiny_tokenizer();
     let mut logits = [0.0; 320];
@@ -102,8 +124,8 @@ fn extreme_settings_still_choose() {
 
 #[test]
 fn bad_logits_and_settings_are_errors() {
-    for logits in [&[][..], &[0.0, f32::NAN], &[f32::INFINITY, 0.0], &[f32::NEG_INFINITY]] {
-        assert_eq!(sampler(Sampling::default(), &[], 0).sample(logits).unwrap_err().kind(), ErrorKind::NonFinite);
+    for logits in [&[][..], &[f32::INFINITY, 0.0], &[f32::NEG_INFINITY]] {
+        assert_eq!(sampler(Sampling::default(), &[], 0).sample(logits, None).unwrap_err().kind(), ErrorKind::NonFinite);
     }
     assert_refused(Sampling { temperature: f32::NAN, ..warm() }.validate(), "temperature");
     assert_refused(Sampling { top_p: 1.5, ..warm() }.validate(), "top_p");

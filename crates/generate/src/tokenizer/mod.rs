@@ -15,13 +15,14 @@ mod tests;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sconce_formats::text::read_text;
 use sconce_runtime::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::models::bpe::BPE;
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{
     AddedToken, AddedVocabulary, DecoderWrapper, Encoding, NormalizerWrapper, PostProcessorWrapper,
     PreTokenizerWrapper, TokenizerImpl,
@@ -29,6 +30,7 @@ use tokenizers::{
 
 pub(crate) use self::config::TokenizerConfig;
 pub(crate) use self::special::SpecialTokens;
+use crate::guide::Compiler;
 
 const MAX_ID: u32 = 1 << 24;
 
@@ -50,6 +52,8 @@ struct Vocabulary {
     ids: TokenIds,
     /// No token stands for more bytes of normalised text.
     longest_token: usize,
+    /// Made for the first grammar.
+    compiler: OnceLock<Result<Compiler>>,
 }
 
 /// The ids that have a token: all below `end` but for `gaps`.
@@ -57,6 +61,12 @@ struct Vocabulary {
 pub(crate) struct TokenIds {
     pub end: usize,
     pub gaps: Vec<u32>,
+}
+
+impl TokenIds {
+    pub fn has(&self, id: u32) -> bool {
+        (id as usize) < self.end && self.gaps.binary_search(&id).is_err()
+    }
 }
 
 impl Tokenizer {
@@ -67,7 +77,18 @@ impl Tokenizer {
         Self::from_json(&json).map_err(|cause| Error::reading(path, cause))
     }
 
-    fn from_json(json: &Value) -> Result<Self> {
+    /// One that has the 256 bytes, and then numbered words that no text encodes to.
+    pub(crate) fn made_up(size: usize) -> Result<Self> {
+        let bytes = ('\0'..'\u{200}').filter(|letter| byte_spelled_by(*letter).is_some()).map(String::from);
+        let words = bytes.chain((0..).map(|number| format!("w{number}"))).zip(0..size as u32);
+        let model =
+            BPE::builder().vocab_and_merges(Vocab::from_iter(words), Vec::new()).build().map_err(Error::failed)?;
+        let mut encoder = tokenizers::Tokenizer::new(model);
+        encoder.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        Self::new(encoder)
+    }
+
+    pub(crate) fn from_json(json: &Value) -> Result<Self> {
         Self::new(encoder_from_json(json)?)
     }
 
@@ -86,7 +107,8 @@ impl Tokenizer {
         let mut without_special = encoder.get_added_vocabulary().clone();
         without_special.set_encode_special_tokens(true);
         let (prefix, suffix) = around_a_text(&encoder)?;
-        let shared = Arc::new(Vocabulary { encoder, added, special, without_special, ids, longest_token });
+        let compiler = OnceLock::new();
+        let shared = Arc::new(Vocabulary { encoder, added, special, without_special, ids, longest_token, compiler });
         Ok(Self { shared, prefix, suffix })
     }
 
@@ -96,6 +118,16 @@ impl Tokenizer {
         let mut bytes = Vec::new();
         ids.iter().for_each(|&id| self.append_bytes(id, &mut bytes));
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The bytes that one token stands for, which may be part of a character. A control token gives its spelling.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        match self.shared.added.get(&id) {
+            Some(added) => bytes.extend(added.content.bytes()),
+            None => self.append_bytes(id, &mut bytes),
+        }
+        bytes
     }
 
     /// The id of a token as the vocabulary spells it, such as `</think>`.
@@ -110,6 +142,10 @@ impl Tokenizer {
 
     pub(crate) fn ids(&self) -> &TokenIds {
         &self.shared.ids
+    }
+
+    pub(crate) fn compiler(&self) -> Result<&Compiler> {
+        self.shared.compiler.get_or_init(|| Compiler::new(self)).as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn special_tokens(&self) -> &SpecialTokens {

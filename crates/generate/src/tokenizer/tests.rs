@@ -115,11 +115,6 @@ fn qwen3_gives_the_same_ids_in_pieces() {
     assert_pieces_give_the_whole(&qwen3_json(), &(awkward_text(300_000) + &vector_inputs().concat().repeat(50)));
 }
 
-fn qwen3_json() -> Value {
-    let gzip = std::process::Command::new("gzip").arg("-dc").arg(shared("tokenizer.json.gz")).output().unwrap();
-    serde_json::from_slice(&gzip.stdout).unwrap()
-}
-
 fn vector_inputs() -> Vec<String> {
     let inputs = std::fs::read_to_string(shared("tokenizer_vectors/ggml-vocab-qwen2.gguf.inp")).unwrap();
     inputs.split_terminator("\n__ggml_vocab_test__\n").map(str::to_owned).collect()

@@ -1,8 +1,8 @@
 //! The GPU of a build without CUDA: a type with no values.
 
-use candle_core::{CudaStorage, Device, Tensor};
+use candle_core::{CudaStorage, DType, Device, Shape, Tensor};
 
-use super::{Argument, GpuInfo, Launch, Survey};
+use super::{Argument, GpuInfo, Launch, Survey, Workspace};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
 use crate::{Error, Result};
@@ -105,7 +105,11 @@ impl Gpu {
         match *self {}
     }
 
-    pub(crate) fn record(&self, _: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+    pub(crate) fn record(&self, _: &Workspace, _: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        match *self {}
+    }
+
+    pub(crate) unsafe fn allocate(&self, _: Shape, _: DType, _: &Device) -> Result<Tensor> {
         match *self {}
     }
 

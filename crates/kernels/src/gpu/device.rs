@@ -13,13 +13,13 @@ use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute::{
 };
 use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute;
 use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, sys};
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
 
 use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
 use super::graph::{Graph, Recorder};
 use super::profile::Profile;
-use super::{Argument, GpuInfo, Launch, SideStream, blas, compile};
+use super::{Argument, GpuInfo, Launch, SideStream, Workspace, blas, compile};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
 use crate::{CannotRecord, Error, ErrorKind, Result};
@@ -197,8 +197,24 @@ impl Gpu {
         self.submit(|| "a copy from the host".into(), || copy().map_err(driver_error))
     }
 
-    pub(crate) fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
-        self.recorder.record(&self.stream, work)
+    pub(crate) fn record(&self, workspace: &Workspace, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        self.recorder.record(&self.stream, workspace, work)
+    }
+
+    /// Room for an output, which is in the workspace if this thread is recording.
+    ///
+    /// # Safety
+    /// No element may be read before it is written.
+    pub(crate) unsafe fn allocate(&self, shape: Shape, dtype: DType, device: &Device) -> Result<Tensor> {
+        // SAFETY: the caller's promise.
+        let output = unsafe {
+            match self.recorder.allocate(&shape, dtype, device) {
+                Some(output) => output?,
+                None => Tensor::empty(shape, dtype, device)?,
+            }
+        };
+        self.keep_if_recording(&output);
+        Ok(output)
     }
 
     pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {

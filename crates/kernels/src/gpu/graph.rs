@@ -6,15 +6,17 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaStream, sys};
+use candle_core::{DType, Device, Shape, Tensor};
 
 use super::driver::driver_error;
+use super::workspace::{Allocator, Workspace};
 use crate::{CannotRecord, Result};
 
 struct Recording {
     thread: ThreadId,
     stream: Arc<CudaStream>,
+    allocator: Allocator,
     outputs: Vec<Tensor>,
 }
 
@@ -63,13 +65,30 @@ impl Recorder {
         self.with(|recording| recording.outputs.push(output.clone()));
     }
 
-    pub(super) fn record(&self, device: &CudaStream, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+    /// # Safety
+    /// No element may be read before it is written.
+    pub(super) unsafe fn allocate(&self, shape: &Shape, dtype: DType, device: &Device) -> Option<Result<Tensor>> {
+        // SAFETY: the caller's promise.
+        self.with(|recording| unsafe { recording.allocator.allocate(shape, dtype, device) })
+    }
+
+    pub(super) fn record(
+        &self,
+        device: &CudaStream,
+        workspace: &Workspace,
+        work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Graph> {
         let stream = device.context().new_stream().map_err(driver_error)?;
         match &mut *self.lock() {
             Some(_) => return Err(CannotRecord.into()),
             slot => {
                 stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).map_err(driver_error)?;
-                *slot = Some(Recording { thread: thread::current().id(), stream: stream.clone(), outputs: Vec::new() });
+                *slot = Some(Recording {
+                    thread: thread::current().id(),
+                    stream: stream.clone(),
+                    allocator: Allocator::new(workspace),
+                    outputs: Vec::new(),
+                });
             }
         }
         let outcome = work();

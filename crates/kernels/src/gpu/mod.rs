@@ -21,6 +21,7 @@ mod side_stream;
 #[cfg(feature = "cuda")]
 mod tensor_map;
 pub(crate) mod twin;
+mod workspace;
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::address;
@@ -36,6 +37,7 @@ pub use driver::survey;
 pub use graph::Graph;
 #[cfg(feature = "cuda")]
 pub use side_stream::{Mark, SideStream};
+pub use workspace::Workspace;
 
 use crate::memory::{Buffer, Element, View};
 

@@ -34,7 +34,8 @@ INLINE void store_matrices(void* row, u32 first, u32 second, u32 third, u32 four
 #define SUMS_48(I) SUMS_32(I), SUMS_16(I + 16)
 #define SUMS_64(I) SUMS_32(I), SUMS_32(I + 16)
 #define SUMS_72(I) SUMS_64(I), SUMS_8(I + 32)
-#define SUMS_256(I) SUMS_64(I), SUMS_64(I + 32), SUMS_64(I + 64), SUMS_64(I + 96)
+#define SUMS_128(I) SUMS_64(I), SUMS_64(I + 32)
+#define SUMS_256(I) SUMS_128(I), SUMS_128(I + 64)
 
 #define TEN(T) ",%" #T "0,%" #T "1,%" #T "2,%" #T "3,%" #T "4,%" #T "5,%" #T "6,%" #T "7,%" #T "8,%" #T "9"
 #define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -42,6 +43,7 @@ INLINE void store_matrices(void* row, u32 first, u32 second, u32 third, u32 four
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_72 NAMES_64 ",%32,%33,%34,%35"
+#define NAMES_128 NAMES_16 ",%8,%9" TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) ",%60,%61,%62,%63"
 #define NAMES_256 \
     NAMES_16 ",%8,%9" TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -58,12 +60,13 @@ INLINE void store_matrices(void* row, u32 first, u32 second, u32 third, u32 four
 // result, or with `ROW_MAJOR` one for each of the 16 terms.
 template <int N, bool ROW_MAJOR> INLINE void multiply(float* sums, const u32 (&low)[2], const u32 (&high)[2], u64 b, int add) {
 #define INPUTS "r"(add), "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]), "l"(b), "n"((int)ROW_MAJOR)
-    static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 72, "no instruction is spelt out for this width");
+    static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 72 || N == 128, "no instruction is spelt out for this width");
     if constexpr (N == 16) { WGMMA(16, "%8", "{%9,%10,%11,%12}, %13, add, 1, 1, %14", INPUTS); }
     if constexpr (N == 32) { WGMMA(32, "%16", "{%17,%18,%19,%20}, %21, add, 1, 1, %22", INPUTS); }
     if constexpr (N == 48) { WGMMA(48, "%24", "{%25,%26,%27,%28}, %29, add, 1, 1, %30", INPUTS); }
     if constexpr (N == 64) { WGMMA(64, "%32", "{%33,%34,%35,%36}, %37, add, 1, 1, %38", INPUTS); }
     if constexpr (N == 72) { WGMMA(72, "%36", "{%37,%38,%39,%40}, %41, add, 1, 1, %42", INPUTS); }
+    if constexpr (N == 128) { WGMMA(128, "%64", "{%65,%66,%67,%68}, %69, add, 1, 1, %70", INPUTS); }
 #undef INPUTS
 }
 

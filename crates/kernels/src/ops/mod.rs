@@ -17,6 +17,7 @@ pub mod layer_norm;
 pub mod matrix;
 pub(crate) mod noise;
 pub mod patches;
+pub mod pick;
 pub mod pictures;
 pub mod project;
 pub mod shortlist;

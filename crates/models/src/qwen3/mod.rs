@@ -24,14 +24,16 @@ mod checkpoint;
 mod config;
 mod experts;
 mod linear;
+mod logits;
 mod model;
 mod rope;
 mod session;
 
-pub use cache::Cache;
+pub use cache::{Cache, PagedCache};
 pub use checkpoint::Checkpoint;
 pub use config::{MoeConfig, Qwen3Config};
 pub use linear::Quantisation;
+pub use logits::Logits;
 pub use model::Qwen3;
 use rope::Rope;
-pub use session::{Feed, Logits, Session};
+pub use session::{Feed, PagedFeed, Session};

@@ -1,5 +1,7 @@
 //! Causal attention over a cache: the fused kernel if it passes its probe, and otherwise products around a softmax.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
 use sconce_kernels::ops::causal::{ForwardBatch, Heads, Span};
 use sconce_kernels::ops::gemm::Gemm;
@@ -48,7 +50,8 @@ impl Site {
         let (backend, heads @ Heads { keys: key_heads, dim, .. }) = (self.backend(), batch.heads());
         backend.forbid_recording()?;
         let (context, mut first_token) = (self.unfilled(queries.shape(), output)?, 0);
-        for Span { start, len, caches } in batch.spans() {
+        for span @ Span { start, len, .. } in batch.spans() {
+            let cache = self.in_order(batch, span, layer, 0..span.end())?;
             let most = (MAX_SCORES / (heads.queries * (start + len))).max(1);
             for (done, count) in (0..*len).step_by(most).map(|done| (done, most.min(len - done))) {
                 let seen = start + done + count;
@@ -59,9 +62,8 @@ impl Site {
                     if count == 1 { Ok(rows) } else { rows.permute((2, 1, 0, 3)) }
                 };
                 let (outer, _, rows, _) = by_head(queries)?.dims4()?;
-                let cached = |part| {
-                    caches[layer].narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((outer, key_heads, seen, dim))
-                };
+                let cached =
+                    |part| cache.narrow(0, part, 1)?.narrow(2, 0, seen)?.broadcast_as((outer, key_heads, seen, dim));
                 let scores = self.unfilled((outer, key_heads, rows, seen.next_multiple_of(8)), Precision::F32)?;
                 let (a, b, c) = (by_head(queries)?, cached(0)?.t()?, scores.narrow(3, 0, seen)?);
                 self.gemm(Gemm { alpha: heads.scale(), ..Gemm::new(&a, &b, &c) }, [true, true, false], Forward)?;
@@ -74,6 +76,29 @@ impl Site {
             first_token += len;
         }
         Ok(context)
+    }
+
+    /// `[2, heads, positions, dim]` of a sequence. It is a copy unless their pages are neighbours.
+    fn in_order(&self, batch: &ForwardBatch, span: &Span, layer: usize, positions: Range<usize>) -> Result<Tensor> {
+        let cache = batch.cache_of(span, layer);
+        let runs = batch.runs(span, positions.clone());
+        if let [run] = &runs[..] {
+            return Ok(cache.narrow(2, run.start, run.len())?);
+        }
+        let Heads { keys, dim, .. } = batch.heads();
+        let gathered = self.unfilled((2, keys, positions.len(), dim), batch.precision(layer)?)?;
+        let mut done = 0;
+        for run in runs {
+            let source = cache.narrow(2, run.start, run.len())?;
+            self.backend().copy_strided(&source, &gathered.narrow(2, done, run.len())?)?;
+            done += run.len();
+        }
+        Ok(gathered)
+    }
+
+    /// The tokens in a page of a cache.
+    pub fn page_tokens(&self) -> usize {
+        self.backend().page_tokens()
     }
 }
 
@@ -91,7 +116,7 @@ impl Rung for FusedCausal<'_> {
     type Output = Tensor;
 
     fn call(&self) -> Call {
-        let k = self.batch.spans().iter().map(|span| span.start + span.len).fold(self.batch.heads().dim, usize::max);
+        let k = self.batch.spans().iter().map(Span::end).fold(self.batch.heads().dim, usize::max);
         Call::of_attention(self.precision, Forward, k, self.batch.attention_flops())
     }
 
@@ -123,8 +148,9 @@ impl Rung for FusedCausal<'_> {
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
         let mut largest = self.site.largest(self.queries)?;
-        for Span { start, len, caches } in self.batch.spans() {
-            largest = largest.max(self.site.largest(&caches[self.layer].narrow(2, *start, *len)?)?);
+        for span in self.batch.spans() {
+            let written = self.site.in_order(self.batch, span, self.layer, span.start..span.end())?;
+            largest = largest.max(self.site.largest(&written)?);
         }
         Ok((largest > LARGEST_ATTENTION_INPUT).then_some("input"))
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::TensorId;
-use sconce_kernels::gpu::Graph;
+use sconce_kernels::gpu::{Graph, Workspace};
 
 use super::rung::Attempt;
 use crate::Result;
@@ -49,8 +49,15 @@ impl<T> Default for Replay<T> {
 }
 
 impl<T: Clone> Replay<T> {
-    /// The result of `work`, whose launches are the same whenever `identity` is. A later replay overwrites it.
-    pub fn run(&mut self, runtime: &Runtime, identity: TensorId, work: impl Fn() -> Result<T>) -> Result<T> {
+    /// The result of `work`, whose launches are the same whenever `identity` is. The next replay in
+    /// `workspace` overwrites it.
+    pub fn run(
+        &mut self,
+        runtime: &Runtime,
+        workspace: &Workspace,
+        identity: TensorId,
+        work: impl Fn() -> Result<T>,
+    ) -> Result<T> {
         let state = &runtime.0;
         let watch = state.passes.watch();
         let this = Some((identity, runtime.revision(), matches!(watch, Watch::Deferred(_))));
@@ -68,7 +75,7 @@ impl<T: Clone> Replay<T> {
 
         self.recorded.take_if(|recorded| recorded.holds_a_flip || recorded.misses_a_fault(runtime));
         if self.recorded.is_none() {
-            self.recorded = Recorded::new(runtime, &work);
+            self.recorded = Recorded::new(runtime, workspace, &work);
         }
         let Some(recorded) = &self.recorded else {
             self.unrecordable = true;
@@ -95,7 +102,7 @@ impl<T: Clone> Replay<T> {
 
 impl<T> Recorded<T> {
     /// Records `work` without running it, or gives `None` if it cannot be recorded under the present policy.
-    fn new(runtime: &Runtime, work: impl Fn() -> Result<T>) -> Option<Self> {
+    fn new(runtime: &Runtime, workspace: &Workspace, work: impl Fn() -> Result<T>) -> Option<Self> {
         let state = &runtime.0;
         let revision = runtime.revision();
         let earlier = state.products.load(Relaxed);
@@ -108,7 +115,7 @@ impl<T> Recorded<T> {
             _ => Ok(()),
         };
         let mut result = None;
-        let graph = state.backend.record(&mut || {
+        let graph = state.backend.record(workspace, &mut || {
             let outcome = work().map(|made| result = Some(made));
             // Even after an error, or they would later check products that never ran.
             launch_checks().and(outcome)

@@ -46,6 +46,8 @@ pub enum Message {
     Progress,
     /// Something that it has taken in or given out, which a later process gets from [`journal`].
     Journal(Value),
+    /// An entry of the journal that is progress too.
+    Output(Value),
     /// Its device is lost. With the error, it leaves reporting that to the supervisor.
     LostDevice(Option<String>),
 }

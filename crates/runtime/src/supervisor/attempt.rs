@@ -126,6 +126,10 @@ impl Attempt {
                         Ok(Message::Computing) => self.has_computed = true,
                         Ok(Message::Launching(suspect)) => self.suspect = suspect,
                         Ok(Message::Journal(entry)) => self.journal.push(entry),
+                        Ok(Message::Output(entry)) => {
+                            self.journal.push(entry);
+                            self.has_progressed = true;
+                        }
                         Ok(Message::Finished) => self.has_finished = true,
                         Ok(Message::Shared) => self.is_shared = true,
                         Ok(Message::Progress) => self.has_progressed = true,

@@ -45,6 +45,7 @@ pub struct Supervisor<'a> {
     on_notice: Box<dyn Fn(&str) + 'a>,
     variables: Vec<(OsString, OsString)>,
     outlives_ctrl_c: bool,
+    searches_briefly: bool,
     obstacle: Option<String>,
     tidy_up: fn(u32),
 }
@@ -81,6 +82,7 @@ impl<'a> Supervisor<'a> {
             on_notice: Box::new(|notice| eprintln!("note: {notice}")),
             variables: Vec::new(),
             outlives_ctrl_c: false,
+            searches_briefly: false,
             obstacle: None,
             tidy_up: |_| (),
         }
@@ -112,6 +114,12 @@ impl<'a> Supervisor<'a> {
     #[doc(hidden)]
     pub fn outlives_ctrl_c(self, outlives_ctrl_c: bool) -> Self {
         Self { outlives_ctrl_c, ..self }
+    }
+
+    /// Says that the job does not repeat its earlier work, so how long it had lived tells nothing of when a fault returns.
+    #[doc(hidden)]
+    pub fn searches_briefly(self, searches_briefly: bool) -> Self {
+        Self { searches_briefly, ..self }
     }
 
     /// A sentence that says why the job cannot be started again, if that is so.
@@ -187,7 +195,9 @@ impl<'a> Supervisor<'a> {
             (self.on_notice)(&format!("the job {symptom}{place}, so it starts again (restart {})", briefing.restarts));
             // A fault that returns does so after as much work as before, which now takes longer.
             briefing.locate_for = (4 * attempt.lifetime).max(SHORTEST_SEARCH);
-            if briefing.restarts == 1 {
+            if self.searches_briefly {
+                briefing.locate_for = SHORTEST_SEARCH;
+            } else if briefing.restarts == 1 {
                 briefing.locate_for = briefing.locate_for.min(FIRST_SEARCH);
             }
             if let Some(suspect) = attempt.suspect {

@@ -1,14 +1,18 @@
 // Causal attention on `mma.sync`. A warp keeps 16 query rows in registers, and one head's keys and values stream past
 // through two stages of shared memory, 70 KB at most.
-// variant: ELEMENT=BF16 HEAD=128
-// variant: ELEMENT=F16 HEAD=24
-// variant: ELEMENT=F32 HEAD=128
+// variant: ELEMENT=BF16 HEAD=128 WARPS=6
+// variant: ELEMENT=BF16 HEAD=128 WARPS=4
+// variant: ELEMENT=F16 HEAD=24 WARPS=4
+// variant: ELEMENT=F32 HEAD=128 WARPS=8
 #include "forward_batch.cuh"
 #include "tiles.cuh"
 
-constexpr int WARPS = 6, THREADS = 32 * WARPS, TILES = CHUNK / TILE;
+constexpr int THREADS = 32 * WARPS, TILES = CHUNK / TILE;
+static_assert(PAGE % CHUNK == 0, "a chunk lies in one page");
 // A split's sums, its maximum in base 2, and its total weight.
 constexpr int PART = HEAD + 2;
+// A larger grid hides the wait for its first keys behind its other blocks.
+constexpr int PREFETCHING_BLOCKS = 512;
 
 struct Stage {
     Value keys[CHUNK][PITCH], values[CHUNK][PITCH];
@@ -19,37 +23,46 @@ extern __shared__ __align__(16) Stage stages[];
 // Whole chunks, so that a short context leaves the later splits with nothing.
 INLINE int keys_per_split(int keys, int splits) { return ((keys + CHUNK - 1) / CHUNK + splits - 1) / splits * CHUNK; }
 
-KERNEL void __launch_bounds__(THREADS, TF32 ? 1 : 2) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
+KERNEL void __launch_bounds__(THREADS, TF32 ? 1 : 12 / WARPS) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
     let_next_kernel_start();
-    const u32 blocks = gridDim.x / (u32)splits, split = blockIdx.x / blocks, head = blockIdx.x % (u32)layer.key_heads;
-    const i64 entry = layer.tiles + 3 * (blockIdx.x % blocks / (u32)layer.key_heads);
+    const u32 head = blockIdx.x % (u32)layer.key_heads, task = blockIdx.x / (u32)layer.key_heads, split = task % (u32)splits;
+    const i64 entry = layer.tiles + 3 * (task / (u32)splits);
     const int lane = threadIdx.x % 32, group = layer.group(), first_token = layer.word(entry), rows = layer.word(entry + 1) * group;
-    const int block_row = layer.word(entry + 2), first_row = block_row + threadIdx.x / 32 * TILE, start = layer.position(first_token);
+    const Place place = layer.place(first_token);
+    const int block_row = layer.word(entry + 2), first_row = block_row + threadIdx.x / 32 * TILE, start = place.position;
     // Rows past the end repeat the last one. What is computed from them is never stored.
     auto visible = [&](int row) { return start + min(row, rows - 1) / group + 1; };
     auto head_index = [&](int row) { return (first_token + row / group) * layer.query_heads + head * group + row % group; };
 
-    const int seen = visible(block_row + WARPS * TILE - 1), share = keys_per_split(seen, splits);
+    const int seen = visible(block_row + WARPS * TILE - 1), share = keys_per_split(place.end, splits);
     const int begin = split * share, end = min(seen, begin + share);
     if (begin >= end) return;
-    const Value* keys = (const Value*)layer.cached(first_token, head, ELEMENT).data;
-    const Value* values = (const Value*)layer.cached(first_token, layer.key_heads + head, ELEMENT).data;
+    const Value* keys = (const Value*)layer.cached(place, head, ELEMENT).data;
+    const Value* values = (const Value*)layer.cached(place, layer.key_heads + head, ELEMENT).data;
+    // Looked up a chunk ahead, so that no copy waits for the table.
+    u32 next_slot = layer.slot(place, begin);
     // Keys past the end are zero, because the cache may hold anything there.
     auto fetch = [&](int first) {
         Stage& stage = stages[first / CHUNK % 2];
+        const i64 from = (i64)next_slot * HEAD;
+        #pragma unroll 1
         for (u32 index = threadIdx.x; index < CHUNK * COPIES; index += THREADS) {
-            int row = index / COPIES, column = index % COPIES * VALUES_PER_COPY;
-            i64 from = (i64)min(first + row, end - 1) * HEAD + column;
-            copy_async(&stage.keys[row][column], keys + from, first + row < end);
-            copy_async(&stage.values[row][column], values + from, first + row < end);
+            const int row = index / COPIES, column = index % COPIES * VALUES_PER_COPY;
+            const bool exists = first + row < end;
+            const u32 offset = exists ? index * VALUES_PER_COPY : 0;
+            copy_async(&stage.keys[row][column], keys + from + offset, exists);
+            copy_async(&stage.values[row][column], values + from + offset, exists);
         }
+        if (first + CHUNK < end) next_slot = layer.slot(place, first + CHUNK);
     };
     const int limits[2] = {visible(first_row + lane / 4), visible(first_row + lane / 4 + 8)};
     const int unmasked = visible(first_row), warp_end = first_row < rows ? visible(first_row + TILE - 1) : 0;
     // The weights have pushed the cache out of L2 since the last token.
-    const i64 wanted = splits > 1 ? (i64)min(end, begin + 2 * CHUNK) * HEAD : 0;
     constexpr int LINE = 64 / sizeof(Value);
-    for (i64 at = (i64)begin * HEAD + LINE * threadIdx.x; at < wanted; at += LINE * THREADS) prefetch(keys + at), prefetch(values + at);
+    for (int first = begin; gridDim.x <= PREFETCHING_BLOCKS && first < min(end, begin + 2 * CHUNK); first += CHUNK) {
+        const i64 from = layer.slot(place, first) * HEAD, len = min(CHUNK, end - first) * HEAD;
+        for (int at = LINE * threadIdx.x; at < len; at += LINE * THREADS) prefetch(keys + from + at), prefetch(values + from + at);
+    }
     wait_for_earlier_kernels();
     fetch(begin);
     Rows own;
@@ -92,7 +105,8 @@ KERNEL void __launch_bounds__(THREADS, TF32 ? 1 : 2) attend(Layer layer, Buffer 
 // A block takes one head of one token, and a lane weighs one split.
 KERNEL void merge_splits(Layer layer, Buffer parts, Buffer context, i64 splits) {
     let_next_kernel_start();
-    int seen = layer.position(blockIdx.x / (u32)layer.query_heads) + 1, share = keys_per_split(seen, splits);
+    const Place place = layer.place(blockIdx.x / (u32)layer.query_heads);
+    int seen = place.position + 1, share = keys_per_split(place.end, splits);
     int used = (seen + share - 1) / share, lane = threadIdx.x % 32, column = min(threadIdx.x, HEAD - 1);
     const float* first = (const float*)parts.data + blockIdx.x * splits * PART;
     wait_for_earlier_kernels();

@@ -16,23 +16,25 @@ template <Element ELEMENT> INLINE bool is_right(const Check& check, u32 sample, 
     const auto& [layer, queries, context, label, seed, scale, of_terms, of_scores, floor] = check;
     int dim = layer.dim;
     // A replayed graph keeps its seed, so the position chooses too.
-    i64 first = draw(seed, 64 * (i64)layer.position(0) + sample) % (queries.len / 8) * 8, index = first / dim, token = index / layer.query_heads;
-    int head = index % layer.query_heads / layer.group(), seen = layer.position(token) + 1;
-    Buffer keys = layer.cached(token, head, ELEMENT), values = layer.cached(token, layer.key_heads + head, ELEMENT);
+    i64 first = draw(seed, 64 * (i64)layer.place(0).position + sample) % (queries.len / 8) * 8, index = first / dim, token = index / layer.query_heads;
+    const Place place = layer.place(token);
+    int head = index % layer.query_heads / layer.group(), seen = place.position + 1;
+    Buffer keys = layer.cached(place, head, ELEMENT), values = layer.cached(place, layer.key_heads + head, ELEMENT);
     if (threadIdx.x < dim) query[threadIdx.x] = get(queries, index * dim + threadIdx.x) * scale;
     __syncthreads();
 
     // The weighted values, their magnitudes, and the total weight.
     float max = -3e38f, sums[17] = {}, run[8];
     for (i64 key = threadIdx.x; key < seen; key += blockDim.x) {
+        const i64 row = layer.slot(place, key) * dim;
         float score = 0, score_terms = 0;
         #pragma unroll 4
         for (int column = 0; column < dim; column += 8) {
-            load(keys, ELEMENT, key * dim + column, run);
+            load(keys, ELEMENT, row + column, run);
             UNROLL for (int i = 0; i < 8; i++) score += query[column + i] * run[i];
             if (ELEMENT == F32) UNROLL for (int i = 0; i < 8; i++) score_terms += fabsf(query[column + i] * run[i]);
         }
-        load(values, ELEMENT, key * dim + first % dim, run);
+        load(values, ELEMENT, row + first % dim, run);
         float rescale = expf(fminf(max - score, 0));
         max = fmaxf(max, score);
         float weight = expf(score - max), error = of_terms + of_scores * score_terms;

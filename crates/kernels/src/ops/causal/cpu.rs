@@ -1,4 +1,5 @@
-use super::forward_batch::TILE_ROWS;
+use std::ops::Range;
+
 use super::{ForwardBatch, Heads};
 use crate::cpu::lanes::{Lanes, with_lanes};
 use crate::cpu::math::softmax;
@@ -22,32 +23,39 @@ pub(super) fn attend(
 ) -> Result<()> {
     let (heads @ Heads { keys: key_heads, dim, .. }, precision) = (batch.heads, batch.precision(layer)?);
     let (group, pitch) = (heads.group(), dim.div_ceil(RUN));
-    let caches = (0..batch.spans.len()).map(|span| batch.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+    let caches = batch.buffers(layer)?;
     backend.team.run(batch.tiles.len() * key_heads, &|task| {
         let ([first_token, len, first_row], head) = (batch.tiles[task / key_heads], task % key_heads);
-        let ([span, start], rows) = (batch.places[first_token], first_row..(len * group).min(first_row + TILE_ROWS));
+        let ([span, start], rows) =
+            (batch.places[first_token], first_row..(len * group).min(first_row + batch.tiling.rows()));
         let offset = |row: usize| ((first_token + row / group) * heads.queries + head * group + row % group) * dim;
         let visible = |row: usize| start + row / group + 1;
-        let ((cache, capacity), seen) = (caches[span], visible(rows.end - 1));
-        let [keys, values] = [head, key_heads + head]
-            .map(|head| Raw::dense(cache, precision, head * capacity..head * capacity + seen, dim));
+        let span = &batch.spans[span];
+        let (cache, slots) = caches[span.cache];
+        let seen = visible(rows.end - 1);
+        let stored = batch.runs(span, 0..seen);
+        let [keys, values] =
+            [head, key_heads + head].map(|head| Raw::dense(cache, precision, head * slots..(head + 1) * slots, dim));
 
         let mut runs = vec![Run::default(); rows.len() * pitch];
         for (row, runs) in rows.clone().zip(runs.chunks_mut(pitch)) {
             queries.read(offset(row), &mut flat_mut(runs)[..dim]);
             flat_mut(runs).iter_mut().for_each(|value| *value *= heads.scale());
         }
-        let (mut scores, mut panel) = (products(simd, &keys, 0..seen, &runs), Vec::new());
+        let mut scores = score(simd, &keys, &stored, &runs);
+        let mut panel = Vec::new();
         runs.fill(Run::default());
         with_lanes!(simd, V => {
             for (row, scores) in rows.clone().zip(scores.chunks_mut(seen)) {
                 softmax(&mut scores[..visible(row)]);
             }
-            for first in (0..seen).step_by(PANEL_KEYS) {
-                unpack_rows::<V>(&values, first..seen.min(first + PANEL_KEYS), 0..dim, &mut panel);
+            let mut first = 0;
+            for slots in stored.iter().flat_map(panels) {
+                unpack_rows::<V>(&values, slots.clone(), 0..dim, &mut panel);
                 for ((row, weights), sums) in rows.clone().zip(scores.chunks(seen)).zip(runs.chunks_mut(pitch)) {
                     add_weighted::<V>(sums, &weights[first.min(visible(row))..visible(row)], &panel);
                 }
+                first += slots.len();
             }
             for (row, sums) in rows.clone().zip(runs.chunks(pitch)) {
                 context.write(offset(row), &flat(sums)[..dim]);
@@ -55,6 +63,22 @@ pub(super) fn attend(
         });
     });
     Ok(())
+}
+
+/// `[queries, keys]`, for the keys in the `stored` runs of slots.
+fn score(simd: Simd, keys: &Raw, stored: &[Range<usize>], queries: &[Run]) -> Vec<f32> {
+    let parts: Vec<_> = stored.iter().map(|slots| products(simd, keys, slots.clone(), queries)).collect();
+    let mut scores = Vec::with_capacity(parts.iter().map(Vec::len).sum());
+    for query in 0..parts[0].len() / stored[0].len() {
+        for (part, slots) in parts.iter().zip(stored) {
+            scores.extend(&part[query * slots.len()..][..slots.len()]);
+        }
+    }
+    scores
+}
+
+fn panels(slots: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    slots.clone().step_by(PANEL_KEYS).map(|first| first..slots.end.min(first + PANEL_KEYS))
 }
 
 #[inline(always)]

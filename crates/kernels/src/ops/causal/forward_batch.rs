@@ -1,9 +1,12 @@
-//! The tokens of one forward pass, and where their sequences' caches are.
+//! The tokens of one forward pass, and where their sequences' keys and values are.
 //!
-//! All of it is one table on the device. A recorded pass reads positions and cache addresses from there, so it can be
-//! replayed as the sequences advance and their caches grow.
+//! All of it is one table on the device. A recorded pass reads positions, pages and cache addresses from there, so it can
+//! be replayed as sequences advance, come and go, and as their caches grow.
 
-use candle_core::{Tensor, TensorId};
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use candle_core::{DType, Tensor, TensorId};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Engine;
@@ -12,8 +15,17 @@ use crate::gpu::twin::twin;
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
 
-/// Query heads that attend together, counted over tokens. They all share one key head.
-pub(super) const TILE_ROWS: usize = 96;
+/// `PAGE` in `forward_batch.cuh`, and what attention loads at once.
+const GPU_PAGE_TOKENS: usize = 64;
+/// Computing what is left of a cached prompt takes the CPU far longer.
+const CPU_PAGE_TOKENS: usize = 16;
+/// A span is long if it has tiles for every multiprocessor, and enough work in them to hide their start.
+const LONG_PROMPT_TOKENS: usize = 384;
+const LONG_PROMPT_SCORES: usize = 1 << 21;
+/// The size of `Place` in `forward_batch.cuh`, and of a tile and of a cache in the table.
+const PLACE_WORDS: usize = 4;
+const TILE_WORDS: usize = 3;
+const CACHE_WORDS: usize = 3;
 
 /// The heads of grouped-query attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -41,19 +53,43 @@ pub struct Span {
     pub start: usize,
     /// How many there are.
     pub len: usize,
-    /// For each layer, keys and values as `[2, heads, capacity, dim]`.
-    pub caches: Vec<Tensor>,
+    /// Which of the batch's caches has the sequence.
+    pub cache: usize,
+    /// The first slot there of each of its pages, up to the last new token's.
+    pub pages: Vec<u32>,
+}
+
+impl Span {
+    /// The sequence's length with the new tokens.
+    pub fn end(&self) -> usize {
+        self.start + self.len
+    }
+}
+
+/// What [`Backend::forward_batch`] describes.
+pub struct Sequences {
+    /// The new tokens of all spans.
+    pub tokens: Vec<u32>,
+    /// The sequences, in the order of their tokens.
+    pub spans: Vec<Span>,
+    /// Each has, for each layer, keys and values as `[2, heads, slots, dim]`.
+    pub caches: Vec<Vec<Tensor>>,
+    /// The most tokens that a sequence may come to have. A table that may be used again leaves room for their pages.
+    pub context: usize,
 }
 
 /// Flat tokens with their positions.
 pub struct ForwardBatch {
     pub(super) heads: Heads,
     pub(super) spans: Vec<Span>,
+    pub(super) caches: Vec<Vec<Tensor>>,
+    page_tokens: usize,
+    pub(super) tiling: Tiling,
     /// Each token's span and position.
     pub(super) places: Vec<[usize; 2]>,
     /// A span's first token and length, and a tile's first row in it. The longest work comes first.
     pub(super) tiles: Vec<[usize; 3]>,
-    /// The tokens, the places, the tiles, and each layer's caches as two halves of an address and a capacity.
+    /// The tokens, the places, the tiles, each layer's caches as two halves of an address and their slots, and the pages.
     pub(super) table: Tensor,
 }
 
@@ -71,6 +107,26 @@ twin!(layout_is_cudas: struct Layer as Layer in "forward_batch.cuh" { table, off
 
 impl Argument for Layer<'_> {}
 
+/// How attention is shared out. A tile's rows are query heads that share one key head, counted over tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tiling {
+    /// Each sequence has one token. Small tiles let more blocks wait for memory at once.
+    Decoding,
+    Prompts,
+    /// For Hopper's own kernel.
+    LongPrompts,
+}
+
+impl Tiling {
+    pub(super) fn rows(self) -> usize {
+        match self {
+            Self::Decoding => super::tune("DECODE_ROWS", 64),
+            Self::Prompts => 96,
+            Self::LongPrompts => 128,
+        }
+    }
+}
+
 impl ForwardBatch {
     /// The shape of attention.
     pub fn heads(&self) -> Heads {
@@ -87,11 +143,6 @@ impl ForwardBatch {
         Ok(self.table.narrow(0, 0, self.places.len())?)
     }
 
-    /// Whether each sequence has one token.
-    pub(super) fn is_decoding(&self) -> bool {
-        self.places.len() == self.spans.len()
-    }
-
     /// The same for batches that have the same launches and the same table, so that one can be replayed for another.
     pub fn identity(&self) -> TensorId {
         self.table.id()
@@ -99,82 +150,175 @@ impl ForwardBatch {
 
     /// Lets go of the caches. What is left can only hand its table on.
     pub fn release_caches(&mut self) {
-        self.spans.iter_mut().for_each(|span| span.caches.clear());
+        self.caches.iter_mut().for_each(Vec::clear);
     }
 
     /// The type of the caches of `layer`.
     pub fn precision(&self, layer: usize) -> Result<Precision> {
-        let cache = self.spans[0].caches.get(layer);
+        let cache = self.caches[0].get(layer);
         Precision::of(cache.ok_or_else(|| Error::input(format!("there is no cache for layer {layer}")))?)
+    }
+
+    /// The slots of `span`'s `positions`, as the fewest runs.
+    pub fn runs(&self, span: &Span, positions: Range<usize>) -> Vec<Range<usize>> {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        let mut position = positions.start;
+        while position < positions.end {
+            let first = self.slot(span, position);
+            let len = (self.page_tokens - position % self.page_tokens).min(positions.end - position);
+            match runs.last_mut() {
+                Some(run) if run.end == first => run.end += len,
+                _ => runs.push(first..first + len),
+            }
+            position += len;
+        }
+        runs
+    }
+
+    /// The keys and values that hold `span` in `layer`.
+    pub fn cache_of(&self, span: &Span, layer: usize) -> &Tensor {
+        &self.caches[span.cache][layer]
+    }
+
+    pub(super) fn slot(&self, span: &Span, position: usize) -> usize {
+        span.pages[position / self.page_tokens] as usize + position % self.page_tokens
     }
 
     pub(super) fn layer(&self, layer: usize) -> Result<Layer<'_>> {
         let tokens = self.places.len();
-        let offsets = [tokens, 3 * tokens, 3 * (tokens + self.tiles.len() + layer * self.spans.len())];
-        Ok(Layer { table: Buffer::of(&self.table)?, offsets, heads: self.heads, tokens })
+        let tiles = tokens + PLACE_WORDS * tokens;
+        let caches = tiles + TILE_WORDS * self.tiles.len() + CACHE_WORDS * layer * self.caches.len();
+        Ok(Layer { table: Buffer::of(&self.table)?, offsets: [tokens, tiles, caches], heads: self.heads, tokens })
     }
 
-    /// A cache's memory and capacity.
-    pub(super) fn cache(&self, span: usize, layer: usize) -> Result<(Buffer<'_>, usize)> {
-        let cache = &self.spans[span].caches[layer];
-        Ok((Buffer::of(cache)?, cache.dims()[2]))
+    /// The memory and the slots of each cache of `layer`.
+    pub(super) fn buffers(&self, layer: usize) -> Result<Vec<(Buffer<'_>, usize)>> {
+        self.caches.iter().map(|layers| Ok((Buffer::of(&layers[layer])?, layers[layer].dims()[2]))).collect()
+    }
+
+    fn launches(&self) -> (Heads, [usize; 4]) {
+        (self.heads, [self.places.len(), self.spans.len(), self.tiles.len(), self.caches.len()])
     }
 }
 
+fn misfit() -> Error {
+    Error::input("the tokens of a batch do not fit their caches")
+}
+
 impl Backend {
-    /// Describes a pass over `tokens`. It takes over the table of an `earlier` batch that it can stand in for.
+    /// The tokens in a page of a cache.
+    pub fn page_tokens(&self) -> usize {
+        if self.gpu().is_some() { GPU_PAGE_TOKENS } else { CPU_PAGE_TOKENS }
+    }
+
+    /// Describes a pass. It takes over the table of an `earlier` batch that it can stand in for.
     pub fn forward_batch(
         &self,
         heads: Heads,
-        tokens: &[u32],
-        spans: Vec<Span>,
+        sequences: Sequences,
         earlier: Option<ForwardBatch>,
     ) -> Result<ForwardBatch> {
-        let misfit = || Error::input("the tokens of a batch do not fit their caches");
-        let model = spans.first().map(|span| &span.caches).ok_or_else(misfit)?;
+        let is_long = |span: &Span| {
+            span.len >= LONG_PROMPT_TOKENS && span.len * span.end() >= super::tune("LONG", LONG_PROMPT_SCORES)
+        };
+        let tiling = if sequences.tokens.len() == sequences.spans.len() {
+            Tiling::Decoding
+        } else if self.has_long_prompt_kernel(heads) && sequences.spans.iter().any(is_long) {
+            Tiling::LongPrompts
+        } else {
+            Tiling::Prompts
+        };
+        self.tiled_batch(heads, sequences, tiling, earlier)
+    }
+
+    pub(super) fn tiled_batch(
+        &self,
+        heads: Heads,
+        sequences: Sequences,
+        tiling: Tiling,
+        earlier: Option<ForwardBatch>,
+    ) -> Result<ForwardBatch> {
         if heads.keys == 0 || heads.queries == 0 || !heads.queries.is_multiple_of(heads.keys) || heads.dim < 2 {
             return Err(Error::input(format!("{heads:?} is not grouped-query attention")));
         }
-        let (mut places, mut tiles) = (Vec::new(), Vec::new());
+        let cache_words = self.describe_caches(heads, &sequences.caches)?;
+        self.check_spans(&sequences)?;
+        let Sequences { tokens, spans, caches, context } = sequences;
+        let mut places = Vec::new();
+        let mut tiles = Vec::new();
         for (index, span) in spans.iter().enumerate() {
-            if span.len == 0 || span.caches.len() != model.len() {
-                return Err(misfit());
+            let rows = (0..span.len * heads.group()).step_by(tiling.rows());
+            tiles.extend(rows.map(|row| [places.len(), span.len, row]));
+            places.extend((span.start..span.end()).map(|position| [index, position]));
+        }
+        tiles.sort_by_key(|[first_token, _, row]| Reverse(places[*first_token][1] + row / heads.group()));
+
+        let mut words = tokens;
+        let first_pages = (1 + PLACE_WORDS) * places.len() + TILE_WORDS * tiles.len() + cache_words.len();
+        let mut pages = first_pages;
+        for span in &spans {
+            for position in span.start..span.end() {
+                words.extend([span.cache, pages, position, span.end()].map(|word| word as u32));
             }
-            tiles.extend(
-                (0..span.len * heads.group()).step_by(TILE_ROWS).rev().map(|row| [places.len(), span.len, row]),
-            );
-            places.extend((span.start..span.start + span.len).map(|position| [index, position]));
+            pages += span.pages.len();
         }
-        if places.len() != tokens.len() {
-            return Err(misfit());
-        }
-        let mut words = tokens.to_vec();
-        words.extend(places.as_flattened().iter().chain(tiles.as_flattened()).map(|&number| number as u32));
-        for (layer, alike) in model.iter().enumerate() {
-            for Span { start, len, caches } in &spans {
-                let (cache, capacity) = (&caches[layer], caches[layer].dim(2)?);
-                let buffer = self.optional(Some(cache), 2 * heads.keys * capacity * heads.dim)?;
-                if start + len > capacity
-                    || cache.dtype() != alike.dtype()
-                    || self.gpu().is_some() && !buffer.allows_lanes(8)
-                {
-                    return Err(misfit());
-                }
-                words.extend([buffer.address as u32, (buffer.address as u64 >> 32) as u32, capacity as u32]);
-            }
-        }
-        let fits = |earlier: &ForwardBatch| {
-            (earlier.heads, earlier.spans.len(), &earlier.tiles, earlier.table.elem_count())
-                == (heads, spans.len(), &tiles, words.len())
-        };
-        let table = match (&self.engine, earlier.filter(fits)) {
-            (Engine::Gpu(gpu), Some(ForwardBatch { table, .. })) => {
+        words.extend(tiles.as_flattened().iter().map(|&word| word as u32));
+        words.extend(cache_words);
+        words.extend(spans.iter().flat_map(|span| &span.pages));
+
+        let page_tokens = self.page_tokens();
+        let launches = (heads, [places.len(), spans.len(), tiles.len(), caches.len()]);
+        let table = match &self.engine {
+            Engine::Gpu(gpu) if tiling == Tiling::Decoding => {
+                let fits = |earlier: &ForwardBatch| {
+                    earlier.launches() == launches && earlier.table.elem_count() >= words.len()
+                };
+                let room = words.len().max(first_pages + spans.len() * context.div_ceil(page_tokens));
+                let table = match earlier.filter(fits) {
+                    Some(earlier) => earlier.table,
+                    None => Tensor::zeros(room, DType::U32, self.device())?,
+                };
                 let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-                gpu.copy_from_host(&bytes, self.buffer(&table, words.len())?)?;
+                gpu.copy_from_host(&bytes, Buffer::of(&table)?)?;
                 table
             }
             _ => Tensor::new(words, self.device())?,
         };
-        Ok(ForwardBatch { heads, spans, places, tiles, table })
+        Ok(ForwardBatch { heads, spans, caches, page_tokens, tiling, places, tiles, table })
+    }
+
+    fn describe_caches(&self, heads: Heads, caches: &[Vec<Tensor>]) -> Result<Vec<u32>> {
+        let mut words = Vec::new();
+        for (layer, alike) in caches.first().ok_or_else(misfit)?.iter().enumerate() {
+            for layers in caches {
+                let cache = layers.get(layer).ok_or_else(misfit)?;
+                let slots = cache.dim(2)?;
+                let buffer = self.optional(Some(cache), 2 * heads.keys * slots * heads.dim)?;
+                let is_aligned = self.gpu().is_none() || buffer.allows_lanes(8);
+                if cache.dtype() != alike.dtype() || slots != layers[0].dim(2)? || !is_aligned {
+                    return Err(misfit());
+                }
+                words.extend([buffer.address as u32, (buffer.address as u64 >> 32) as u32, slots as u32]);
+            }
+        }
+        Ok(words)
+    }
+
+    /// Kernels trust the table, so every slot that it names must exist.
+    fn check_spans(&self, Sequences { tokens, spans, caches, .. }: &Sequences) -> Result<()> {
+        let page_tokens = self.page_tokens();
+        for span in spans {
+            let slots = caches.get(span.cache).and_then(|layers| layers.first()).ok_or_else(misfit)?.dim(2)?;
+            let used = |page: usize| (span.end() - page * page_tokens).min(page_tokens);
+            let fits = |(page, first): (usize, &u32)| *first as usize + used(page) <= slots;
+            let has_pages = span.len > 0 && span.pages.len() == span.end().div_ceil(page_tokens);
+            if !has_pages || !span.pages.iter().enumerate().all(fits) {
+                return Err(misfit());
+            }
+        }
+        if spans.is_empty() || spans.iter().map(|span| span.len).sum::<usize>() != tokens.len() {
+            return Err(misfit());
+        }
+        Ok(())
     }
 }

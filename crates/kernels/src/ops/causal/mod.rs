@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over a cache, for any mix of prompts and single tokens.
+//! Causal grouped-query attention over a paged cache, for any mix of prompts and single tokens.
 //!
 //! The query heads that share a key head are the rows of one tile, so a cache is read once for all of them. A few single
 //! tokens cannot fill a GPU, so there the keys are split among blocks and the parts merged.
@@ -11,11 +11,12 @@ mod spot_check;
 
 use candle_core::Tensor;
 
-pub use forward_batch::{ForwardBatch, Heads, Span};
+pub use forward_batch::{ForwardBatch, Heads, Sequences, Span};
 pub use reference::probe_causal_attention;
 pub use rotate::Rotation;
 pub(crate) use spot_check::launch_attention_checks;
 
+use self::forward_batch::Tiling;
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::Buffer;
@@ -23,7 +24,18 @@ use crate::ops::attention::chunk_and_pitch;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("causal.cu");
+const HOPPER: Source = cuda_source!("causal_hopper.cu");
+/// The size of `Shared` there.
+const HOPPER_SHARED_BYTES: usize = (192 << 10) + 48;
 const MAX_SPLITS: usize = 32;
+/// A prompt's keys are not split into parts shorter than this.
+const PROMPT_SPLIT_KEYS: usize = 256;
+
+pub(crate) fn tune(name: &str, usual: usize) -> usize {
+    static ALL: std::sync::LazyLock<Vec<(String, String)>> =
+        std::sync::LazyLock::new(|| std::env::vars().filter(|(name, _)| name.starts_with("TUNE_")).collect());
+    ALL.iter().find(|(own, _)| &own[5..] == name).map_or(usual, |(_, value)| value.parse().unwrap())
+}
 
 impl Heads {
     /// The factor on the scores.
@@ -38,6 +50,19 @@ impl ForwardBatch {
         let keys: u64 = self.places.iter().map(|[_, position]| *position as u64 + 1).sum();
         4 * keys * (self.heads.queries * self.heads.dim) as u64
     }
+
+    /// The blocks that share a tile's keys. A decoding step is replayed at any length, so its count goes by the batch alone.
+    fn splits(&self, multiprocessors: usize) -> usize {
+        let blocks = self.tiles.len() * self.heads.keys;
+        let to_fill = 2 * multiprocessors / blocks;
+        let splits = if self.tiling == Tiling::Decoding {
+            // Sequences differ in length, and smaller parts even that out.
+            to_fill.max((tune("WAVES", 8) * multiprocessors / blocks).min(tune("EVEN", 4)))
+        } else {
+            to_fill.min(self.spans.iter().map(Span::end).max().unwrap_or(0).div_ceil(PROMPT_SPLIT_KEYS))
+        };
+        splits.clamp(1, MAX_SPLITS)
+    }
 }
 
 impl Backend {
@@ -45,6 +70,10 @@ impl Backend {
     pub fn fuses_causal_attention(&self, heads: Heads) -> bool {
         let fits = heads.dim.is_multiple_of(8) && heads.dim <= 128;
         self.gpu().is_none_or(|gpu| gpu.info().has_bf16() && fits)
+    }
+
+    fn has_long_prompt_kernel(&self, heads: Heads) -> bool {
+        heads.dim == 128 && self.gpu().is_some_and(|gpu| gpu.runs_hopper_kernels())
     }
 
     fn query_buffer<'a>(&self, rows: &'a Tensor, batch: &ForwardBatch, layer: usize) -> Result<Buffer<'a>> {
@@ -76,15 +105,24 @@ impl Backend {
             Engine::Gpu(gpu) => gpu,
         };
         let blocks = batch.tiles.len() * heads.keys;
-        let splits =
-            if batch.is_decoding() { (2 * gpu.info().multiprocessors / blocks).clamp(1, MAX_SPLITS) } else { 1 };
+        if batch.tiling == Tiling::LongPrompts && batch.precision(layer)? != Precision::F32 {
+            let launch = Launch::new(&HOPPER, "attend_prompts").element("ELEMENT", queries.element);
+            let launch = launch.constant("HEAD", heads.dim).grid(blocks, 384).shared_bytes(HOPPER_SHARED_BYTES);
+            gpu.launch(&launch, &[&batch.layer(layer)?, &queries, &result, &heads.scale()])?;
+            return Ok(context);
+        }
+        let splits = batch.splits(gpu.info().multiprocessors);
         let parts = (splits > 1).then(|| self.output((tokens * heads.queries * splits, heads.dim + 2), Precision::F32));
         let (parts, table) = (parts.transpose()?, batch.layer(layer)?);
         let parts = parts.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
-        let kernel = |name| Launch::new(&SOURCE, name).element("ELEMENT", queries.element).constant("HEAD", heads.dim);
+        let warps = batch.tiling.rows() / 16;
+        let kernel = |name| {
+            let launch = Launch::new(&SOURCE, name).element("ELEMENT", queries.element);
+            launch.constant("HEAD", heads.dim).constant("WARPS", warps)
+        };
         let (chunk, pitch) = chunk_and_pitch(heads.dim, batch.precision(layer)?);
         let stage_bytes = 2 * chunk * pitch;
-        let attend = kernel("attend").grid(blocks * splits, 2 * forward_batch::TILE_ROWS).shared_bytes(2 * stage_bytes);
+        let attend = kernel("attend").grid(blocks * splits, 32 * warps).shared_bytes(2 * stage_bytes);
         gpu.launch(&attend.overlapping(), &[&table, &queries, &result, &parts, &splits, &heads.scale()])?;
         if splits > 1 {
             let merge = kernel("merge_splits").grid(tokens * heads.queries, heads.dim.next_multiple_of(32));

@@ -1,6 +1,7 @@
 use candle_core::Tensor;
 
-use super::{ForwardBatch, Heads, Rotation, Span};
+use super::forward_batch::Tiling;
+use super::{ForwardBatch, Heads, Rotation, Sequences, Span};
 use crate::ops::decoder::reference::{EPS, rms_norm};
 use crate::ops::softmax::reference::softmax;
 use crate::suite::{Size, Trial};
@@ -19,33 +20,55 @@ fn attention(query: &[f64], keys: &[f64], values: &[f64]) -> Vec<f64> {
     sums
 }
 
-/// A batch of two layers over spans given as `(start, len)`, and the second layer's caches. Past its span, a cache has one
-/// row of NaN.
-fn random_batch(trial: &mut Trial, heads: Heads, spans: &[(usize, usize)]) -> Result<(ForwardBatch, Vec<Vec<f64>>)> {
-    let mut exact = Vec::new();
-    let mut span = |&(start, len): &(usize, usize)| {
-        let (shape, precision) = ((2, heads.keys, start + len + 1, heads.dim), trial.precision);
-        let draw =
-            |i: usize| if i / heads.dim % shape.2 == start + len { f32::NAN } else { trial.rng.uniform() as f32 };
-        let values =
-            (0..2 * heads.keys * shape.2 * heads.dim).map(draw).map(|value| precision.round(3.0 * value - 1.5));
-        let values: Vec<f32> = values.collect();
-        exact.push(values.iter().copied().map(f64::from).collect());
-        let caches = vec![trial.backend.output(shape, precision)?, trial.backend.upload(values, shape, precision)?];
-        Ok(Span { start, len, caches })
+/// A batch of two layers over spans given as `(start, len)`, and each span's `[2, heads, positions, dim]` in the second.
+/// Pages are shuffled, every other span shares a cache, and the slots that no span has hold NaN.
+fn random_batch(
+    trial: &mut Trial,
+    heads: Heads,
+    tiling: Tiling,
+    spans: &[(usize, usize)],
+) -> Result<(ForwardBatch, Vec<Vec<f64>>)> {
+    let page_tokens = trial.backend.page_tokens();
+    let pages_for = |&(start, len): &(usize, usize)| (start + len).div_ceil(page_tokens);
+    let slots = page_tokens * spans.iter().map(pages_for).sum::<usize>();
+    let mut free: Vec<u32> = (0..slots as u32).step_by(page_tokens).collect();
+    trial.rng.shuffle(&mut free);
+    let mut stored = vec![vec![f32::NAN; 2 * heads.keys * slots * heads.dim]; 2];
+    let mut exact = vec![Vec::new(); spans.len()];
+    let mut placed = Vec::new();
+    for (index, span @ &(start, len)) in spans.iter().enumerate() {
+        let pages = free.split_off(free.len() - pages_for(span));
+        for head in 0..2 * heads.keys {
+            for position in 0..start + len {
+                let slot = pages[position / page_tokens] as usize + position % page_tokens;
+                for value in &mut stored[index % 2][(head * slots + slot) * heads.dim..][..heads.dim] {
+                    *value = trial.precision.round(3.0 * trial.rng.uniform() as f32 - 1.5);
+                    exact[index].push(f64::from(*value));
+                }
+            }
+        }
+        placed.push(Span { start, len, cache: index % 2, pages });
+    }
+    let shape = (2, heads.keys, slots, heads.dim);
+    let layers = |values| {
+        Ok(vec![trial.backend.output(shape, trial.precision)?, trial.backend.upload(values, shape, trial.precision)?])
     };
-    let spans = spans.iter().map(&mut span).collect::<Result<Vec<_>>>()?;
-    let tokens = vec![0; spans.iter().map(|span| span.len).sum()];
-    Ok((trial.backend.forward_batch(heads, &tokens, spans, None)?, exact))
+    let caches = stored.into_iter().map(layers).collect::<Result<_>>()?;
+    let tokens = vec![0; spans.iter().map(|(_, len)| len).sum()];
+    Ok((
+        trial.backend.tiled_batch(heads, Sequences { tokens, spans: placed, caches, context: 0 }, tiling, None)?,
+        exact,
+    ))
 }
 
 fn compare(
     trial: &mut Trial,
     heads: Heads,
+    tiling: Tiling,
     spans: &[(usize, usize)],
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
-    let ((batch, caches), dim) = (random_batch(trial, heads, spans)?, heads.dim);
+    let ((batch, caches), dim) = (random_batch(trial, heads, tiling, spans)?, heads.dim);
     let (queries, exact) = trial.normal((batch.places.len(), heads.queries * dim), trial.precision, 0.0, 2.0)?;
     let expected = exact.chunks(dim).enumerate().flat_map(|(index, query)| {
         let ([span, position], head) = (batch.places[index / heads.queries], index % heads.queries / heads.group());
@@ -72,8 +95,12 @@ pub fn probe_causal_attention(
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<f64> {
     let mut trial = Trial::new(backend, precision, Size::RAGGED, 0);
-    compare(&mut trial, heads, &[(0, 67), (120, 11), (5, 1)], tamper)?;
-    compare(&mut trial, heads, &[(0, 1), (200, 1)], tamper).map(|()| trial.worst)
+    compare(&mut trial, heads, Tiling::Prompts, &[(0, 67), (120, 11), (5, 1)], tamper)?;
+    compare(&mut trial, heads, Tiling::Prompts, &[(250, 11)], tamper)?;
+    if backend.has_long_prompt_kernel(heads) {
+        compare(&mut trial, heads, Tiling::LongPrompts, &[(0, 35), (520, 5)], tamper)?;
+    }
+    compare(&mut trial, heads, Tiling::Decoding, &[(0, 1), (200, 1)], tamper).map(|()| trial.worst)
 }
 
 pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
@@ -81,8 +108,11 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
     for (queries, keys, dim) in [(4, 1, 128), (6, 2, 24), (2, 2, 64)] {
         let heads = Heads { queries, keys, dim };
         if trial.backend.fuses_causal_attention(heads) {
-            compare(trial, heads, &[(0, len), (start, 9)], &|_| Ok(()))?;
-            compare(trial, heads, &[(0, 1), (2 * start, 1), (len - 1, 1)], &|_| Ok(()))?;
+            compare(trial, heads, Tiling::Prompts, &[(0, len), (start, 9)], &|_| Ok(()))?;
+            if trial.backend.has_long_prompt_kernel(heads) {
+                compare(trial, heads, Tiling::LongPrompts, &[(0, len), (3 * start, 41), (start, 1)], &|_| Ok(()))?;
+            }
+            compare(trial, heads, Tiling::Decoding, &[(0, 1), (2 * start, 1), (len - 1, 1)], &|_| Ok(()))?;
         }
     }
     Ok(())
@@ -91,7 +121,7 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
 pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
     for (dim, normed, interleaved) in [(trial.width.min(132).next_multiple_of(2), true, false), (6, false, true)] {
         let (heads, len) = (Heads { queries: 2, keys: 1, dim }, trial.rows.clamp(1, 5));
-        let (batch, mut caches) = random_batch(trial, heads, &[(0, len), (trial.rows, 1)])?;
+        let (batch, mut caches) = random_batch(trial, heads, Tiling::Prompts, &[(0, len), (trial.rows, 1)])?;
         let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;
         let [query_gain, key_gain] = [(); 2].map(|()| trial.normal(dim, Precision::F32, 1.0, 0.2));
         let (gains, (frequencies, radians)) =
@@ -115,10 +145,12 @@ pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
         let rotation = Rotation { gains, eps: EPS, frequencies: &frequencies, magnitude: 1.25, interleaved };
         let got = trial.backend.rotate(&qkv, rotation, &batch, 1)?;
         trial.expect("queries", &got, &queries)?;
-        for (span, mut expected) in batch.spans.iter().zip(caches) {
-            expected.retain(|value| !value.is_nan());
-            let written = trial.backend.to_host(&span.caches[1])?.narrow(2, 0, span.start + span.len)?;
-            trial.expect("cache", &written, &expected)?;
+        for (span, expected) in batch.spans.iter().zip(caches) {
+            let cache = trial.backend.to_host(batch.cache_of(span, 1))?;
+            let runs = batch.runs(span, 0..span.end());
+            let written =
+                runs.iter().map(|run| cache.narrow(2, run.start, run.len())).collect::<Result<Vec<_>, _>>()?;
+            trial.expect("cache", &Tensor::cat(&written, 2)?, &expected)?;
         }
     }
     let scores = trial.backend.upload(vec![1.0; 2 * 3 * 5], (2, 3, 5), Precision::F32)?;

@@ -6,9 +6,11 @@ KERNEL void rotate(Layer layer, Buffer qkv, Buffer query_gain, Buffer key_gain, 
     let_next_kernel_start();
     u32 heads = layer.query_heads + 2 * layer.key_heads, index = thread_index() / 32, token = index / heads;
     if (token >= layer.tokens) return;
-    int head = index % heads - layer.query_heads, lane = threadIdx.x % 32, dim = layer.dim, position = layer.position(token);
-    Buffer target = head < 0 ? queries : layer.cached(token, head, queries.element);
-    i64 from = (i64)index * dim, to = (head < 0 ? (token + 1) * layer.query_heads + head : position) * dim;
+    int head = index % heads - layer.query_heads, lane = threadIdx.x % 32, dim = layer.dim;
+    const Place place = layer.place(token);
+    const int position = place.position;
+    Buffer target = head < 0 ? queries : layer.cached(place, head, queries.element);
+    i64 from = (i64)index * dim, to = (head < 0 ? (token + 1) * layer.query_heads + head : layer.slot(place, position)) * dim;
     const float* gain = (const float*)(head < 0 ? query_gain.data : key_gain.data);
     bool turns = head < layer.key_heads, normed = turns && gain;
 

@@ -39,11 +39,12 @@ impl Backend {
         let (stride, apart) = if rotation.interleaved { (2usize, 1) } else { (1, dim / 2) };
         match &self.engine {
             Engine::Cpu(_) => {
-                let caches = (0..batch.spans.len()).map(|span| batch.cache(span, layer)).collect::<Result<Vec<_>>>()?;
+                let caches = batch.buffers(layer)?;
                 let gains = rotation.gains.map(|_| gains.map(|gain| gain.to_vec_or(1.0, dim)));
                 self.team.run(tokens, &|token| {
                     let ([span, position], mut values) = (batch.places[token], vec![0.0; dim]);
-                    let (cache, capacity) = caches[span];
+                    let (cache, slots) = caches[batch.spans[span].cache];
+                    let slot = batch.slot(&batch.spans[span], position);
                     let turns: Vec<_> =
                         (0..dim / 2).map(|pair| (position as f32 * frequencies.get(pair)).sin_cos()).collect();
                     for head in 0..heads {
@@ -60,7 +61,7 @@ impl Backend {
                         }
                         match head.checked_sub(queries) {
                             None => result.write((token * queries + head) * dim, &values),
-                            Some(head) => cache.write((head * capacity + position) * dim, &values),
+                            Some(head) => cache.write((head * slots + slot) * dim, &values),
                         }
                     }
                 });

@@ -62,9 +62,9 @@ impl Backend {
         };
         match &self.engine {
             Engine::Gpu(_) => {
-                let caches = batch.spans.iter().map(|span| &span.caches[layer]);
-                let tensors = [queries, context, &batch.table].into_iter().chain(caches).cloned().collect();
-                // SAFETY: a `Check` has no padding, and it and its table point into these tensors only.
+                flag.hold_caches(batch.caches.iter().map(|layers| layers[layer].clone()));
+                let tensors = vec![queries.clone(), context.clone(), batch.table.clone()];
+                // SAFETY: a `Check` has no padding, and points into these tensors. Its table points into the caches.
                 unsafe { flag.put_off(self, CheckKind::Attention, &[check], batch.places.len(), tensors) }
             }
             Engine::Cpu(simd) => {
@@ -100,20 +100,21 @@ impl Check<'_> {
         let index = (draw(self.seed, 0) % (self.queries.len / dim) as u64) as usize;
         let [span, position] = batch.places[index / heads.queries];
         let head = index % heads.queries / heads.group();
-        let (cache, capacity) = batch.cache(span, layer)?;
+        let span = &batch.spans[span];
+        let (cache, slots) = batch.buffers(layer)?[span.cache];
         let query = self.queries.values(index * dim, dim);
 
         let mut row = vec![0.0; dim];
         let mut weights = Vec::new();
         for key in 0..=position {
-            cache.read((head * capacity + key) * dim, &mut row);
+            cache.read((head * slots + batch.slot(span, key)) * dim, &mut row);
             weights.push(self.scale * dot(&query, &row));
         }
         softmax(&mut weights);
         let mut sums = vec![0.0; dim];
         let mut magnitudes = vec![0.0; dim];
         for (key, weight) in weights.iter().enumerate() {
-            cache.read(((heads.keys + head) * capacity + key) * dim, &mut row);
+            cache.read(((heads.keys + head) * slots + batch.slot(span, key)) * dim, &mut row);
             for ((sum, magnitude), value) in sums.iter_mut().zip(&mut magnitudes).zip(&row) {
                 *sum += weight * value;
                 *magnitude += weight * value.abs();

@@ -19,6 +19,7 @@ const STRIPES: usize = 128;
 const KEPT: usize = 4;
 /// A stripe's logits from the highest down, their tokens, and its sum of exponentials relative to the highest.
 const RECORD: usize = 2 * KEPT + 1;
+pub(crate) const ROW_RECORD: usize = STRIPES * RECORD;
 
 /// The likeliest tokens of one row.
 #[derive(Clone, Debug)]
@@ -36,7 +37,7 @@ impl Backend {
     /// Begins the shortlists of the rows of the f32 `logits`, without waiting for the device.
     pub fn shortlist(&self, logits: &Tensor) -> Result<Tensor> {
         let (rows, width) = logits.dims2()?;
-        let output = self.output((rows, STRIPES * RECORD), Precision::F32)?;
+        let output = self.output((rows, ROW_RECORD), Precision::F32)?;
         let (logits, records) = (self.f32_buffer(logits, rows * width)?, Buffer::of(&output)?);
         match &self.engine {
             Engine::Cpu(simd) => self.team.run(rows, &|row| {
@@ -44,7 +45,7 @@ impl Backend {
                     #[inline(always)]
                     || stripes(logits, row * width, width),
                 );
-                records.write(row * STRIPES * RECORD, stripes.as_flattened());
+                records.write(row * ROW_RECORD, stripes.as_flattened());
             }),
             Engine::Gpu(gpu) => {
                 let launch = Launch::new(&SOURCE, "shortlist").grid(rows * STRIPES / 2, 64).overlapping();
@@ -58,18 +59,26 @@ impl Backend {
     pub fn read_shortlists(&self, records: &Tensor) -> Result<Vec<Shortlist>> {
         let read = |row: &[f32]| {
             let stripes = row.as_chunks::<RECORD>().0;
-            let highest = |place: usize| stripes.iter().map(|stripe| stripe[place]).fold(f32::NEG_INFINITY, f32::max);
-            let max = highest(0);
-            let sum: f64 = stripes.iter().map(|stripe| f64::from(stripe[2 * KEPT] * exp(stripe[0] - max))).sum();
+            let (max, sum) = normaliser(row);
             let mut entries = Vec::with_capacity(STRIPES * KEPT);
             for stripe in stripes {
                 let places = (0..KEPT).map(|place| (stripe[KEPT + place] as u32, stripe[place]));
                 entries.extend(places.filter(|(_, logit)| *logit > f32::NEG_INFINITY));
             }
-            Shortlist { entries, floor: highest(KEPT - 1), log_sum: f64::from(max) + sum.ln() }
+            Shortlist { entries, floor: highest(row, KEPT - 1), log_sum: f64::from(max) + sum.ln() }
         };
-        Ok(self.download(records)?.chunks(STRIPES * RECORD).map(read).collect())
+        Ok(self.download(records)?.chunks(ROW_RECORD).map(read).collect())
     }
+}
+
+fn highest(row: &[f32], place: usize) -> f32 {
+    row.chunks(RECORD).map(|stripe| stripe[place]).fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// From a row's records: its highest logit, and the sum of all exponentials relative to that.
+pub(crate) fn normaliser(row: &[f32]) -> (f32, f64) {
+    let max = highest(row, 0);
+    (max, row.chunks(RECORD).map(|stripe| f64::from(stripe[2 * KEPT] * exp(stripe[0] - max))).sum())
 }
 
 #[inline(always)]
