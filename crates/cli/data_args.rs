@@ -17,10 +17,7 @@ pub struct DataArgs {
 impl DataArgs {
     /// Opens the data, and says what was taken and what was passed over.
     pub fn open(&self, path: &Path, console: &Console) -> Result<Dataset> {
-        let dataset = match &self.split {
-            Some(split) => Dataset::open_split(path, split)?,
-            None => Dataset::open(path)?,
-        };
+        let dataset = Dataset::list(path, self.split.as_deref())?;
         for note in dataset.notes() {
             console.notice(note);
         }

@@ -24,6 +24,9 @@ fn applies(flag: &str, command: &str, common: &Common) -> bool {
             let asks_for_gpu = matches!(common.device, DeviceRequest::Exactly(DeviceId::Cuda(_)));
             !asks_for_gpu || computes || matches!(command, "inspect" | "sanitize")
         }
+        "device_map" | "rank_timeout" if matches!(command, "encode" | "decode") => true,
+        "device_map" if command == "linear-probe" => true,
+        "seed" if command == "encode" => true,
         "device_map" => matches!(command, "train" | "eval" | "reconstruct" | "latent-stats" | "inspect"),
         "rank_timeout" => matches!(command, "train" | "eval" | "latent-stats"),
         "seed" => matches!(command, "train" | "eval" | "reconstruct" | "generate" | "chat" | "bench"),

@@ -125,7 +125,8 @@ impl Sandbox {
             command.args(["--device", &test_device()]);
         }
         command.args(line.split_whitespace().map(|word| word.replace('@', &fixture(""))));
-        command.current_dir(&self.0);
+        // No test may reach the addresses that weights are published at.
+        command.current_dir(&self.0).env("SCONCE_WEIGHTS_MIRROR", "none");
         command
     }
 

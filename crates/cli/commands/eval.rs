@@ -1,13 +1,13 @@
 use std::path::{PathBuf, absolute};
 
-use sconce::models::vision::{Dinov2, Lpips};
 use sconce::train::data::read_npy_f32;
 use sconce::train::output::EvaluationFiles;
 use sconce::train::{Evaluator, Ranks};
 use sconce::{Error, Result};
 use sconce_formats::text::expand_home;
 
-use super::image_model::{Model, describe_origin, with_origin};
+use super::image_model::{FLATTERED, Masking, Model, describe_origin, with_origin};
+use super::judges::{JudgeArgs, Judges};
 use super::outputs::refuse_to_replace;
 use crate::common::Common;
 use crate::console::{Console, moving, table, with_runtime};
@@ -17,7 +17,7 @@ use crate::data_args::DataArgs;
 #[command(after_help = "Examples:
   sconce eval facebook/vit-mae-base photos/
   sconce eval runs/quickstart/final shards/ --csv scores.csv --worst worst.png --save-npz samples.npz
-  sconce eval runs/rae/final val/ --lpips vgg.pth --frechet")]
+  sconce eval runs/rae/final val/ --fid --lpips")]
 pub struct Args {
     #[command(flatten)]
     model: Model,
@@ -31,21 +31,19 @@ pub struct Args {
     /// Fix ViT-MAE's masks: row i of this array is image i's noise
     #[arg(long, value_name = "FILE.npy")]
     mask_noise: Option<PathBuf>,
-    /// Also score by LPIPS, with its heads from this file: weights/v0.1/vgg.pth of the lpips package
-    #[arg(long, value_name = "HEADS")]
-    lpips: Option<String>,
-    /// The VGG16 under LPIPS: a Hub id, a folder or a file
-    #[arg(long, value_name = "MODEL", default_value = Lpips::VGG16, requires = "lpips")]
-    vgg: String,
-    /// Also take the Fréchet distance on DINOv2's features, which is not FID
-    #[arg(long)]
-    frechet: bool,
-    /// The DINOv2 for that: a Hub id or a folder
-    #[arg(long, value_name = "MODEL", default_value = Dinov2::LARGE, requires = "frechet")]
-    dinov2: String,
+    #[command(flatten)]
+    masking: Masking,
+    /// Take each image whole, at its own aspect and about the model's area
+    #[arg(long, conflicts_with_all = ["mask_noise", "save_npz", "save_originals"])]
+    keep_aspect: bool,
+    #[command(flatten)]
+    judges: JudgeArgs,
     /// Write every reconstruction, in the layout that FID tools read
     #[arg(long, value_name = "FILE")]
     save_npz: Option<PathBuf>,
+    /// Write every image as the model got it, in the same layout
+    #[arg(long, value_name = "FILE")]
+    save_originals: Option<PathBuf>,
     /// Write every image's scores
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
@@ -56,12 +54,11 @@ pub struct Args {
 
 pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Result<u8> {
     let data = expand_home(&args.data);
-    let [npz, csv, worst] = [&args.save_npz, &args.csv, &args.worst].map(|path| path.as_deref().map(expand_home));
-    let models = [&args.model.model, &args.vgg, &args.dinov2].into_iter().chain(&args.lpips);
-    let models = models.map(|name| expand_home(name.as_ref()));
-    let inputs: Vec<PathBuf> =
-        models.chain([data.clone()]).chain(args.mask_noise.as_deref().map(expand_home)).collect();
-    let outputs: Vec<&PathBuf> = [&npz, &csv, &worst].into_iter().flatten().collect();
+    let named = [&args.save_npz, &args.save_originals, &args.csv, &args.worst];
+    let [npz, originals, csv, worst] = named.map(|path| path.as_deref().map(expand_home));
+    let mut inputs = vec![expand_home(args.model.model.as_ref()), data.clone()];
+    inputs.extend(args.judges.inputs().chain(args.mask_noise.as_deref().map(expand_home)));
+    let outputs: Vec<&PathBuf> = [&npz, &originals, &csv, &worst].into_iter().flatten().collect();
     for (index, output) in outputs.iter().enumerate() {
         refuse_to_replace(output, &inputs)?;
         if outputs[..index].iter().any(|earlier| absolute(earlier).ok() == absolute(output).ok()) {
@@ -72,20 +69,22 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         args.data_args.open(&data, console)?,
         args.mask_noise.as_deref().map(expand_home).map(read_npy_f32).transpose()?,
     );
-    let model = args.model.load(common, console, ranks)?;
+    let blueprint = args.masking.apply(args.model.open(common, console)?)?;
+    let model = args.model.load(&blueprint, common, console, ranks)?;
     let runtime = model.runtime();
-    let hub = common.hub(console);
-    let lpips = args.lpips.as_ref().map(|heads| Lpips::open(runtime, &args.vgg, heads, &hub)).transpose()?;
-    let dinov2 = args.frechet.then(|| Dinov2::open(runtime, &args.dinov2, &hub)).transpose()?;
+    let Judges { inception, lpips, dinov2 } = args.judges.open(runtime, &common.hub(console))?;
     runtime.check_pins()?;
     let mut evaluator = Evaluator::new(&model).ranks(ranks).batch(args.batch).seed(common.seed.unwrap_or_default());
-    evaluator = dinov2.iter().fold(lpips.iter().fold(evaluator, Evaluator::lpips), Evaluator::frechet);
+    evaluator = lpips.iter().fold(evaluator.keep_aspect(args.keep_aspect), Evaluator::lpips);
+    evaluator = dinov2.iter().fold(evaluator, Evaluator::frechet);
+    evaluator = inception.iter().fold(evaluator, Evaluator::fid);
     if let Some((shape, values)) = noise {
         evaluator = evaluator.mask_noise(&shape, values)?;
     }
     let mut files = EvaluationFiles::default();
     if ranks.is_first() {
-        npz.iter().try_for_each(|path| files.npz(path, model.image_size()))?;
+        npz.iter().try_for_each(|path| files.npz(path, model.architecture()))?;
+        originals.iter().try_for_each(|path| files.originals(path, model.architecture()))?;
         csv.iter().try_for_each(|path| files.csv(path))?;
         worst.iter().try_for_each(|path| files.worst(path))?;
     }
@@ -109,8 +108,10 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     ];
     let rows = (describe_origin(&model).map(|origin| ("weights", origin)).into_iter())
         .chain(rows)
-        .chain(result.lpips.map(|lpips| ("LPIPS", format!("{lpips:.4}"))))
-        .chain(result.frechet_dinov2.map(|distance| ("Fréchet", format!("{distance:.3} (on {})", args.dinov2))));
+        .chain(args.judges.rows(result.lpips, result.frechet_dinov2, ("rFID", result.fid)))
+        .chain(
+            model.architecture().has_normalised_targets().then(|| ("note", format!("compare by loss: {FLATTERED}"))),
+        );
     let value = with_origin(with_runtime(&result, runtime), &model);
     console.result(value, table(rows.map(|(name, value)| [name.into(), value])));
     Ok(0)

@@ -4,16 +4,21 @@ mod bench;
 mod bench_nn;
 mod bench_qwen3;
 mod chat;
+mod compare;
 mod completions;
 mod convert;
+mod decode;
 mod doctor;
 mod doctor_program;
+mod encode;
 mod eval;
 mod export;
 mod generate;
 mod image_model;
 mod inspect;
+mod judges;
 mod latent_stats;
+mod linear_probe;
 mod outputs;
 mod perplexity;
 mod reconstruct;
@@ -39,6 +44,14 @@ pub enum Command {
     Reconstruct(reconstruct::Args),
     /// Take the mean and variance of an RAE's latents over images
     LatentStats(latent_stats::Args),
+    /// Write the latents of images, as shards
+    Encode(encode::Args),
+    /// Draw the pictures of an RAE's latents
+    Decode(decode::Args),
+    /// Score one set of images against another, by PSNR, SSIM, LPIPS or FID
+    Compare(compare::Args),
+    /// Classify images by a model's frozen features, with k-NN and a linear classifier
+    LinearProbe(linear_probe::Args),
     /// Answer or continue prompts with a language model
     Generate(generate::Args),
     /// Talk to a language model
@@ -51,7 +64,7 @@ pub enum Command {
     Inspect(inspect::Args),
     /// Copy a checkpoint's tensors to one safetensors file
     Convert(convert::Args),
-    /// Write an image model as a folder that transformers or RAE's own code loads
+    /// Write an image model as a folder that transformers, diffusers or RAE's own code loads
     Export(export::Args),
     /// Run a program under compute-sanitizer, to find the line of a bad device access
     Sanitize(sanitize::Args),
@@ -69,6 +82,10 @@ impl Command {
             Self::Eval(args) => eval::run(args, common, console, ranks),
             Self::Reconstruct(args) => reconstruct::run(args, common, console),
             Self::LatentStats(args) => latent_stats::run(args, common, console, ranks),
+            Self::Encode(args) => encode::run(args, common, console, ranks),
+            Self::Decode(args) => decode::run(args, common, console, ranks),
+            Self::Compare(args) => compare::run(args, common, console),
+            Self::LinearProbe(args) => linear_probe::run(args, common, console),
             Self::Generate(args) => generate::run(args, common, console),
             Self::Chat(args) => chat::run(args, common, console),
             Self::Perplexity(args) => perplexity::run(args, common, console),
@@ -85,7 +102,7 @@ impl Command {
 
     /// Whether the processes that a launcher starts share one job. Otherwise each runs the command for itself.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Train(_) | Self::Eval(_) | Self::LatentStats(_))
+        matches!(self, Self::Train(_) | Self::Eval(_) | Self::LatentStats(_) | Self::Encode(_) | Self::Decode(_))
     }
 
     pub fn join(&self, common: &Common) -> Result<Ranks> {

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use sconce::train::data::Dataset;
+use sconce::models::vision::PixelFormat;
+use sconce::train::data::Image;
 use sconce::{Error, Result};
 
 /// The files and folders that a command reads.
@@ -30,20 +31,20 @@ pub fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     Inputs::new(inputs).refuse_to_replace(output)
 }
 
-/// A PNG file in `out` for each image, named after it. Names that would clash, in any case, get a number.
-pub fn output_paths(dataset: &Dataset, out: &Path) -> Vec<PathBuf> {
+/// A file in `out` for each picture of `format`, named after its image. Names that would clash, in any case, get a number.
+pub fn output_paths(names: impl Iterator<Item = impl AsRef<Path>>, format: PixelFormat, out: &Path) -> Vec<PathBuf> {
     let mut taken = HashSet::from(["sheet".to_owned()]);
     let mut last_numbers = HashMap::new();
-    let mut paths = Vec::with_capacity(dataset.len());
-    for index in 0..dataset.len() {
-        let stem = Path::new(&dataset.name(index)).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let mut paths = Vec::new();
+    for image in names {
+        let stem = image.as_ref().file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let mut name = stem.clone();
         while !taken.insert(name.to_lowercase()) {
             let number = last_numbers.entry(stem.to_lowercase()).or_insert(1_usize);
             *number += 1;
             name = format!("{stem}-{number}");
         }
-        paths.push(out.join(format!("{name}.png")));
+        paths.push(out.join(format!("{name}.{}", Image::extension(format))));
     }
     paths
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar};
 use sconce::runtime::placement::DeviceRequest;
 use sconce::train::config::Config;
-use sconce::train::{Progress, Ranks, Run, RunSummary};
+use sconce::train::{Progress, Ranks, Run, RunSummary, Validation};
 use sconce::{Error, Result};
 use sconce_formats::text::{expand_home, is_yaml};
 
@@ -147,8 +147,14 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     let announcer = console.clone();
     let stop =
         interrupt::catch(move || announcer.status("saving a checkpoint and stopping; Ctrl-C again stops at once"))?;
-    let mut display =
-        Display { console, ranks: ranks.size(), bar: ProgressBar::hidden(), logged: Instant::now(), sheet: None };
+    let mut display = Display {
+        console,
+        ranks: ranks.size(),
+        bar: ProgressBar::hidden(),
+        logged: Instant::now(),
+        sheet: None,
+        is_flattered: false,
+    };
     let summary = Run::new(config, &folder)
         .resume(args.resume || journal::is_restart())
         .runtime(common.runtime_options(console)?)
@@ -158,7 +164,7 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
         .ranks(ranks)
         .on_progress(|progress| display.show(progress))
         .train()?;
-    console.result(&summary, describe(&summary, &folder, display.sheet.as_deref()));
+    console.result(&summary, describe(&summary, &folder, &display));
     Ok(u8::from(summary.interrupted))
 }
 
@@ -168,12 +174,29 @@ struct Display<'a> {
     bar: ProgressBar,
     logged: Instant,
     sheet: Option<PathBuf>,
+    /// Whether PSNR and SSIM flatter the model, and so are not shown unless they are monitored.
+    is_flattered: bool,
 }
 
 impl Display<'_> {
+    /// A validation's figures, with the one called `first` in front.
+    fn figures(&self, validation: &Validation, first: &str) -> String {
+        let is_shown = |name: &str| !self.is_flattered || name == first;
+        let mut figures = [
+            ("loss", Some(format!("loss {:.4}", validation.loss))),
+            ("psnr", is_shown("psnr").then(|| format!("PSNR {:.2} dB", validation.psnr))),
+            ("ssim", is_shown("ssim").then(|| format!("SSIM {:.3}", validation.ssim))),
+            ("lpips", validation.lpips.map(|lpips| format!("LPIPS {lpips:.4}"))),
+            ("fid", validation.fid.map(|fid| format!("rFID {fid:.3}"))),
+        ];
+        figures.sort_by_key(|(name, _)| *name != first);
+        figures.into_iter().filter_map(|(_, text)| text).collect::<Vec<_>>().join(", ")
+    }
+
     fn show(&mut self, progress: Progress) {
         match progress {
-            Progress::Started { step, steps, parameters, images, runtime, .. } => {
+            Progress::Started { step, steps, parameters, images, runtime, has_normalised_targets, .. } => {
+                self.is_flattered = has_normalised_targets;
                 let (millions, device, dtype) = (parameters as f64 / 1e6, runtime.device, runtime.dtype);
                 let others =
                     if self.ranks > 1 { format!(", as the first of {} ranks", self.ranks) } else { String::new() };
@@ -198,9 +221,11 @@ impl Display<'_> {
                 }
             }
             Progress::Validated { validation, sheet, .. } => {
-                let (step, loss, psnr, ssim) = (validation.step, validation.loss, validation.psnr, validation.ssim);
-                self.console
-                    .status(format_args!("step {step}: validation loss {loss:.4}, PSNR {psnr:.2} dB, SSIM {ssim:.3}"));
+                self.console.status(format_args!(
+                    "step {}: validation {}",
+                    validation.step,
+                    self.figures(validation, "loss")
+                ));
                 self.sheet = Some(sheet.into());
             }
             _ => {}
@@ -208,7 +233,7 @@ impl Display<'_> {
     }
 }
 
-fn describe(summary: &RunSummary, folder: &Path, sheet: Option<&Path>) -> String {
+fn describe(summary: &RunSummary, folder: &Path, display: &Display) -> String {
     let shown = |path: &Path| escape::line(&path.to_string_lossy());
     let RunSummary { steps, loss, images, val_images, .. } = summary;
     let mut lines = Vec::new();
@@ -225,12 +250,9 @@ fn describe(summary: &RunSummary, folder: &Path, sheet: Option<&Path>) -> String
     ));
     if let Some(model) = &summary.model {
         if let Some(best) = summary.best {
-            lines.push(format!(
-                "best      PSNR {:.2} dB and loss {:.4}, after step {}",
-                best.psnr, best.loss, best.step
-            ));
+            lines.push(format!("best      {}, after step {}", display.figures(&best, &summary.monitor), best.step));
         }
-        if let Some(sheet) = sheet {
+        if let Some(sheet) = &display.sheet {
             lines.push(format!("pictures  {}", shown(sheet)));
         }
         lines.push(format!("model     {}", shown(model)));

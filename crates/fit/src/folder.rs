@@ -64,7 +64,8 @@ impl Folder {
         StagedFile::remove_abandoned(&path.join(SHEETS));
         StagedFile::replace(&path.join(Self::CONFIG), |file| file.write_all(config.as_bytes()))?;
         // A run that starts over also validates at step 0 again.
-        let (metrics, board) = open_logs(path, step, if step == 0 { 0 } else { step + 1 })?;
+        let (metrics, mut board) = open_logs(path, step, if step == 0 { 0 } else { step + 1 })?;
+        board.hyperparameters(&config.parse().map_err(Error::failed)?)?;
         Ok(Self { path: path.into(), metrics, board, _lock: lock })
     }
 

@@ -16,6 +16,8 @@ use crate::checkpoint::Contents;
 pub trait Task {
     /// What the samples are called in messages and logs, such as `images`.
     const SAMPLES: &'static str;
+    /// The validation figures of which more is better.
+    const MAXIMISED: &'static [&'static str] = &[];
 
     /// This rank's samples for one step.
     type Batch;
@@ -62,7 +64,7 @@ pub trait StepFigures: Serialize {
 
 /// What a validation found.
 pub struct Scores {
-    /// The figure that decides which weights are the best.
+    /// The loss, which decides which weights are the best unless `train.monitor` names another figure.
     pub loss: f64,
     /// Other figures to log, by name.
     pub metrics: BTreeMap<String, f64>,

@@ -58,6 +58,15 @@ impl TensorBoard {
         self.summary(tag, step, |entry| entry.bytes(field::IMAGE, &picture.0))
     }
 
+    /// Logs a config as the run's hyperparameters, under dotted keys.
+    pub fn hyperparameters(&mut self, config: &toml::Table) -> Result<()> {
+        let session = add_hyperparameters(Message::default(), "", config);
+        let content = Message::default().bytes(field::SESSION_START_INFO, &session.0);
+        let plugin = Message::default().bytes(field::PLUGIN_NAME, b"hparams").bytes(field::CONTENT, &content.0);
+        let metadata = Message::default().bytes(field::PLUGIN_DATA, &plugin.0);
+        self.summary("_hparams_/session_start_info", 0, |entry| entry.bytes(field::METADATA, &metadata.0))
+    }
+
     /// Makes everything logged so far visible to TensorBoard.
     pub fn flush(&mut self) -> Result<()> {
         self.file.flush().map_err(|cause| Error::writing(&self.path, cause))
@@ -73,6 +82,26 @@ impl TensorBoard {
         let event = fill(Message::default().double(field::WALL_TIME, now().as_secs_f64()).integer(field::STEP, step));
         self.file.write_all(&record(&event.0)).map_err(|cause| Error::writing(&self.path, cause))
     }
+}
+
+fn add_hyperparameters(mut session: Message, path: &str, table: &toml::Table) -> Message {
+    for (key, value) in table {
+        let name = format!("{path}{key}");
+        let value = match value {
+            toml::Value::Table(inner) => {
+                session = add_hyperparameters(session, &format!("{name}."), inner);
+                continue;
+            }
+            toml::Value::Integer(number) => Message::default().double(field::NUMBER, *number as f64),
+            toml::Value::Float(number) => Message::default().double(field::NUMBER, *number),
+            toml::Value::Boolean(flag) => Message::default().integer(field::BOOLEAN, u64::from(*flag)),
+            toml::Value::String(text) => Message::default().bytes(field::TEXT, text.as_bytes()),
+            other => Message::default().bytes(field::TEXT, other.to_string().as_bytes()),
+        };
+        let entry = Message::default().bytes(field::ENTRY_KEY, name.as_bytes()).bytes(field::ENTRY_VALUE, &value.0);
+        session = session.bytes(field::HPARAMS, &entry.0);
+    }
+    session
 }
 
 fn now() -> Duration {
@@ -111,6 +140,20 @@ mod field {
     pub const TAG: u8 = 1;
     pub const SIMPLE_VALUE: u8 = 2;
     pub const IMAGE: u8 = 4;
+    pub const METADATA: u8 = 9;
+    // SummaryMetadata, and its PluginData
+    pub const PLUGIN_DATA: u8 = 1;
+    pub const PLUGIN_NAME: u8 = 1;
+    pub const CONTENT: u8 = 2;
+    // HParamsPluginData, its SessionStartInfo, and an entry of that map
+    pub const SESSION_START_INFO: u8 = 3;
+    pub const HPARAMS: u8 = 1;
+    pub const ENTRY_KEY: u8 = 1;
+    pub const ENTRY_VALUE: u8 = 2;
+    // google.protobuf.Value
+    pub const NUMBER: u8 = 2;
+    pub const TEXT: u8 = 3;
+    pub const BOOLEAN: u8 = 4;
     // Summary.Image
     pub const HEIGHT: u8 = 1;
     pub const WIDTH: u8 = 2;
@@ -189,6 +232,18 @@ mod tests {
         let description = &theirs[4][theirs[4].len() - 6..];
         assert_eq!(ours[4][..5], theirs[4][..5]);
         assert!(ours[4].windows(6).any(|bytes| bytes == description) && ours[4].ends_with(&image.png));
+    }
+
+    /// By `tests/reference/hyperparameters.py`.
+    #[test]
+    fn hyperparameters_equal_those_that_tensorboard_encodes() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut board = TensorBoard::create(&folder, None).unwrap();
+        let config = "a = { augment = true, betas = [0.9, 0.95] }\nb.c = { from = '花', lr = 0.25, steps = 3 }";
+        board.hyperparameters(&config.parse().unwrap()).unwrap();
+        board.flush().unwrap();
+        let theirs = fs::read(Path::new(REFERENCE).with_file_name("hyperparameters.summary")).unwrap();
+        assert!(events(&board.path)[1].ends_with(&theirs));
     }
 
     #[test]

@@ -20,11 +20,23 @@ pub enum ByteOrder {
     Big,
 }
 
+impl ByteOrder {
+    fn word(self, bytes: [u8; 2]) -> u16 {
+        if self == Self::Big { u16::from_be_bytes(bytes) } else { u16::from_le_bytes(bytes) }
+    }
+}
+
 /// A type of value that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
     /// `uint8`.
     U8,
+    /// `uint16`.
+    U16(ByteOrder),
+    /// `int16`.
+    I16(ByteOrder),
+    /// `float16`.
+    F16(ByteOrder),
     /// `float32`.
     F32(ByteOrder),
     /// `float64`.
@@ -36,9 +48,15 @@ impl Element {
     pub fn bytes(self) -> usize {
         match self {
             Self::U8 => 1,
+            Self::U16(_) | Self::I16(_) | Self::F16(_) => 2,
             Self::F32(_) => 4,
             Self::F64(_) => 8,
         }
+    }
+
+    /// Whether it has fractions.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16(_) | Self::F32(_) | Self::F64(_))
     }
 
     /// The values in `data`.
@@ -48,6 +66,9 @@ impl Element {
         }
         match self {
             Self::U8 => each(data, |[byte]| byte.into()),
+            Self::U16(order) => each(data, |bytes| order.word(bytes).into()),
+            Self::I16(order) => each(data, |bytes| order.word(bytes).cast_signed().into()),
+            Self::F16(order) => each(data, |bytes| half::f16::from_bits(order.word(bytes)).into()),
             Self::F32(ByteOrder::Little) => each(data, f32::from_le_bytes),
             Self::F32(ByteOrder::Big) => each(data, f32::from_be_bytes),
             Self::F64(ByteOrder::Little) => each(data, |bytes| f64::from_le_bytes(bytes) as f32),
@@ -106,6 +127,9 @@ impl Header {
         let order = if self.descr.starts_with('>') { ByteOrder::Big } else { ByteOrder::Little };
         match self.descr.trim_start_matches(['<', '>', '|', '=']) {
             "u1" => Some(Element::U8),
+            "u2" => Some(Element::U16(order)),
+            "i2" => Some(Element::I16(order)),
+            "f2" => Some(Element::F16(order)),
             "f4" => Some(Element::F32(order)),
             "f8" => Some(Element::F64(order)),
             _ => None,
@@ -121,6 +145,15 @@ impl Header {
     }
 }
 
+/// The first 128 bytes of a file of such an array, which has up to four axes.
+pub fn header(descr: &str, shape: &[u64]) -> Vec<u8> {
+    const LENGTH: u16 = 118;
+    let sides: Vec<String> = shape.iter().map(u64::to_string).collect();
+    let dict = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({}), }}", sides.join(", "));
+    let text = format!("{dict:<0$}\n", usize::from(LENGTH) - 1);
+    [b"\x93NUMPY\x01\x00".as_slice(), &LENGTH.to_le_bytes(), text.as_bytes()].concat()
+}
+
 /// The shape and the row-major values of a `.npy` file of `float32` or `float64`, in C or Fortran order.
 pub fn read_npy_f32(path: impl AsRef<Path>) -> Result<(Vec<usize>, Vec<f32>)> {
     let path = path.as_ref();
@@ -130,7 +163,7 @@ pub fn read_npy_f32(path: impl AsRef<Path>) -> Result<(Vec<usize>, Vec<f32>)> {
 fn read_floats(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
     let mut file = File::open(path).map_err(Error::input)?;
     let header = Header::read(&mut file)?;
-    let element = header.element().filter(|&element| element != Element::U8).ok_or_else(|| {
+    let element = header.element().filter(|element| element.is_float()).ok_or_else(|| {
         Error::input(format!("its values are of type {}", header.descr)).advise("Save them as float32 or float64")
     })?;
     let mut data = vec![0; header.data_bytes(element, file.metadata().map_err(Error::input)?.len())? as usize];

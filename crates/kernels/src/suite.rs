@@ -62,6 +62,9 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("token norm", token_norm::reference::check),
     on_first_use("rms norm", |trial| layer_norm::reference::check(trial, false)),
     on_first_use("im2col", im2col::reference::check),
+    on_first_use("sliding windows", im2col::reference::check_slide),
+    on_first_use("rotary heads", crate::ops::rotary::reference::check),
+    on_first_use("bands", patches::reference::check_bands),
 ];
 
 /// The size of a trial. Each kernel makes its own shapes from these two numbers.

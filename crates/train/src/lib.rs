@@ -8,16 +8,21 @@
 #[doc(hidden)]
 pub mod bench;
 pub mod checkpoint;
+mod compare;
 pub mod config;
 pub mod data;
 mod evaluate;
+pub mod latents;
 mod loss;
 pub mod metrics;
 pub mod output;
 mod run;
 mod trainer;
 
-pub use evaluate::{Evaluated, Evaluation, Evaluator, LatentSummary};
+pub use compare::{Compared, Comparison};
+pub use evaluate::{
+    Decoded, EncodeOptions, Encoded, Evaluated, Evaluation, Evaluator, LatentSummary, ProbeData, ProbeOptions, Probed,
+};
 pub use loss::{Loss, LossInput};
 pub use run::{Progress, Run, RunSummary, Validation};
 /// Several processes train one model:

@@ -4,7 +4,7 @@ use candle_core::{DType, Tensor, Var};
 use sconce_models::vision::{Autoencoder, Input, Prediction};
 use sconce_runtime::{Error, Result};
 
-/// What a [`Loss`] is given. Images are f32 `[batch, 3, side, side]` on a scale of 0 to 1.
+/// What a [`Loss`] is given. Images are f32 `[batch, channels, height, width]` on a scale of 0 to 1.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LossInput {
@@ -12,7 +12,7 @@ pub struct LossInput {
     pub reconstruction: Tensor,
     /// What it should be.
     pub original: Tensor,
-    /// For ViT-MAE, `[batch, 1, side, side]` with 1 where a pixel was hidden.
+    /// For ViT-MAE, `[batch, 1, height, width]` with 1 where a pixel was hidden.
     pub hidden: Option<Tensor>,
 }
 

@@ -84,6 +84,7 @@ impl AutogradTask<'_> {
 
 impl Task for AutogradTask<'_> {
     const SAMPLES: &'static str = "samples";
+    const MAXIMISED: &'static [&'static str] = &["r2"];
 
     /// The indices of the samples. They are fetched a micro-batch at a time.
     type Batch = Vec<usize>;

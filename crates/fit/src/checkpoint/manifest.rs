@@ -54,8 +54,11 @@ pub struct History {
     pub loss: f64,
     /// The validation before the first step, unless the validation samples have changed since.
     pub initial: Option<Validation>,
-    /// The validation with the lowest loss.
+    /// The validation with the best monitored figure.
     pub best: Option<Validation>,
+    /// That figure, unless it is the loss.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) monitor: Option<String>,
     /// The newest validation after a step. Not every checkpoint of version 1 has it.
     #[serde(default)]
     pub latest: Option<Validation>,
@@ -74,7 +77,7 @@ pub struct History {
 pub struct Validation {
     /// The steps taken before it.
     pub step: u64,
-    /// The figure that decides which weights are the best.
+    /// The task's loss.
     pub loss: f64,
     /// The task's other figures.
     #[serde(flatten)]

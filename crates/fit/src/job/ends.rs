@@ -16,10 +16,11 @@ impl<T: Task> Job<'_, T> {
         let step = self.step;
         let steps = self.timeline.steps;
         let exported = self.final_step();
+        let has_new_monitor = self.adopt_monitor();
         if step == 0 {
             self.history.initial = Some(self.validate()?);
         } else {
-            self.catch_up_on_validation(validation_has_changed)?;
+            self.catch_up_on_validation(validation_has_changed, has_new_monitor)?;
         }
         if self.has_steps_left() {
             self.warn_of_young_average(steps);
@@ -43,7 +44,7 @@ impl<T: Task> Job<'_, T> {
             _ => None,
         };
         if let (Some(initial), Some(best)) = (&self.history.initial, &self.history.best)
-            && best.loss > initial.loss
+            && self.beats(initial, best)
         {
             self.notify("no validation was as good as the one before the first step: the starting weights are better");
         }

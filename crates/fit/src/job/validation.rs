@@ -1,9 +1,10 @@
 //! A run's validations, and the best of them.
 
-use sconce_runtime::Result;
+use sconce_runtime::{Error, Result};
 
 use super::{Event, Job};
 use crate::checkpoint::Validation;
+use crate::settings::LOSS;
 use crate::{Scores, Task};
 
 /// The same weights on the same samples keep their loss to within this share, on another device too.
@@ -15,6 +16,11 @@ impl<T: Task> Job<'_, T> {
         let model = self.task.model(None)?;
         let Scores { loss, metrics, picture } = self.task.validate(&model)?;
         let validation = Validation { step: self.step, loss, metrics };
+        if self.monitored(&validation).is_none() {
+            let known: Vec<&str> = validation.figures().map(|(name, _)| name).collect();
+            let (monitor, known) = (&self.train.monitor, known.join(", "));
+            return Err(Error::input(format!("`train.monitor` is {monitor}, and validation gives only {known}")));
+        }
         if let Some(folder) = &mut self.folder {
             let path = folder.log_validation(&validation, picture.as_ref())?;
             (self.observer)(Event::Validated { validation: &validation, picture: path.as_deref() });
@@ -22,9 +28,28 @@ impl<T: Task> Job<'_, T> {
         Ok(validation)
     }
 
+    fn monitored(&self, validation: &Validation) -> Option<f64> {
+        validation.figures().find(|(name, _)| *name == self.train.monitor).map(|(_, value)| value)
+    }
+
+    /// Whether `validation` has a better monitored figure than `other`.
+    pub(super) fn beats(&self, validation: &Validation, other: &Validation) -> bool {
+        match (self.monitored(validation), self.monitored(other)) {
+            (Some(one), Some(other)) if T::MAXIMISED.contains(&&*self.train.monitor) => one > other,
+            (Some(one), Some(other)) => one < other,
+            _ => false,
+        }
+    }
+
+    /// Records the monitored figure, and returns whether the run had another.
+    pub(super) fn adopt_monitor(&mut self) -> bool {
+        let monitor = Some(self.train.monitor.clone()).filter(|name| name != LOSS);
+        std::mem::replace(&mut self.history.monitor, monitor.clone()) != monitor
+    }
+
     /// Returns whether it is the best so far.
     pub(super) fn note_validation(&mut self, validation: Validation) -> bool {
-        let improved = self.history.best.as_ref().is_none_or(|best| validation.loss < best.loss);
+        let improved = self.history.best.as_ref().is_none_or(|best| self.beats(&validation, best));
         self.history.latest = Some(validation.clone());
         if improved {
             self.history.best = Some(validation);
@@ -36,7 +61,7 @@ impl<T: Task> Job<'_, T> {
     }
 
     /// On a resume, makes the best validation comparable with those to come, and takes one that the checkpoint lacks.
-    pub(super) fn catch_up_on_validation(&mut self, has_changed: bool) -> Result<()> {
+    pub(super) fn catch_up_on_validation(&mut self, has_changed: bool, has_new_monitor: bool) -> Result<()> {
         let earlier = self.history.best.clone();
         // Fingerprints miss new values of the same size, and not every checkpoint has them. A score misses nothing.
         let rescored = self.rescore_best()?;
@@ -44,9 +69,18 @@ impl<T: Task> Job<'_, T> {
             .as_ref()
             .zip(rescored.as_ref())
             .filter(|(was, is)| (was.loss - is.loss).abs() > SAME_LOSS * was.loss.abs());
-        let starts_afresh = has_changed || moved.is_some();
+        let has_new_figures = has_new_monitor
+            || earlier
+                .as_ref()
+                .zip(rescored.as_ref())
+                .is_some_and(|(was, is)| !was.metrics.keys().eq(is.metrics.keys()));
+        let starts_afresh = has_changed || has_new_figures || moved.is_some();
         if starts_afresh {
-            let what = if has_changed { "have" } else { "or the precision have" };
+            let what = match (has_changed, has_new_figures) {
+                (true, _) => format!("the validation {} have", T::SAMPLES),
+                (false, true) => "the validation's figures or `train.monitor` have".into(),
+                (false, false) => format!("the validation {} or the precision have", T::SAMPLES),
+            };
             let outcome = match (&earlier, &rescored) {
                 (Some(was), Some(is)) => format!(
                     ", so the best weights so far were scored again, and patience starts afresh: the loss of step {} was \
@@ -56,7 +90,7 @@ impl<T: Task> Job<'_, T> {
                 (Some(_), None) => ", so the best validation so far is forgotten".into(),
                 (None, _) => String::new(),
             };
-            self.notify(format!("the validation {} {what} changed{outcome}", T::SAMPLES));
+            self.notify(format!("{what} changed{outcome}"));
             self.history.initial = None;
             let present_is_scored = rescored.as_ref().is_some_and(|best| best.step == self.step);
             self.history.best = rescored;

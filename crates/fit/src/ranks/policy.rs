@@ -8,6 +8,7 @@ use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, Guard, Precision, Result, Runtime, RuntimeOptions};
 
 use super::Ranks;
+use crate::inherit_pins;
 
 impl Ranks {
     /// Opens each rank's runtime. Local rank *n* is placed as if saved on `cuda:n`, and if the ranks do not all arrive
@@ -86,11 +87,9 @@ impl Ranks {
             return Ok(Some((value, ballots)));
         }
         for (rank, other) in self.all(report)?.iter().enumerate() {
-            let before = runtime.report().pinned.len();
             // A module that this rank has not met yet would take no pin, and the ranks would never agree.
             other.pinned.iter().for_each(|path| drop(runtime.site(path)));
-            runtime.adopt_pins(other);
-            if let added @ 1.. = runtime.report().pinned.len() - before {
+            if let added @ 1.. = inherit_pins(runtime, other) {
                 self.notify(runtime, format!("all ranks keep {added} more modules in f32, as rank {rank} does"));
             }
         }

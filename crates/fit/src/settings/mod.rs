@@ -7,6 +7,7 @@ mod train;
 pub use optimizer::{OptimizerConfig, Schedule};
 use sconce_runtime::{Error, Result};
 pub use span::{Span, Timeline};
+pub(crate) use train::LOSS;
 pub use train::TrainConfig;
 
 /// Fails unless the `value` of `key` is as `wanted`.

@@ -24,7 +24,10 @@ pub struct TrainConfig {
     pub seed: u64,
     /// The time between validations.
     pub validate_every: Span,
-    /// Stops after this many validations without a better loss, and ends with the best weights. 0 never stops.
+    /// The validation figure that decides which weights are the best, such as `loss` or `psnr`.
+    #[serde(skip_serializing_if = "is_loss")]
+    pub monitor: String,
+    /// Stops after this many validations without a better figure, and ends with the best weights. 0 never stops.
     pub patience: u64,
     /// The time between checkpoints.
     pub checkpoint_every: Span,
@@ -32,6 +35,13 @@ pub struct TrainConfig {
     pub keep_checkpoints: usize,
     /// Steps between spot checks. A step before a checkpoint or a validation is always checked.
     pub check_every: u64,
+}
+
+/// The figure that every validation has.
+pub(crate) const LOSS: &str = "loss";
+
+fn is_loss(name: &str) -> bool {
+    name == LOSS
 }
 
 impl Default for TrainConfig {
@@ -44,6 +54,7 @@ impl Default for TrainConfig {
             recompute: false,
             seed: 0,
             validate_every: Span::Steps(1000),
+            monitor: LOSS.into(),
             patience: 0,
             checkpoint_every: Span::Steps(1000),
             keep_checkpoints: 3,

@@ -17,6 +17,7 @@ mod checksum;
 #[cfg(feature = "hub")]
 mod download;
 mod hub;
+mod published;
 mod repository;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,8 @@ use crate::weights::WeightFile;
 use crate::{Error, Result};
 
 pub use self::hub::{Download, Hub};
+#[doc(hidden)]
+pub use self::published::Published;
 use self::repository::{Repository, RepositoryId};
 use crate::text::{self, expand_home};
 

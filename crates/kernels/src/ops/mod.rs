@@ -19,6 +19,7 @@ pub(crate) mod noise;
 pub mod patches;
 pub mod pictures;
 pub mod project;
+pub(crate) mod rotary;
 pub mod shortlist;
 pub mod softmax;
 pub mod strided;

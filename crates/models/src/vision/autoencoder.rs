@@ -8,12 +8,11 @@ use sconce_runtime::stream::Footprint;
 use sconce_runtime::{Error, Precision, Result, Runtime};
 
 use super::decoder::{Decoder, DecoderSaved};
-use super::encoder::{Encoder, EncoderSaved};
+use super::encoder::{Encoder, EncoderSaved, Positions};
 use super::input::{Input, Noise};
 use super::latents::Statistics;
-use super::layers::pick;
 use super::transformer::Keep;
-use super::{Architecture, Origin, Stack, Task};
+use super::{Activation, Architecture, Origin, Resolution, Stack, Task};
 use sconce_runtime::parameters::{Gradients, Layout, SharedWeights, Spec, Weights};
 
 /// Which parameters get gradients. Position tables never do.
@@ -30,28 +29,33 @@ pub enum Trainable {
 
 /// The layers of a model, before they have weights.
 pub(super) struct Network {
-    architecture: Architecture,
     trainable: Trainable,
-    encoder: Encoder,
-    decoder: Decoder,
-    statistics: Option<Statistics>,
+    pub(super) encoder: Encoder,
+    pub(super) decoder: Decoder,
+    pub(super) statistics: Option<Statistics>,
 }
 
 impl Network {
     pub(super) fn new(runtime: &Runtime, architecture: &Architecture, trainable: Trainable) -> Result<(Self, Layout)> {
         architecture.check()?;
+        if trainable != Trainable::Nothing {
+            architecture.check_masking()?;
+        }
         if trainable == Trainable::Everything && matches!(architecture.task, Task::Rae { .. }) {
             return Err(Error::input("an RAE decoder trains on a frozen encoder only"));
         }
         let mut layout = Layout::default();
         layout.trainable = trainable == Trainable::Everything;
-        let mut encoder =
-            Encoder::new(runtime, "encoder", &mut layout, &architecture.encoder, architecture.encoder_input());
-        encoder.transformer.norm.affine = !matches!(architecture.task, Task::Rae { encoder_affine: false, .. });
+        let mut encoder = Encoder::new(runtime, "encoder", &mut layout, &architecture.encoder);
+        if let Task::Rae { encoder_affine, readout, .. } = &architecture.task {
+            let norm = &mut encoder.transformer.norm;
+            norm.affine = *encoder_affine;
+            norm.epsilon = readout.epsilon.map_or(norm.epsilon, |epsilon| epsilon as f32);
+        }
         layout.trainable = trainable != Trainable::Nothing;
         let decoder = Decoder::new(runtime, &mut layout, architecture);
         let statistics = Statistics::new(&mut layout, architecture);
-        Ok((Self { architecture: architecture.clone(), trainable, encoder, decoder, statistics }, layout))
+        Ok((Self { trainable, encoder, decoder, statistics }, layout))
     }
 }
 
@@ -61,9 +65,11 @@ impl Network {
 /// weights after some whole step. For as long as a clone lives, every step copies the trained weights.
 #[derive(Clone)]
 pub struct Autoencoder {
-    network: Arc<Network>,
+    architecture: Arc<Architecture>,
+    pub(super) network: Arc<Network>,
     weights: SharedWeights,
-    encoder_positions: Tensor,
+    pub(super) encoder_positions: Positions,
+    pub(super) decoder_positions: Tensor,
     origin: Origin,
 }
 
@@ -75,7 +81,7 @@ impl std::fmt::Debug for Autoencoder {
 
 /// What a forward pass made.
 pub struct Prediction {
-    /// f32 `[batch * patches, patch * patch * 3]`, on the scale of the encoder's mean and deviation.
+    /// f32 `[batch * patches, patch * patch * channels]`, on the scale that the decoder draws on.
     pub patches: Tensor,
     /// The images in the same form.
     pub target: Tensor,
@@ -89,6 +95,7 @@ pub struct Tape {
 
 impl Autoencoder {
     pub(super) fn new(
+        architecture: &Architecture,
         network: Network,
         layout: Layout,
         origin: Origin,
@@ -96,7 +103,9 @@ impl Autoencoder {
     ) -> Result<Self> {
         let weights = Weights::new(network.decoder.head.site().runtime().unlisted_site("weights"), layout, values)?;
         Ok(Self {
-            encoder_positions: network.encoder.resized_positions(&weights)?,
+            architecture: Arc::new(architecture.clone()),
+            encoder_positions: network.encoder.positions(&weights, architecture.grid())?,
+            decoder_positions: network.decoder.positions(&weights, architecture)?,
             network: Arc::new(network),
             weights: SharedWeights::new(weights),
             origin,
@@ -110,7 +119,7 @@ impl Autoencoder {
 
     /// Its sizes and settings.
     pub fn architecture(&self) -> &Architecture {
-        &self.network.architecture
+        &self.architecture
     }
 
     /// The step and the set of weights that it was loaded from, where its files say.
@@ -118,52 +127,25 @@ impl Autoencoder {
         self.origin
     }
 
-    /// The side of the images that it takes and gives.
+    /// The side of the images that it takes and gives, or their height if they are not square.
     pub fn image_size(&self) -> usize {
         self.architecture().image_size()
     }
 
-    /// The encoder's f32 features of RGB images as `[batch, patches, width]`, without class and register tokens.
-    /// ViT-MAE gives those of the visible patches, in the order of their noise. An RAE with latent statistics
-    /// standardises them.
-    pub fn encode(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
-        let features = self.features(pixels, noise)?;
-        self.network
-            .statistics
-            .iter()
-            .try_fold(features, |features, statistics| statistics.standardise(&self.weights(), &features))
-    }
-
-    /// What [`Self::encode`] gives before any latent statistics.
-    #[doc(hidden)]
-    pub fn features(&self, pixels: &[u8], noise: &[Noise]) -> Result<Tensor> {
-        let input = self.prepare(self.upload(pixels)?, noise, false)?;
-        let features = self.runtime().guard().run(|| {
-            let features = self.patch_features(&self.weights(), &input)?;
-            self.runtime().require_finite("the encoder's output", &features).map(|()| features)
-        })?;
-        Ok(features.reshape((input.batch, (), self.architecture().encoder.stack.width))?)
-    }
-
-    /// The patches that an RAE predicts from `latents` as [`Self::encode`] gives them. Of `input`, only the order is used.
-    pub(super) fn decode_patches(&self, latents: &Tensor, input: &Input) -> Result<Tensor> {
-        let Network { decoder, statistics, .. } = &*self.network;
-        let weights = self.weights();
-        let features = statistics
-            .iter()
-            .try_fold(latents.clone(), |latents, statistics| statistics.restore(&weights, &latents))?;
-        let (embed, features) = (decoder.embedding.projection.site(), features.flatten_to(1)?);
-        self.runtime().guard().run(|| {
-            let (patches, _) =
-                decoder.forward(&weights, embed.cast(&features, embed.precision())?, input, Keep::Nothing)?;
-            self.runtime().require_finite("the reconstruction", &patches).map(|()| patches)
+    /// The same model for images of `size`, with its position tables interpolated. The two share their weights.
+    pub fn at_size(&self, size: Resolution) -> Result<Self> {
+        if size == self.architecture.size() {
+            return Ok(self.clone());
+        }
+        let (mut architecture, weights) = (self.architecture().clone(), self.weights());
+        architecture.set_size(size)?;
+        architecture.check()?;
+        Ok(Self {
+            encoder_positions: self.network.encoder.positions(&weights, architecture.grid())?,
+            decoder_positions: self.network.decoder.positions(&weights, &architecture)?,
+            architecture: Arc::new(architecture),
+            ..self.clone()
         })
-    }
-
-    fn patch_features(&self, weights: &Weights, input: &Input) -> Result<Tensor> {
-        let (features, _) =
-            self.network.encoder.forward(weights, &self.encoder_positions, input, Precision::F32, Keep::Nothing)?;
-        pick(self.network.decoder.embedding.projection.site(), &features, &input.encoder_patches, Precision::F32)
     }
 
     pub(super) fn head(&self) -> &Site {
@@ -193,13 +175,19 @@ impl Autoencoder {
         Ok(Self { weights: SharedWeights::new(self.weights().with_trained(values)?), ..self.clone() })
     }
 
-    /// Packed RGB pixels on the device, as `[batch, side, side, 3]`.
+    /// Packed pixels on the device, as `[batch, height, width, channels]`.
     pub fn upload(&self, pixels: &[u8]) -> Result<Tensor> {
-        let side = self.image_size();
-        if pixels.is_empty() || !pixels.len().is_multiple_of(3 * side * side) {
-            return Err(Error::input(format!("{} bytes are not RGB images of {side} by {side} pixels", pixels.len())));
+        let (size, format, device) =
+            (self.architecture.size(), self.architecture.pixel_format(), self.runtime().device());
+        let each = size.area() * format.bytes();
+        if pixels.is_empty() || !pixels.len().is_multiple_of(each) {
+            return Err(Error::input(format!("{} bytes are not {format} images of {size} pixels", pixels.len())));
         }
-        Ok(Tensor::from_slice(pixels, (pixels.len() / (3 * side * side), side, side, 3), self.runtime().device())?)
+        let shape = (pixels.len() / each, size.height, size.width, format.channels());
+        Ok(match format.window() {
+            Some(_) => Tensor::from_vec(format.unpack(pixels), shape, device)?,
+            None => Tensor::from_slice(pixels, shape, device)?,
+        })
     }
 
     /// Draws the masks or the noise for `images` from [`Self::upload`].
@@ -208,8 +196,9 @@ impl Autoencoder {
     }
 
     pub fn forward(&self, input: &Input, keep: Keep) -> Result<(Prediction, Tape)> {
-        let Network { architecture, trainable, encoder, decoder, .. } = &*self.network;
-        let weights = self.weights();
+        let Network { trainable, encoder, decoder, .. } = &*self.network;
+        let (architecture, weights) = (self.architecture(), self.weights());
+        architecture.check_masking()?;
         let embed = decoder.embedding.projection.site();
         let (latents, encoder_saved) = match (&architecture.task, &input.latent_noise) {
             (Task::Mae { .. }, _) => {
@@ -223,10 +212,10 @@ impl Autoencoder {
             }
             (_, None) => (embed.cast(&self.patch_features(&weights, input)?, embed.precision())?, None),
         };
-        let (patches, decoder_saved) = decoder.forward(&weights, latents, input, keep)?;
-        let (size, patch, config) = (architecture.image_size(), architecture.decoder_patch(), &architecture.encoder);
-        let settings =
-            Patchify { size, patch, mean: config.mean, std: config.std, channels_first: false, output: Precision::F32 };
+        let (patches, decoder_saved) = decoder.forward(&weights, &self.decoder_positions, latents, input, keep)?;
+        let (size, patch, [mean, std]) =
+            (architecture.size().sides(), architecture.decoder_patch(), &architecture.output_statistics());
+        let settings = Patchify { size, patch, mean, std, channels_first: false, output: Precision::F32 };
         let target = self.head().patchify(&input.images, settings)?;
         Ok((Prediction { patches, target }, Tape { encoder: encoder_saved, decoder: decoder_saved }))
     }
@@ -240,17 +229,20 @@ impl Autoencoder {
         scale: Option<f64>,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let architecture = self.architecture();
+        let [_, deviations] = architecture.output_statistics();
         let (distance, standardise, channel_scales) = match architecture.task {
-            Task::Mae { normalised_targets, .. } => (Distance::Squared, normalised_targets, [1.0; 3]),
+            Task::Mae { normalised_targets, .. } => {
+                (Distance::Squared, normalised_targets, vec![1.0; deviations.len()])
+            }
             // RAE takes its loss on the scale of 0 to 1.
-            Task::Rae { .. } => (Distance::Absolute, false, architecture.encoder.std),
+            Task::Rae { .. } => (Distance::Absolute, false, deviations),
         };
         self.head().patch_loss(PatchLoss {
             prediction: &prediction.patches,
             target: &prediction.target,
             standardise,
             distance,
-            channel_scales,
+            channel_scales: &channel_scales,
             row_weights: input.loss_weights.as_ref(),
             gradient: scale.map(|scale| ((scale / architecture.patches() as f64) as f32, self.head().precision())),
         })
@@ -295,13 +287,15 @@ impl Autoencoder {
             (tokens * layers * kept, tokens * working, tokens * (3 * width).max(mlp))
         };
         let encoder_keeps = if self.network.trainable == Trainable::Everything { keep } else { Keep::Nothing };
-        let encoder = cost(
-            architecture.encoder.stack,
-            architecture.encoder.learned_tokens() + architecture.visible_patches(),
-            encoder_keeps,
-        );
+        let mut stack = architecture.encoder.stack;
+        if matches!(architecture.encoder.activation(), Activation::Swiglu | Activation::QuickGelu) {
+            stack.mlp *= 2;
+        }
+        let encoder =
+            cost(stack, architecture.encoder.learned_tokens() + architecture.visible_patches(), encoder_keeps);
         let decoder = cost(architecture.decoder, 1 + architecture.patches(), keep);
-        let values = 3 * architecture.image_size().max(architecture.encoder_input()).pow(2);
+        let patch = architecture.decoder_patch().max(architecture.encoder.patch);
+        let values = architecture.encoder.channels() * architecture.patches() * patch * patch;
         let total = encoder.0 + decoder.0 + encoder.1.max(decoder.1) + 20 * values;
         Footprint::new(total as u64, encoder.2.max(decoder.2).max(values) as u64)
     }

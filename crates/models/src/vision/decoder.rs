@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 use sconce_runtime::{Precision, Result, Runtime};
 
-use super::block::Style;
+use super::block::{Sequences, Style};
 use super::input::Input;
 use super::layers::{Embedding, Linear, Scheme, pick};
 use super::positions;
@@ -44,7 +44,7 @@ impl Decoder {
             },
             positions: layout.add(
                 "decoder.positions".into(),
-                &[1 + architecture.patches(), stack.width],
+                &[1 + architecture.native_grid().pow(2), stack.width],
                 Init::Fixed(positions::sin_cos_table),
             ),
             transformer: Transformer::new(runtime, "decoder", layout, stack, Style::plain(scheme)),
@@ -53,23 +53,38 @@ impl Decoder {
                 runtime.site("decoder.head").pinned_under_f16(),
                 layout,
                 stack.width,
-                3 * patch * patch,
+                architecture.encoder.channels() * patch * patch,
                 scheme,
             ),
         }
+    }
+
+    /// The position table for the size that `architecture` runs at. It is frozen, so this is done once.
+    pub(super) fn positions(&self, weights: &Weights, architecture: &Architecture) -> Result<Tensor> {
+        let (site, stored) = (weights.site(), weights.get(self.positions, Precision::F32));
+        if architecture.grid() == [architecture.native_grid(); 2] {
+            return Ok(stored.clone());
+        }
+        let (table, width, patches) = (site.download(stored)?, architecture.decoder.width, architecture.patches());
+        let resized = match architecture.task {
+            Task::Mae { .. } => positions::resize_flat(&table, width, patches),
+            Task::Rae { .. } => positions::resize(&table, width, architecture.grid(), false),
+        };
+        site.upload(resized, (1 + patches, width), Precision::F32)
     }
 
     /// Returns an f32 row of `[y, x, channel]` for every patch.
     pub(super) fn forward(
         &self,
         weights: &Weights,
+        positions: &Tensor,
         latents: Tensor,
         input: &Input,
         keep: Keep,
     ) -> Result<(Tensor, DecoderSaved)> {
-        let x =
-            self.embedding.forward(weights, &latents, weights.get(self.positions, Precision::F32), &input.decoder)?;
-        let (y, transformer) = self.transformer.forward(weights, x, input.batch, self.head.precision(), keep)?;
+        let x = self.embedding.forward(weights, &latents, Some(positions), &input.decoder)?;
+        let sequences = Sequences { count: input.batch, turns: None };
+        let (y, transformer) = self.transformer.forward(weights, x, sequences, self.head.precision(), keep)?;
         let head_input = pick(self.head.site(), &y, &input.decoder_patches, self.head.precision())?;
         Ok((
             self.head.forward(weights, &head_input, Precision::F32)?,

@@ -4,20 +4,22 @@ use candle_core::Tensor;
 use sconce_runtime::{Error, Precision, Result, Runtime};
 
 use super::Keep;
-use super::encoder::Encoder;
+use super::encoder::{Encoder, Positions};
 use super::files::EncoderFile;
 use crate::source::Hub;
 use sconce_runtime::parameters::{Layout, Weights};
 
 /// Images in one pass, so that its memory is small beside that of the model being judged.
 const BATCH: usize = 32;
+/// The patches along each side of an image.
+const GRID: usize = 16;
 
 /// Describes a whole image by DINOv2's class token after the last norm, which is transformers' `pooler_output`.
 /// Its module paths begin `dinov2.`.
 pub struct Dinov2 {
     encoder: Encoder,
     weights: Weights,
-    positions: Tensor,
+    positions: Positions,
 }
 
 impl std::fmt::Debug for Dinov2 {
@@ -33,17 +35,16 @@ impl Dinov2 {
     /// Loads a Hub id or a transformers folder, with or without registers.
     pub fn open(runtime: &Runtime, name: &str, hub: &Hub) -> Result<Self> {
         let file = EncoderFile::dinov2(name, hub)?;
-        let input_size = file.config.patch.saturating_mul(16);
-        file.config.check(input_size)?;
+        file.config.check(file.config.patch.saturating_mul(GRID))?;
         let mut layout = Layout::default();
-        let encoder = Encoder::new(runtime, "dinov2", &mut layout, &file.config, input_size);
+        let encoder = Encoder::new(runtime, "dinov2", &mut layout, &file.config);
         let weights = file.load(runtime, layout)?;
-        Ok(Self { positions: encoder.resized_positions(&weights)?, encoder, weights })
+        Ok(Self { positions: encoder.positions(&weights, [GRID; 2])?, encoder, weights })
     }
 
     /// The side of the images that it takes: 16 patches, which is 224 pixels for the released models.
     pub fn image_size(&self) -> usize {
-        self.encoder.input_size
+        GRID * self.encoder.config.patch
     }
 
     /// The features of one image.
@@ -61,11 +62,17 @@ impl Dinov2 {
         let describe = |pixels: &[u8]| {
             let batch = pixels.len() / each;
             let images = Tensor::from_slice(pixels, (batch, side, side, 3), runtime.device())?;
-            let arrangement = self.encoder.whole_images(batch)?;
+            let arrangement = self.encoder.whole_images(&self.positions, batch)?;
             let Self { encoder, weights, positions } = self;
             runtime.guard().run(|| {
-                let x = encoder.embedding.forward(weights, &encoder.patchify(&images)?, positions, &arrangement)?;
-                let (rows, _) = encoder.transformer.forward(weights, x, batch, Precision::F32, Keep::Nothing)?;
+                let x = encoder.embed(weights, positions, &encoder.patchify(positions, &images)?, &arrangement)?;
+                let (rows, _) = encoder.transformer.forward(
+                    weights,
+                    x,
+                    positions.sequences(batch),
+                    Precision::F32,
+                    Keep::Nothing,
+                )?;
                 let class = site.duplicate(&rows.reshape((batch, ()))?.narrow(1, 0, self.width())?)?;
                 runtime.require_finite("DINOv2's output", &class).and_then(|()| site.download(&class))
             })

@@ -3,6 +3,7 @@
 use sconce_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::Resolution;
 use super::architecture::MAX_SIDE;
 
 /// The resize and the crop that a ViT-MAE's `preprocessor_config.json` asks for.
@@ -20,9 +21,30 @@ pub(super) enum Size {
     KeepingShape { shortest_edge: usize },
 }
 
-impl Size {
-    pub(super) fn square(side: usize) -> Self {
-        Self::Exact { height: side, width: side }
+impl From<Resolution> for Size {
+    fn from(Resolution { height, width }: Resolution) -> Self {
+        Self::Exact { height, width }
+    }
+}
+
+impl Framing {
+    /// The framing that shows as much of a picture at the size `to` as this one does at `from`. `None` is a squash.
+    pub(super) fn scaled(self, from: Resolution, to: Resolution) -> Option<Self> {
+        let scale = |side: usize, from: usize, to: usize| side.saturating_mul(to) / from.max(1);
+        let resize = match self.resize {
+            _ if from == to => return Some(self),
+            None => None,
+            Some(_) if !self.centre_crop => return None,
+            Some(Size::Exact { height, width }) => Some(Size::Exact {
+                height: scale(height, from.height, to.height),
+                width: scale(width, from.width, to.width),
+            }),
+            Some(Size::KeepingShape { shortest_edge }) => {
+                let [from, to] = [from, to].map(|size| size.height.max(size.width));
+                Some(Size::KeepingShape { shortest_edge: scale(shortest_edge, from, to) })
+            }
+        };
+        Some(Self { resize, ..self })
     }
 }
 
@@ -40,7 +62,7 @@ impl Framing {
         }
     }
 
-    /// Whether the centre square is then taken. If not, the resized picture must have the model's size.
+    /// Whether the centre is then taken. If not, the resized picture must have the model's size.
     pub fn crops(&self) -> bool {
         self.centre_crop
     }

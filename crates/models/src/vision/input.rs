@@ -24,7 +24,7 @@ pub enum Noise {
 /// A batch, ready for [`Autoencoder::forward`](super::Autoencoder::forward).
 pub struct Input {
     pub(super) batch: usize,
-    /// u8, `[batch, side, side, 3]`.
+    /// u8 or f32, `[batch, height, width, channels]`.
     pub(super) images: Tensor,
     /// The patches that a masked encoder sees.
     pub(super) visible: Option<Tensor>,
@@ -43,18 +43,21 @@ pub struct Input {
     pub(super) decoder_patches_at: Tensor,
 }
 
-/// The `count` patches of an image that stay visible.
-fn choose_visible(noise: &Noise, patches: usize, count: usize) -> Result<Vec<usize>> {
-    let mut order: Vec<usize> = (0..patches).collect();
-    match noise {
-        Noise::Seeded(rng) => rng.named("mask").shuffle(&mut order),
-        Noise::Mask(values) if values.len() == patches => order.sort_by(|a, b| values[*a].total_cmp(&values[*b])),
-        Noise::Mask(values) => {
-            return Err(Error::input(format!("mask noise has {} values for {patches} patches", values.len())));
+impl Noise {
+    /// The `count` patches of an image that stay visible. If all do, they keep their order.
+    pub(super) fn choose_visible(&self, patches: usize, count: usize) -> Result<Vec<usize>> {
+        let mut order: Vec<usize> = (0..patches).collect();
+        match self {
+            _ if count == patches => {}
+            Self::Seeded(rng) => rng.named("mask").shuffle(&mut order),
+            Self::Mask(values) if values.len() == patches => order.sort_by(|a, b| values[*a].total_cmp(&values[*b])),
+            Self::Mask(values) => {
+                return Err(Error::input(format!("mask noise has {} values for {patches} patches", values.len())));
+            }
         }
+        order.truncate(count);
+        Ok(order)
     }
-    order.truncate(count);
-    Ok(order)
 }
 
 /// Where each of the first `count` indices occurs in `rows`, and where `count` itself does.
@@ -111,12 +114,13 @@ fn token_positions(tokens: usize) -> impl Iterator<Item = u32> {
 
 impl Input {
     pub(super) fn new(architecture: &Architecture, images: Tensor, noise: &[Noise], training: bool) -> Result<Self> {
-        let (batch, side, patches, seen) =
-            (noise.len(), architecture.image_size(), architecture.patches(), architecture.visible_patches());
+        let (batch, size, patches, seen) =
+            (noise.len(), architecture.size(), architecture.patches(), architecture.visible_patches());
         let device = &images.device().clone();
-        if batch == 0 || images.dims() != [batch, side, side, 3] {
+        let format = architecture.pixel_format();
+        if batch == 0 || images.dims() != [batch, size.height, size.width, format.channels()] {
             return Err(Error::input(format!(
-                "expected {batch} RGB images of {side} by {side} pixels, not {:?}",
+                "expected {batch} {format} images of {size} pixels, not {:?}",
                 images.dims()
             )));
         }
@@ -135,7 +139,7 @@ impl Input {
         let (mut decoder_rows, mut hidden) =
             (vec![(batch * latents) as u32; batch * (1 + patches)], vec![true; batch * patches]);
         for (image, noise) in noise.iter().enumerate() {
-            let chosen = if masked { choose_visible(noise, patches, seen)? } else { (0..patches).collect() };
+            let chosen = noise.choose_visible(patches, seen)?;
             let sequence = &mut decoder_rows[image * (1 + patches)..];
             encoder_rows.extend((0..prefix).map(|token| (batch * seen + token) as u32));
             encoder_positions.extend(token_positions(prefix));

@@ -1,7 +1,7 @@
 //! Linear layers, layer norms and the step that lays tokens out, each with its backward pass.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Gather, LayerNorm, LayerNormBackward, NormSaved, Site};
+use sconce_runtime::ops::{Axis, Gather, LayerNorm, LayerNormBackward, NormSaved, Reduction, Site, Slide};
 use sconce_runtime::{Precision, Result};
 
 use sconce_runtime::parameters::{Gradients, Init, Layout, Parameter, Weights};
@@ -85,7 +85,7 @@ pub(super) struct Norm {
     site: Site,
     weight: Parameter,
     bias: Parameter,
-    epsilon: f32,
+    pub(super) epsilon: f32,
     /// RAE drops the gain and offset of the encoder's last norm.
     pub(super) affine: bool,
 }
@@ -145,6 +145,12 @@ pub(super) fn pick(site: &Site, source: &Tensor, rows: &Tensor, output: Precisio
     site.gather(Gather { source, rows, tokens: None, positions: None, output })
 }
 
+/// The mean of each run of `count` rows of the f32 `x`.
+pub(super) fn mean_of_runs(site: &Site, x: &Tensor, count: usize) -> Result<Tensor> {
+    let axes = [Axis::FLAT, Axis::new(count, count, 1, 0, 1)?];
+    site.slide(x, Slide { axes, reduction: Reduction::Mean, rectify: false })
+}
+
 /// Where each row of a sequence comes from, and the reverse. All are u32 indices.
 pub(super) struct Arrangement {
     /// Into the embedded rows, and past their end into the learned tokens.
@@ -167,14 +173,14 @@ impl Embedding {
         &self,
         weights: &Weights,
         x: &Tensor,
-        positions: &Tensor,
+        positions: Option<&Tensor>,
         arrangement: &Arrangement,
     ) -> Result<Tensor> {
         self.projection.site.gather(Gather {
             source: &self.projection.forward(weights, x, self.projection.precision())?,
             rows: &arrangement.rows,
             tokens: self.tokens.map(|tokens| weights.get(tokens, Precision::F32)),
-            positions: Some((positions, &arrangement.positions)),
+            positions: positions.map(|table| (table, &arrangement.positions)),
             output: Precision::F32,
         })
     }

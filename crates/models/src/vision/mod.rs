@@ -24,17 +24,22 @@ mod critics;
 mod decoder;
 mod dinov2;
 mod encoder;
+mod encoder_config;
+mod encoding;
 mod family;
 mod files;
 mod framing;
+mod inception;
 mod input;
 mod latents;
 mod layers;
 mod pictures;
+mod pixels;
 mod positions;
+mod readout;
 mod transformer;
 
-pub use architecture::{Architecture, EncoderConfig, Stack, Task};
+pub use architecture::{Architecture, Stack, Task};
 pub use autoencoder::{Autoencoder, Trainable};
 #[doc(hidden)]
 pub use autoencoder::{Prediction, Tape};
@@ -42,12 +47,19 @@ pub use critics::Lpips;
 #[doc(hidden)]
 pub use critics::{Discriminator, HeadSettings, HeadWeights, Judgement, Pictures};
 pub use dinov2::Dinov2;
+pub use encoder_config::{Activation, EncoderConfig};
+pub use encoding::Pooling;
 pub use family::Family;
+#[doc(hidden)]
+pub use files::EncoderOnly;
 pub use files::{Blueprint, Origin, WeightSet};
 pub use framing::Framing;
+pub use inception::Inception;
 #[doc(hidden)]
 pub use input::Input;
 pub use input::Noise;
 pub use pictures::Reconstruction;
+pub use pixels::{PixelFormat, Resolution, Window};
+pub use readout::Readout;
 #[doc(hidden)]
 pub use transformer::Keep;

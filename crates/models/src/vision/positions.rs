@@ -1,4 +1,6 @@
-//! Position tables: `[1 + grid * grid, width]`, with the class token's row first.
+//! Position tables, `[1 + grid * grid, width]` with the class token's row first, and rotary positions.
+
+use std::f64::consts::TAU;
 
 use sconce_runtime::ops::bicubic_taps;
 
@@ -29,27 +31,50 @@ fn antialiased_taps(index: usize, from: usize, to: usize) -> Vec<(usize, f32)> {
     (0..from).filter(|source| weight(*source) != 0.0).map(|source| (source, (weight(source) / total) as f32)).collect()
 }
 
-/// Resizes `table` to a grid of `to`, as transformers does.
-pub(super) fn resize(table: &[f32], width: usize, to: usize, antialias: bool) -> Vec<f32> {
-    let (class, patches) = table.split_at(width);
-    let from = (patches.len() / width).isqrt();
-    if from == to {
-        return table.to_vec();
-    }
+/// Resizes the outer axis of `[from, inner, width]` to `to`, and moves it inside: `[inner, to, width]`.
+fn resize_outer(source: &[f32], [from, inner, width]: [usize; 3], to: usize, antialias: bool) -> Vec<f32> {
     let taps: Vec<Vec<(usize, f32)>> = (0..to)
         .map(|index| if antialias { antialiased_taps(index, from, to) } else { bicubic_taps(index, from, to).to_vec() })
         .collect();
-    // Resizes the outer axis of `[from, inner, width]` and moves it inside, so two passes resize both and restore the order.
-    let pass = |source: &[f32], inner: usize| {
-        let mut result = vec![0.0; inner * to * width];
-        for (index, sums) in result.chunks_mut(width).enumerate() {
-            for (outer, weight) in &taps[index % to] {
-                sums.iter_mut()
-                    .zip(&source[(outer * inner + index / to) * width..])
-                    .for_each(|(sum, value)| *sum += weight * value);
-            }
+    let mut result = vec![0.0; inner * to * width];
+    for (index, sums) in result.chunks_mut(width).enumerate() {
+        for (outer, weight) in &taps[index % to] {
+            let values = &source[(outer * inner + index / to) * width..];
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
         }
-        result
-    };
-    [class, &pass(&pass(patches, from), to)].concat()
+    }
+    result
+}
+
+/// Resizes `table` to a grid of `down` by `across`, as transformers' encoders do.
+pub(super) fn resize(table: &[f32], width: usize, [down, across]: [usize; 2], antialias: bool) -> Vec<f32> {
+    let (class, patches) = table.split_at(width);
+    let from = (patches.len() / width).isqrt();
+    if [down, across] == [from; 2] {
+        return table.to_vec();
+    }
+    let by_column = resize_outer(patches, [from, from, width], down, antialias);
+    [class, &resize_outer(&by_column, [from, down, width], across, antialias)].concat()
+}
+
+/// Resizes `table` to so many `patches` as one long row, as transformers' ViT-MAE decoder does.
+pub(super) fn resize_flat(table: &[f32], width: usize, patches: usize) -> Vec<f32> {
+    let (class, rest) = table.split_at(width);
+    [class, &resize_outer(rest, [rest.len() / width, 1, width], patches, false)].concat()
+}
+
+/// DINOv3's cosines and then sines for a `head`, a row for each token. The `learned` tokens come first, and do not turn.
+///
+/// Half of the angles follow the patch's row and half its column, each measured from -1 to 1 over the image.
+pub(super) fn rotary_table(learned: usize, [down, across]: [usize; 2], head: usize, theta: f64) -> Vec<f32> {
+    let quarter = head / 4;
+    let mut table = [vec![1.0; 2 * quarter], vec![0.0; 2 * quarter]].concat().repeat(learned);
+    for patch in 0..down * across {
+        let centre =
+            [(patch / across, down), (patch % across, across)].map(|(at, of)| (2 * at + 1) as f64 / of as f64 - 1.0);
+        let angle = |pair: usize| TAU * centre[pair / quarter] / theta.powf((pair % quarter) as f64 / quarter as f64);
+        table.extend((0..2 * quarter).map(|pair| angle(pair).cos() as f32));
+        table.extend((0..2 * quarter).map(|pair| angle(pair).sin() as f32));
+    }
+    table
 }

@@ -1,11 +1,11 @@
 //! A chain of blocks and the norm that ends it.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Gelu, NormSaved};
+use sconce_runtime::ops::{Arithmetic, NormSaved};
 use sconce_runtime::{Error, Precision, Result, Runtime};
 
 use super::Stack;
-use super::block::{Block, BlockSaved, Style};
+use super::block::{Block, BlockSaved, Sequences, Style};
 use super::layers::{Norm, Stream, StreamGradient};
 use sconce_runtime::parameters::{Gradients, Layout, Weights};
 
@@ -26,9 +26,9 @@ enum Kept {
 }
 
 impl Kept {
-    fn activations(self, block: &Block, weights: &Weights, batch: usize) -> Result<BlockSaved> {
+    fn activations(self, block: &Block, weights: &Weights, sequences: &Sequences) -> Result<BlockSaved> {
         match self {
-            Self::Input(stream) => Ok(block.forward(weights, &stream, batch)?.1),
+            Self::Input(stream) => Ok(block.forward(weights, &stream, sequences)?.1),
             Self::Activations(activations) => Ok(*activations),
         }
     }
@@ -37,7 +37,7 @@ impl Kept {
 pub(super) struct TransformerSaved {
     blocks: Vec<Kept>,
     norm: NormSaved,
-    batch: usize,
+    sequences: Sequences,
     /// The f32 stream after some blocks, by their depth.
     taps: Vec<(usize, Tensor)>,
 }
@@ -63,22 +63,16 @@ impl Transformer {
         Self { blocks, norm: Norm::new(runtime.site(&format!("{path}.norm")), layout, stack.width, stack.epsilon) }
     }
 
-    pub(super) fn set_gelu(&mut self, gelu: Gelu) {
-        for block in &mut self.blocks {
-            block.gelu = gelu;
-        }
-    }
-
-    /// From the f32 rows of `batch` sequences to normalised rows in `consumer`'s type.
+    /// From the f32 rows of some `sequences` to normalised rows in `consumer`'s type.
     pub(super) fn forward(
         &self,
         weights: &Weights,
         x: Tensor,
-        batch: usize,
+        sequences: Sequences,
         consumer: Precision,
         keep: Keep,
     ) -> Result<(Tensor, TransformerSaved)> {
-        self.forward_with_taps(weights, x, batch, consumer, keep, &[])
+        self.forward_with_taps(weights, x, sequences, consumer, keep, &[])
     }
 
     /// Like [`Self::forward`], and keeps the stream after the blocks in `depths`.
@@ -86,7 +80,7 @@ impl Transformer {
         &self,
         weights: &Weights,
         x: Tensor,
-        batch: usize,
+        sequences: Sequences,
         consumer: Precision,
         keep: Keep,
         depths: &[usize],
@@ -101,7 +95,7 @@ impl Transformer {
             }
         };
         for (index, block) in self.blocks.iter().enumerate() {
-            let (next, saved) = block.forward(weights, &stream, batch)?;
+            let (next, saved) = block.forward(weights, &stream, &sequences)?;
             tap_before(index, saved.input());
             match keep {
                 Keep::Nothing => {}
@@ -112,7 +106,34 @@ impl Transformer {
         }
         let (y, norm) = self.norm.forward(weights, &stream, consumer)?;
         tap_before(self.blocks.len(), &norm.stream);
-        Ok((y, TransformerSaved { blocks, norm, batch, taps }))
+        Ok((y, TransformerSaved { blocks, norm, sequences, taps }))
+    }
+
+    /// The f32 mean of the outputs of the blocks in `depths`, each after the final norm, and the deepest of them.
+    pub(super) fn mean_of_blocks(
+        &self,
+        weights: &Weights,
+        x: Tensor,
+        sequences: &Sequences,
+        depths: &[usize],
+    ) -> Result<[Tensor; 2]> {
+        let site = weights.site();
+        let mut stream = Stream { sum: x, branch: None, branch_scale: None };
+        let mut found: Option<[Tensor; 2]> = None;
+        let needed = depths.iter().max().map_or(0, |deepest| deepest + 1);
+        for (depth, block) in self.blocks.iter().enumerate().take(needed) {
+            (stream, _) = block.forward(weights, &stream, sequences)?;
+            if depths.contains(&depth) {
+                let (normed, _) = self.norm.forward(weights, &stream, Precision::F32)?;
+                let sum = match found {
+                    Some([sum, _]) => site.combine(&sum, Arithmetic::Add, &normed)?,
+                    None => normed.clone(),
+                };
+                found = Some([sum, normed]);
+            }
+        }
+        let [sum, deepest] = found.ok_or_else(|| Error::failed("no block is used"))?;
+        Ok([site.combine_with_number(&sum, Arithmetic::Divide, depths.len() as f64)?, deepest])
     }
 
     /// Returns the f32 gradient of the input. Each block's activations are freed as soon as they are used.
@@ -126,7 +147,7 @@ impl Transformer {
         let last = self.blocks.last().map(|block| &block.fc2);
         let mut grad = self.norm.backward((weights, gradients), gradient, None, &saved.norm, last)?;
         for (index, (block, kept)) in self.blocks.iter().zip(saved.blocks).enumerate().rev() {
-            let activations = kept.activations(block, weights, saved.batch)?;
+            let activations = kept.activations(block, weights, &saved.sequences)?;
             grad = block.backward(weights, gradients, grad, activations, self.blocks[..index].last())?;
             gradients.settle()?;
         }
@@ -151,7 +172,7 @@ impl Transformer {
                 grad = Some(StreamGradient { branch: block.fc2.site().cast(&sum, block.fc2.precision())?, sum });
             }
             if let Some(after) = grad {
-                let activations = kept.activations(block, weights, saved.batch)?;
+                let activations = kept.activations(block, weights, &saved.sequences)?;
                 grad = Some(block.backward(weights, &mut frozen, after, activations, self.blocks[..depth].last())?);
             }
         }

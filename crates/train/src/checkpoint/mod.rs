@@ -11,7 +11,7 @@ pub(crate) use record::{Checkpoint, Plan, Record, State, blueprint, contents, sn
 use sconce_fit::checkpoint::{Manifest, Store, WEIGHTS, is_checkpoint};
 use sconce_formats::text::expand_home;
 use sconce_models::source::Hub;
-use sconce_models::vision::Blueprint;
+use sconce_models::vision::{Blueprint, EncoderOnly};
 use sconce_runtime::weights::WeightFile;
 use sconce_runtime::{Error, Result};
 
@@ -32,6 +32,15 @@ pub fn open_model(name: &str, hub: &Hub) -> Result<Blueprint> {
             open_exported(&final_model.to_string_lossy(), hub)
         }
         None => open_exported(name, hub),
+    }
+}
+
+/// Opens the encoder of anything that [`open_model`] does, or an encoder that has no decoder, [only to
+/// encode](Blueprint::encoder_only).
+pub fn open_encoder(name: &str, hub: &Hub) -> Result<Blueprint> {
+    match open_model(name, hub) {
+        Err(error) if error.is_caused_by::<EncoderOnly>() => Blueprint::open_encoder(name, hub),
+        opened => opened.map(Blueprint::encoder_only),
     }
 }
 

@@ -1,7 +1,8 @@
-//! The `[lpips]`, `[gan]` and `[discriminator]` tables: the losses that RAE adds to L1.
+//! The `[lpips]`, `[gan]` and `[discriminator]` tables: the losses that RAE adds to L1. And `[fid]`.
 
+use sconce_models::source::Hub;
 use sconce_models::vision::{HeadSettings, Lpips};
-use sconce_runtime::{Error, Result};
+use sconce_runtime::{Result, Runtime};
 use serde::{Deserialize, Serialize};
 
 use super::{OptimizerConfig, Span, require, require_amount, require_span};
@@ -17,7 +18,7 @@ pub struct LpipsConfig {
     pub start: Span,
     /// VGG16's weights: a file, a folder or a Hub id.
     pub vgg: String,
-    /// LPIPS's five heads, likewise.
+    /// LPIPS's five heads, likewise. The default is the released ones.
     pub heads: Option<String>,
 }
 
@@ -33,12 +34,29 @@ impl LpipsConfig {
         require_span("lpips.start", Some(self.start))
     }
 
-    pub(crate) fn heads(&self) -> Result<&str> {
-        self.heads.as_deref().ok_or_else(|| {
-            Error::input(
-                "LPIPS needs its heads: set `lpips.heads` to the file weights/v0.1/vgg.pth of Python's `lpips`",
-            )
-        })
+    pub(crate) fn open(&self, runtime: &Runtime, hub: &Hub) -> Result<Lpips> {
+        match &self.heads {
+            Some(heads) => Lpips::open(runtime, &self.vgg, heads, hub),
+            None => Lpips::with_released_heads(runtime, &self.vgg, hub),
+        }
+        .map_err(|error| error.within("`[lpips]`"))
+    }
+}
+
+/// The `[fid]` table.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FidConfig {
+    /// Whether each validation takes rFID. It also does if `train.monitor` is `fid`.
+    pub validate: bool,
+    /// Inception's weights: a file, a folder or a Hub id. The default is the released ones.
+    pub inception: Option<String>,
+}
+
+impl FidConfig {
+    pub(super) fn is_default(&self) -> bool {
+        *self == Self::default()
     }
 }
 

@@ -17,8 +17,12 @@ impl Config {
 
         if self.lpips.weight > 0.0 {
             notes.extend(too_late("lpips.start", timeline.steps_in(self.lpips.start)));
-        } else if self.lpips != LpipsConfig::default() {
+        } else if !self.validates_lpips() && self.lpips != LpipsConfig::default() {
             notes.push("`[lpips]` has no effect while `lpips.weight` is 0".into());
+        }
+
+        if self.fid.inception.is_some() && !self.validates_fid() {
+            notes.push("`fid.inception` has no effect unless `fid.validate` is true or `train.monitor` is fid".into());
         }
 
         let discriminator = &self.discriminator;

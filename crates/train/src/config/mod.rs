@@ -9,7 +9,7 @@ mod rae;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use critics::{DiscriminatorConfig, DiscriminatorLoss, GanConfig, LpipsConfig};
+pub use critics::{DiscriminatorConfig, DiscriminatorLoss, FidConfig, GanConfig, LpipsConfig};
 pub use model::{Kind, ModelConfig, PartConfig};
 use sconce_fit::RankSettings;
 pub use sconce_fit::settings::{OptimizerConfig, Schedule, Span, TrainConfig};
@@ -17,6 +17,8 @@ use sconce_fit::settings::{require, require_amount, require_span};
 use sconce_runtime::placement::DeviceRequest;
 use sconce_runtime::{Precision, Result};
 use serde::{Deserialize, Serialize};
+
+const MONITORS: [&str; 5] = ["loss", "psnr", "ssim", "lpips", "fid"];
 
 /// Everything that defines a training run. Every key has a default, and an unknown key is an error.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +39,9 @@ pub struct Config {
     pub gan: GanConfig,
     /// The network behind that loss.
     pub discriminator: DiscriminatorConfig,
+    /// FID in validation.
+    #[serde(skip_serializing_if = "FidConfig::is_default")]
+    pub fid: FidConfig,
     /// Where and in what type.
     pub runtime: RuntimeConfig,
 }
@@ -103,6 +108,8 @@ impl Config {
     /// Fails on a value that is out of range.
     pub fn validate(&self) -> Result<()> {
         self.train.validate()?;
+        let monitor = self.train.monitor.as_str();
+        require("train.monitor", monitor, MONITORS.contains(&monitor), "loss, psnr, ssim, lpips or fid")?;
         if let Some(device) = &self.runtime.device {
             device.parse::<DeviceRequest>().map_err(|error| error.within("`runtime.device`"))?;
         }
@@ -117,6 +124,14 @@ impl Config {
         self.lpips.validate()?;
         self.gan.validate()?;
         self.discriminator.validate()
+    }
+
+    pub(crate) fn validates_lpips(&self) -> bool {
+        self.lpips.weight > 0.0 || self.train.monitor == "lpips"
+    }
+
+    pub(crate) fn validates_fid(&self) -> bool {
+        self.fid.validate || self.train.monitor == "fid"
     }
 
     /// The length of a run on `images` training images.

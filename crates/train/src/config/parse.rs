@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sconce_formats::text::{expand_home, read_text};
 use sconce_models::spelling::suggest;
+use sconce_models::vision::Resolution;
 use sconce_runtime::{Error, Precision, Result};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
@@ -23,12 +24,29 @@ fn known_keys() -> Vec<String> {
             None => keys.push(path.into()),
         }
     }
-    // These two are not written unless they are set.
-    let mut config = Config::default();
-    config.data.split = Some(String::new());
-    config.data.max_unreadable = Some(0.0);
+    // These are not written unless they are set.
+    let optional = [
+        "model.image_width",
+        "model.channels",
+        "model.window",
+        "model.mean",
+        "model.std",
+        "model.encoder.layers_used",
+        "model.encoder.add_spatial_mean",
+        "data.split",
+        "data.max_unreadable",
+        "train.monitor",
+        "fid.validate",
+        "fid.inception",
+    ];
     let mut keys = Vec::new();
-    collect(&serde_json::json!(config), "", &mut keys);
+    collect(&serde_json::json!(Config::default()), "", &mut keys);
+    for key in optional {
+        // Beside the other keys of its table.
+        let table = &key[..key.rfind('.').map_or(0, |dot| dot + 1)];
+        let place = keys.iter().rposition(|known| known.starts_with(table)).map_or(keys.len(), |last| last + 1);
+        keys.insert(place, key.into());
+    }
     keys
 }
 
@@ -77,7 +95,26 @@ fn check_keys(table: &Table, path: &str, known: &[String]) -> Result<()> {
     })
 }
 
-fn from_table(table: Table) -> Result<Config> {
+/// Turns an `image_size` of `"192x256"` or `[192, 256]` into a height and a width.
+fn split_image_size(table: &mut Table) -> Result<()> {
+    let Some(Value::Table(model)) = table.get_mut("model") else { return Ok(()) };
+    let sides = match model.get("image_size") {
+        Some(Value::String(text)) => {
+            let size: Resolution = text.parse().map_err(|error: Error| error.within("`model.image_size`"))?;
+            size.sides().map(|side| Value::Integer(side as i64))
+        }
+        Some(Value::Array(sides)) if sides.len() == 2 => [sides[0].clone(), sides[1].clone()],
+        _ => return Ok(()),
+    };
+    if model.contains_key("image_width") {
+        return Err(Error::input("`model.image_size` has a width, so `model.image_width` must be left out"));
+    }
+    model.extend(["image_size", "image_width"].map(String::from).into_iter().zip(sides));
+    Ok(())
+}
+
+fn from_table(mut table: Table) -> Result<Config> {
+    split_image_size(&mut table)?;
     check_keys(&table, "", &known_keys())?;
     let config: Config =
         table.try_into().map_err(|cause: toml::de::Error| Error::input(cause.to_string().trim().replace('\n', " ")))?;
@@ -125,6 +162,9 @@ impl Config {
                 let inner = table.entry(name).or_insert_with(|| Table::new().into()).as_table_mut();
                 table = inner.ok_or_else(|| Error::input(format!("unknown key `{key}`: `{name}` is not a table")))?;
             }
+            if key == "model.image_size" {
+                table.remove("image_width");
+            }
             table.insert(last.into(), value);
             from_table(root)
         };
@@ -155,6 +195,7 @@ impl Config {
             &mut self.model.encoder.from,
             &mut self.model.latent_statistics,
             &mut self.lpips.heads,
+            &mut self.fid.inception,
         ];
         for name in optional.into_iter().flatten().chain([&mut self.lpips.vgg, &mut self.discriminator.backbone]) {
             *name = resolve(Path::new(name)).to_string_lossy().into_owned();

@@ -1,4 +1,4 @@
-//! RAE's own stage-1 training YAML as a [`Config`]. A key that is left out has RAE's default, not ours.
+//! The stage-1 training YAML of RAE or RAEv2 as a [`Config`]. A key that is left out has RAE's default, not ours.
 
 use std::path::Path;
 
@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::{Config, DiscriminatorLoss, OptimizerConfig, Schedule, Span};
 
-/// Where RAE keeps LPIPS's heads once it has fetched them.
-const LPIPS_HEADS: &str = "src/disc/.caches/vgg.pth";
+/// Where RAE and RAEv2 keep LPIPS's heads once they have fetched them.
+const LPIPS_HEADS: [&str; 2] = ["src/disc/.caches/vgg.pth", "src/stage1/disc/.caches/vgg.pth"];
 /// The blocks of each of RAE's DINO recipes. It drops depths past them.
 const DINO_BLOCKS: usize = 12;
 
@@ -160,18 +160,21 @@ impl Document {
         discriminator.loss = self.choice("gan.loss.disc_loss", &losses)?;
         discriminator.start = self.take("gan.loss.disc_upd_start")?.map(Span::Epochs);
         discriminator.updates = self.or("gan.loss.disc_updates", 1)?;
-        discriminator.backbone = self.or("gan.disc.arch.dino_ckpt_path", discriminator.backbone.clone())?;
-        discriminator.depths = self.or("gan.disc.arch.key_depths", vec![2, 5, 8, 11])?;
+        // RAEv2 has the same keys, one level up.
+        let table = if self.has("gan.disc") { "gan.disc" } else { "gan" };
+        let key = |name: &str| format!("{table}.{name}");
+        discriminator.backbone = self.or(&key("arch.dino_ckpt_path"), discriminator.backbone.clone())?;
+        discriminator.depths = self.or(&key("arch.key_depths"), vec![2, 5, 8, 11])?;
         for depth in discriminator.depths.extract_if(.., |depth| *depth >= DINO_BLOCKS) {
-            self.overruled.push(format!("{depth} in gan.disc.arch.key_depths"));
+            self.overruled.push(format!("{depth} in {table}.arch.key_depths"));
         }
-        discriminator.kernel = self.or("gan.disc.arch.ks", 3)?;
-        discriminator.groups = self.choice("gan.disc.arch.norm_type", &[("bn", None), ("gn", Some(32))])?;
-        discriminator.epsilon = self.or("gan.disc.arch.norm_eps", 1e-6)?;
-        discriminator.spectral_norm = self.or("gan.disc.arch.using_spec_norm", true)?;
-        discriminator.augment = self.or("gan.disc.augment.prob", 1.0)?;
-        discriminator.cutout = self.or("gan.disc.augment.cutout", 0.0)?;
-        discriminator.optimizer = self.optimizer("gan.disc")?;
+        discriminator.kernel = self.or(&key("arch.ks"), 3)?;
+        discriminator.groups = self.choice(&key("arch.norm_type"), &[("bn", None), ("gn", Some(32))])?;
+        discriminator.epsilon = self.or(&key("arch.norm_eps"), 1e-6)?;
+        discriminator.spectral_norm = self.or(&key("arch.using_spec_norm"), true)?;
+        discriminator.augment = self.or(&key("augment.prob"), 1.0)?;
+        discriminator.cutout = self.or(&key("augment.cutout"), 0.0)?;
+        discriminator.optimizer = self.optimizer(table)?;
         Ok(())
     }
 }
@@ -199,9 +202,9 @@ impl Config {
             .and_then(|()| document.read_gan(&mut config))
             .and_then(|()| config.validate())
             .map_err(|error| error.within(path.display()))?;
-        config.lpips.heads = Some(LPIPS_HEADS.into());
+        let is_there = |heads: &&str| path.with_file_name("").join(heads).exists() || Path::new(heads).exists();
+        config.lpips.heads = LPIPS_HEADS.into_iter().find(is_there).map(String::from);
         config.resolve_paths(&path.with_file_name(""));
-        config.lpips.heads.take_if(|heads| !Path::new(heads).exists());
         // The model's reader takes this section, and refuses what it does not know there.
         document.take_value("stage_1");
         let model = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
+use sconce_models::vision::Resolution;
 use sconce_runtime::{Error, ErrorKind, Result, Rng};
 
 use super::prefetch::{Job, Prefetch, Stop};
@@ -23,10 +24,8 @@ const RANDOM_REPLACEMENTS: usize = 16;
 /// The images of one training step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Batch {
-    /// RGB values, shaped `[images, size, size, 3]`.
+    /// Packed pixels, one image after another.
     pub pixels: Vec<u8>,
-    /// The side of each image.
-    pub size: usize,
     /// The index in the data set of each image.
     pub indices: Vec<usize>,
     /// The damaged images that were met and replaced.
@@ -44,7 +43,7 @@ impl TrainingBatches {
     /// Only the images at `slots` of each batch are read.
     pub fn new(
         dataset: Dataset,
-        transform: Transform,
+        (transform, size): (Transform, Resolution),
         seed: u64,
         (batch, slots): (usize, Range<usize>),
         first_step: u64,
@@ -53,9 +52,8 @@ impl TrainingBatches {
     ) -> Self {
         let images = slots.len();
         let rng = Rng::new(seed).named("data");
-        let loader = Arc::new(Loader { dataset, transform, rng, tolerated, given_up: OnceLock::new() });
-        let size = loader.transform.size();
-        let bytes = [images, size, size, 3].into_iter().fold(1, usize::saturating_mul);
+        let loader = Arc::new(Loader { dataset, transform, size, rng, tolerated, given_up: OnceLock::new() });
+        let bytes = images.saturating_mul(loader.image_bytes());
         let jobs = loader.check(images).map(|()| {
             let mut order = Order { rng: loader.rng.named("order"), images: loader.dataset.len(), epoch: None };
             (first_step..u64::MAX).map(move |step| -> Job<Batch> {
@@ -103,6 +101,7 @@ impl Order {
 struct Loader {
     dataset: Dataset,
     transform: Transform,
+    size: Resolution,
     rng: Rng,
     tolerated: Option<usize>,
     /// Why a search failed, so that the other slots do not repeat it.
@@ -122,7 +121,7 @@ impl Loader {
     }
 
     fn image_bytes(&self) -> usize {
-        self.transform.size().pow(2) * 3
+        self.size.area().saturating_mul(self.dataset.format().bytes())
     }
 
     fn room_for(&self, images: usize) -> Result<Vec<u8>> {
@@ -140,7 +139,7 @@ impl Loader {
         pixels.resize(draws.len() * self.image_bytes(), 0);
         let fill = |(slot, &(position, index)): (&mut [u8], _)| {
             let (index, image, skipped) = self.first_readable(position, index, stop)?;
-            let prepared = self.transform.apply(&image, &mut self.rng.named("augment").fork(position));
+            let prepared = self.transform.apply_at(self.size, &image, &mut self.rng.named("augment").fork(position));
             slot.copy_from_slice(prepared.map_err(|error| error.within(self.dataset.name(index)))?.pixels());
             Ok((index, skipped))
         };
@@ -150,7 +149,7 @@ impl Loader {
         let mut skipped = skipped.concat();
         skipped.sort_by(|a, b| a.path.cmp(&b.path));
         skipped.dedup();
-        Ok(Batch { pixels, size: self.transform.size(), indices, skipped })
+        Ok(Batch { pixels, indices, skipped })
     }
 
     /// The image `wanted` or its replacement, with its index and the damaged images met on the way.
@@ -195,7 +194,16 @@ mod tests {
         workers: usize,
         strict: bool,
     ) -> TrainingBatches {
-        TrainingBatches::new(data, transform, seed, (batch, 0..batch), step, workers, (!strict).then_some(usize::MAX))
+        let size = Resolution::square(transform.size());
+        TrainingBatches::new(
+            data,
+            (transform, size),
+            seed,
+            (batch, 0..batch),
+            step,
+            workers,
+            (!strict).then_some(usize::MAX),
+        )
     }
 
     fn take(batches: TrainingBatches, count: usize) -> Vec<Batch> {

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -34,6 +35,7 @@ pub struct Dataset {
     /// For a subset, the source's index of each image.
     chosen: Option<Arc<[usize]>>,
     notes: Arc<[String]>,
+    format: PixelFormat,
 }
 
 impl Dataset {
@@ -43,16 +45,44 @@ impl Dataset {
     /// Files are taken in bytewise order of their paths. Hidden files and files of other kinds are ignored, and
     /// [`Dataset::notes`] names those that may hold pictures.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Catalog::open(path.as_ref())?.read(None)
+        Self::open_as(path, None, PixelFormat::RGB)
     }
 
     /// Opens one split of what [`Dataset::open`] would, such as `validation`. `all` is every split.
     pub fn open_split(path: impl AsRef<Path>, split: &str) -> Result<Self> {
-        Catalog::open(path.as_ref())?.read(Some(split))
+        Self::open_as(path, Some(split), PixelFormat::RGB)
+    }
+
+    /// Opens one `split` or all, to be read in another format than 8-bit RGB.
+    pub fn open_as(path: impl AsRef<Path>, split: Option<&str>, format: PixelFormat) -> Result<Self> {
+        Self::list(path.as_ref(), split)?.read_as(format)
+    }
+
+    /// Finds the images, before it is known what they are to be read as.
+    #[doc(hidden)]
+    pub fn list(path: &Path, split: Option<&str>) -> Result<Self> {
+        Catalog::open(path)?.read(split)
+    }
+
+    /// The same images in `format`. An array that cannot be read so is an error at once, not a list of damaged images.
+    pub(crate) fn read_as(&self, format: PixelFormat) -> Result<Self> {
+        self.source.check(format)?;
+        Ok(Self { format, ..self.clone() })
+    }
+
+    /// What the pixels of its images hold.
+    pub fn format(&self) -> PixelFormat {
+        self.format
+    }
+
+    /// Each image's class, if its table states one.
+    pub(super) fn stated_labels(&self) -> Result<Option<Vec<i64>>> {
+        let Some(labels) = self.source.labels()? else { return Ok(None) };
+        Ok((0..self.len()).map(|index| labels.get(self.locate(index)?).copied()).collect())
     }
 
     pub(super) fn opened(Opened { root, source, notes }: Opened) -> Self {
-        Self { root: root.into(), source: source.into(), chosen: None, notes: notes.into() }
+        Self { root: root.into(), source: source.into(), chosen: None, notes: notes.into(), format: PixelFormat::RGB }
     }
 
     /// Sentences for the user, which say what was taken and what was passed over in opening it.
@@ -75,7 +105,13 @@ impl Dataset {
     }
 
     fn rootless(source: impl Source + 'static) -> Self {
-        Self { root: Path::new("").into(), source: Arc::new(source), chosen: None, notes: Arc::default() }
+        Self {
+            root: Path::new("").into(),
+            source: Arc::new(source),
+            chosen: None,
+            notes: Arc::default(),
+            format: PixelFormat::RGB,
+        }
     }
 
     /// How many images there are, counting any damaged ones.
@@ -167,7 +203,7 @@ impl Dataset {
     /// The inner error is a fault of this one image. The outer one, such as a full disk, is no reason to skip it.
     pub(super) fn load_or_skip(&self, index: usize) -> Result<Result<Image, Skipped>> {
         let inner = self.locate(index).ok_or_else(|| Error::input(format!("the data set has no image {index}")))?;
-        match self.source.load(inner) {
+        match self.source.load(inner, self.format) {
             Err(error) if error.kind() == ErrorKind::Input => {
                 let path = self.root.join(self.source.name(inner)).display().to_string();
                 Ok(Err(Skipped { path, reason: error.to_string() }))

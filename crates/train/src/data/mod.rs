@@ -6,6 +6,7 @@
 
 mod batches;
 mod catalog;
+mod classes;
 mod dataset;
 mod decode;
 mod image;
@@ -20,11 +21,13 @@ pub(crate) mod testing;
 mod transform;
 
 pub use self::image::Image;
+pub(crate) use self::image::array_header;
 pub(crate) use batches::TrainingBatches;
 pub(crate) use catalog::{ALL_SPLITS, Catalog};
+pub(crate) use classes::Classes;
 pub use dataset::{Dataset, Skipped};
 pub use resize::Filter;
-pub(crate) use samples::{Sample, Samples};
+pub(crate) use samples::{Prepare, Sample, Samples};
 #[doc(hidden)]
 pub use sconce_formats::npy::read_npy_f32;
 pub(crate) use splits::{Part, Role, describe as describe_splits};

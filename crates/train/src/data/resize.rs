@@ -3,6 +3,8 @@
 //! Two passes with 22-bit fixed-point weights and an 8-bit picture between them. Each output pixel depends only on
 //! its own position, so a resize followed by a crop computes just the cropped part.
 //!
+//! Floats go through the same passes with exact weights, as in Pillow's mode `F`.
+//!
 //! The passes run in Pillow 12's order, width first. Pillow 13 takes the height first for most portrait photos.
 
 use std::borrow::Cow;
@@ -77,13 +79,15 @@ impl Filter {
 /// The weights of the consecutive input pixels that make one output pixel.
 struct Taps {
     first: usize,
+    /// In fixed point, for bytes.
     weights: Vec<i32>,
+    exact: Vec<f64>,
 }
 
 /// The taps of the outputs `wanted`, on an axis that goes from `from` pixels to `to`.
 fn taps(filter: Filter, from: usize, to: usize, wanted: Range<usize>) -> Vec<Taps> {
     let scale = from as f64 / to as f64;
-    let copy = |first: usize| Taps { first: first.min(from - 1), weights: vec![ONE] };
+    let copy = |first: usize| Taps { first: first.min(from - 1), weights: vec![ONE], exact: vec![1.0] };
     if from == to {
         return wanted.map(copy).collect();
     }
@@ -99,8 +103,9 @@ fn taps(filter: Filter, from: usize, to: usize, wanted: Range<usize>) -> Vec<Tap
         let inputs = (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from);
         let exact: Vec<f64> = inputs.clone().map(|at| filter.weight((at as f64 - centre + 0.5) * shrink)).collect();
         let total: f64 = exact.iter().sum();
-        let fixed = |weight: &f64| (weight / total * f64::from(ONE) + 0.5f64.copysign(*weight)) as i32;
-        Taps { first: inputs.start, weights: exact.iter().map(fixed).collect() }
+        let exact: Vec<f64> = exact.into_iter().map(|weight| weight / total).collect();
+        let fixed = |weight: &f64| (weight * f64::from(ONE) + 0.5f64.copysign(*weight)) as i32;
+        Taps { first: inputs.start, weights: exact.iter().map(fixed).collect(), exact }
     };
     wanted.map(of_output).collect()
 }
@@ -119,6 +124,25 @@ fn to_byte(sum: i32) -> u8 {
 }
 
 fn horizontal(image: &Image, columns: &[Taps]) -> Image {
+    let channels = image.format().channels();
+    if channels == 3 {
+        return horizontal_rgb(image, columns);
+    }
+    let mut pixels = Vec::with_capacity(columns.len() * image.height() * channels);
+    for row in image.rows() {
+        for taps in columns {
+            for channel in 0..channels {
+                let values = row[taps.first * channels + channel..].iter().step_by(channels);
+                let terms = values.zip(&taps.weights).map(|(value, weight)| i32::from(*value) * weight);
+                pixels.push(to_byte(ONE / 2 + terms.sum::<i32>()));
+            }
+        }
+    }
+    image.computed(columns.len(), image.height(), pixels)
+}
+
+/// Three sums at once, since this is where loading photos spends its time.
+fn horizontal_rgb(image: &Image, columns: &[Taps]) -> Image {
     let mut pixels = vec![0; columns.len() * image.height() * 3];
     for (input, output) in image.rows().zip(pixels.chunks_exact_mut(columns.len() * 3)) {
         let input = input.as_chunks::<3>().0;
@@ -132,11 +156,11 @@ fn horizontal(image: &Image, columns: &[Taps]) -> Image {
             *output = [to_byte(red), to_byte(green), to_byte(blue)];
         }
     }
-    Image::computed(columns.len(), image.height(), pixels)
+    image.computed(columns.len(), image.height(), pixels)
 }
 
 fn vertical(image: &Image, rows: &[Taps]) -> Image {
-    let mut sums = vec![0; image.width() * 3];
+    let mut sums = vec![0; image.width() * image.format().channels()];
     let mut pixels = Vec::with_capacity(sums.len() * rows.len());
     for taps in rows {
         sums.fill(ONE / 2);
@@ -145,7 +169,23 @@ fn vertical(image: &Image, rows: &[Taps]) -> Image {
         }
         pixels.extend(sums.iter().copied().map(to_byte));
     }
-    Image::computed(image.width(), rows.len(), pixels)
+    image.computed(image.width(), rows.len(), pixels)
+}
+
+/// Resizes the middle axis of `values`, which are `[lines, len, inner]`.
+fn resize_floats(values: &[f32], len: usize, inner: usize, taps: &[Taps]) -> Vec<f32> {
+    let mut result = Vec::with_capacity(values.len() / len * taps.len());
+    let mut sums = vec![0.0; inner];
+    for line in values.chunks_exact(len * inner) {
+        for taps in taps {
+            sums.fill(0.0);
+            for (values, weight) in line[taps.first * inner..].chunks_exact(inner).zip(&taps.exact) {
+                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(*value) * weight);
+            }
+            result.extend(sums.iter().map(|sum| *sum as f32));
+        }
+    }
+    result
 }
 
 impl Image {
@@ -166,7 +206,12 @@ impl Image {
         let read = Area { left: across.start, top: down.start, width: across.len(), height: down.len() };
         let whole = (read.width, read.height) == (self.width(), self.height());
         let source = if whole { Cow::Borrowed(self) } else { Cow::Owned(self.crop(read)) };
-        if self.height() > self.width() * TALL && height < self.height() {
+        let (format, channels) = (self.format(), self.format().channels());
+        if format.window().is_some() {
+            let narrowed = resize_floats(&format.unpack(source.pixels()), read.width, channels, &columns);
+            let values = resize_floats(&narrowed, read.height, keep.width * channels, &rows);
+            self.computed(keep.width, keep.height, format.pack(&values))
+        } else if self.height() > self.width() * TALL && height < self.height() {
             horizontal(&vertical(&source, &rows), &columns)
         } else {
             vertical(&horizontal(&source, &columns), &rows)

@@ -1,5 +1,8 @@
 //! One pass over a data set, for evaluation.
 
+use std::sync::Arc;
+
+use sconce_models::vision::Resolution;
 use sconce_runtime::{Result, Rng};
 
 use super::prefetch::{Job, Prefetch};
@@ -7,6 +10,16 @@ use super::{Dataset, Image, Skipped, Transform};
 
 /// Images kept ready while the model works on a batch, beyond those that the workers hold.
 const READY: usize = 64;
+
+/// What is done to each image once it is decoded.
+pub(crate) type Prepare = Arc<dyn Fn(Image) -> Result<Image> + Send + Sync>;
+
+impl Transform {
+    /// This transform, which must not be a random one, for results of `size`.
+    pub(crate) fn preparing(self, size: Resolution) -> Prepare {
+        Arc::new(move |image| self.apply_at(size, &image, &mut Rng::new(0)))
+    }
+}
 
 /// What became of one image of a data set.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,14 +40,11 @@ pub(crate) struct Samples(Prefetch<Sample>);
 
 impl Samples {
     /// Starts `workers` threads, and at least one. If `strict`, a damaged image is an error.
-    ///
-    /// A random transform is seeded by the image's index alone.
-    pub fn new(dataset: Dataset, transform: Transform, workers: usize, strict: bool) -> Self {
-        let usable = transform.check();
+    pub fn new(dataset: Dataset, prepare: Prepare, workers: usize, strict: bool) -> Self {
         let jobs = (0..dataset.len()).map(move |index| -> Job<Sample> {
-            let (dataset, transform) = (dataset.clone(), transform.clone());
+            let (dataset, prepare) = (dataset.clone(), prepare.clone());
             Box::new(move |_| match dataset.load_or_skip(index)? {
-                Ok(image) => match transform.apply(&image, &mut Rng::new(index as u64)) {
+                Ok(image) => match prepare(image) {
                     Ok(image) => Ok(Sample::Image { index, image }),
                     Err(error) => Err(error.within(dataset.name(index))),
                 },
@@ -42,7 +52,7 @@ impl Samples {
                 Err(skipped) => Ok(Sample::Skipped(skipped)),
             })
         });
-        Self(Prefetch::start(usable.map(|()| jobs), workers, READY.saturating_add(workers)))
+        Self(Prefetch::start(Ok(jobs), workers, READY.saturating_add(workers)))
     }
 }
 
@@ -59,11 +69,10 @@ mod tests {
     use super::*;
     use crate::data::testing::{input_error, noise, noise_dataset};
 
-    const KEEP: Transform = Transform::AdmCentreCrop { size: 8 };
-
     #[test]
     fn images_come_in_order_and_damaged_ones_are_named() {
-        let samples: Vec<_> = Samples::new(noise_dataset(150, &[70]), KEEP, 4, false).map(Result::unwrap).collect();
+        let samples: Vec<_> =
+            Samples::new(noise_dataset(150, &[70]), Arc::new(Ok), 4, false).map(Result::unwrap).collect();
         assert_eq!(samples.len(), 150);
         for (index, sample) in samples.into_iter().enumerate() {
             match sample {
@@ -75,7 +84,7 @@ mod tests {
 
     #[test]
     fn strict_mode_makes_damage_an_error() {
-        let all: Result<Vec<_>> = Samples::new(noise_dataset(3, &[1]), KEEP, 0, true).collect();
+        let all: Result<Vec<_>> = Samples::new(noise_dataset(3, &[1]), Arc::new(Ok), 0, true).collect();
         assert!(input_error(all).contains("cannot read 1.png"));
     }
 }

@@ -1,8 +1,8 @@
-//! The published recipes that turn a photo of any shape into a square.
+//! The published recipes that turn a photo of any shape into one of a model's size.
 
 use std::borrow::Cow;
 
-use sconce_models::vision::Framing;
+use sconce_models::vision::{Framing, Resolution};
 use sconce_runtime::{Error, Result, Rng};
 use serde::{Deserialize, Serialize};
 
@@ -68,19 +68,24 @@ impl Transform {
 
     /// Transforms `image`, or refuses a setting that is out of range. Only the random crops draw from `rng`.
     pub fn apply(&self, image: &Image, rng: &mut Rng) -> Result<Image> {
+        self.apply_at(Resolution::square(self.size()), image, rng)
+    }
+
+    /// The same recipe for a result of any `size`.
+    pub(crate) fn apply_at(&self, size: Resolution, image: &Image, rng: &mut Rng) -> Result<Image> {
         self.check()?;
-        let size = self.size();
+        Image::check_size(size.width, size.height)?;
         match *self {
-            Self::Resize { filter, .. } => image.resize(size, size, filter),
+            Self::Resize { filter, .. } => image.resize(size.width, size.height, filter),
             Self::AdmCentreCrop { .. } => adm_centre_crop(image, size),
             Self::RaeRandomCrop { .. } => Ok(rae_crop(image, size, |spare| rng.below(spare + 1))),
             Self::RandomResizedCrop { min_scale, flip, .. } => {
-                let area = random_area(image.width(), image.height(), min_scale, rng);
-                let mut square = image.crop(area).resize(size, size, Filter::Bicubic)?;
+                let area = random_area(image.size(), size.width as f64 / size.height as f64, min_scale, rng);
+                let mut result = image.crop(area).resize(size.width, size.height, Filter::Bicubic)?;
                 if flip && rng.uniform() < 0.5 {
-                    square.mirror();
+                    result.mirror();
                 }
-                Ok(square)
+                Ok(result)
             }
             Self::Framed { filter, framing, .. } => frame(image, size, filter, framing),
         }
@@ -103,72 +108,86 @@ fn round(value: f64) -> usize {
     value.round_ties_even() as usize
 }
 
-/// A square of the picture as resized to `[width, height]`. `place` turns an axis's spare pixels into an offset.
-fn bicubic_square(
+/// A part of the picture as resized to `[height, width]`. `place` turns an axis's spare pixels into an offset.
+fn bicubic_part(
     image: &Image,
-    [width, height]: [usize; 2],
-    size: usize,
+    [height, width]: [usize; 2],
+    size: Resolution,
     mut place: impl FnMut(usize) -> usize,
 ) -> Image {
-    let square = Area { top: place(height - size), left: place(width - size), width: size, height: size };
-    image.resize_and_crop(width, height, Filter::Bicubic, square)
+    let (height, width) = (height.max(size.height), width.max(size.width));
+    let (top, left) = (place(height - size.height), place(width - size.width));
+    image.resize_and_crop(width, height, Filter::Bicubic, Area { top, left, width: size.width, height: size.height })
 }
 
-fn frame(image: &Image, size: usize, filter: Filter, framing: Framing) -> Result<Image> {
+fn frame(image: &Image, size: Resolution, filter: Filter, framing: Framing) -> Result<Image> {
     let [width, height] = framing.resized(image.width(), image.height());
-    if !framing.crops() && [width, height] != [size; 2] {
+    if !framing.crops() && [height, width] != size.sides() {
         let error = Error::input(format!(
-            "the model takes {size}x{size} images, and its preprocessor leaves one of {}x{} at {width}x{height}",
+            "the model takes {}x{} images, and its preprocessor leaves one of {}x{} at {width}x{height}",
+            size.width,
+            size.height,
             image.width(),
             image.height()
         ));
         return Err(error.advise("Resize the images, or change its `do_resize`, `size` or `do_center_crop`"));
     }
     let centre = Area {
-        left: width.saturating_sub(size) / 2,
-        top: height.saturating_sub(size) / 2,
-        width: width.min(size),
-        height: height.min(size),
+        left: width.saturating_sub(size.width) / 2,
+        top: height.saturating_sub(size.height) / 2,
+        width: width.min(size.width),
+        height: height.min(size.height),
     };
     let kept = image.resize_and_crop(width, height, filter, centre);
     // A side that is shorter than the crop is padded with black.
-    let left = (size - centre.width).div_ceil(2);
-    let top = (size - centre.height).div_ceil(2);
-    let mut pixels = vec![0; 3 * size * size];
-    for (line, row) in pixels.chunks_exact_mut(3 * size).skip(top).zip(kept.rows()) {
-        line[3 * left..][..row.len()].copy_from_slice(row);
+    let left = (size.width - centre.width).div_ceil(2);
+    let top = (size.height - centre.height).div_ceil(2);
+    let bytes = image.format().bytes();
+    let mut pixels = vec![0; bytes * size.area()];
+    for (line, row) in pixels.chunks_exact_mut(bytes * size.width).skip(top).zip(kept.rows()) {
+        line[bytes * left..][..row.len()].copy_from_slice(row);
     }
-    Image::new(size, size, pixels)
+    Ok(image.computed(size.width, size.height, pixels))
 }
 
-fn adm_centre_crop(image: &Image, size: usize) -> Result<Image> {
+/// Of the axis along which `image` has the least to spare for `size`: the side of that, and the image's own.
+fn tightest_axis(image: &Image, size: Resolution) -> (usize, usize) {
+    if size.height * image.width() >= size.width * image.height() {
+        (size.height, image.height())
+    } else {
+        (size.width, image.width())
+    }
+}
+
+fn adm_centre_crop(image: &Image, size: Resolution) -> Result<Image> {
     let mut image = Cow::Borrowed(image);
-    while image.width().min(image.height()) / 2 >= size {
+    while image.width() / 2 >= size.width && image.height() / 2 >= size.height {
         image = Cow::Owned(image.resize(image.width() / 2, image.height() / 2, Filter::Box)?);
     }
-    let scale = size as f64 / image.width().min(image.height()) as f64;
-    let resized = [image.width(), image.height()].map(|side| round(side as f64 * scale));
-    Ok(bicubic_square(&image, resized, size, |spare| spare / 2))
+    let (wanted, own) = tightest_axis(&image, size);
+    let scale = wanted as f64 / own as f64;
+    Ok(bicubic_part(&image, image.size().sides().map(|side| round(side as f64 * scale)), size, |spare| spare / 2))
 }
 
-fn rae_crop(image: &Image, size: usize, place: impl FnMut(usize) -> usize) -> Image {
-    let short = image.width().min(image.height());
-    let resized = [image.width(), image.height()].map(|side| size * 3 / 2 * side / short);
-    bicubic_square(image, resized, size, place)
+fn rae_crop(image: &Image, size: Resolution, place: impl FnMut(usize) -> usize) -> Image {
+    let (wanted, own) = tightest_axis(image, size);
+    bicubic_part(image, image.size().sides().map(|side| wanted * 3 / 2 * side / own), size, place)
 }
 
-fn random_area(full_width: usize, full_height: usize, min_scale: f64, rng: &mut Rng) -> Area {
+/// Its width over its height is within [`MAX_RATIO`] of `aspect`.
+fn random_area(full: Resolution, aspect: f64, min_scale: f64, rng: &mut Rng) -> Area {
+    let Resolution { height: full_height, width: full_width } = full;
     for _ in 0..CROP_ATTEMPTS {
         let area = (full_width * full_height) as f64 * (min_scale + (1.0 - min_scale) * rng.uniform());
-        let ratio = MAX_RATIO.powf(2.0 * rng.uniform() - 1.0);
+        let ratio = aspect * MAX_RATIO.powf(2.0 * rng.uniform() - 1.0);
         let (width, height) = (round((area * ratio).sqrt()), round((area / ratio).sqrt()));
         if (1..=full_width).contains(&width) && (1..=full_height).contains(&height) {
             let (top, left) = (rng.below(full_height - height + 1), rng.below(full_width - width + 1));
             return Area { left, top, width, height };
         }
     }
-    let width = full_width.min(round(full_height as f64 * MAX_RATIO));
-    let height = full_height.min(round(full_width as f64 * MAX_RATIO));
+    let width = full_width.min(round(full_height as f64 * MAX_RATIO * aspect)).max(1);
+    let height = full_height.min(round(full_width as f64 * MAX_RATIO / aspect)).max(1);
     Area { left: (full_width - width) / 2, top: (full_height - height) / 2, width, height }
 }
 
@@ -192,7 +211,10 @@ mod tests {
         let cases: Vec<([usize; 3], u32)> = reference("rae_crops");
         assert!(!cases.is_empty());
         for ([width, height, size], expected) in cases {
-            assert_eq!(digest(&rae_crop(&noise(width, height, 0), size, |spare| spare / 3)), expected);
+            assert_eq!(
+                digest(&rae_crop(&noise(width, height, 0), Resolution::square(size), |spare| spare / 3)),
+                expected
+            );
         }
     }
 
@@ -205,7 +227,7 @@ mod tests {
         let mut rng = Rng::new(0);
         for ([width, height], moments) in cases {
             let areas: Vec<_> = (0..DRAWS)
-                .map(|_| random_area(width, height, 0.2, &mut rng))
+                .map(|_| random_area(Resolution { height, width }, 1.0, 0.2, &mut rng))
                 .map(|area| [area.top, area.left, area.height, area.width])
                 .collect();
             for (field, [mean, deviation]) in moments.into_iter().enumerate() {

@@ -3,22 +3,31 @@
 //! Ranks take turns at consecutive batches, and pool their scores after each round. Scores are then added in the order
 //! of the images, so the figures are those of one rank.
 
-mod latents;
+mod decode;
+mod encode;
+mod judges;
+mod probe;
 mod results;
+mod scores;
 mod shard;
+mod statistics;
 
-pub use latents::LatentSummary;
-use rayon::prelude::*;
-use results::Record;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use decode::Decoded;
+pub use encode::{EncodeOptions, Encoded};
+pub(crate) use judges::Judges;
+pub use probe::{ProbeData, ProbeOptions, Probed};
 pub use results::{Evaluated, Evaluation};
-use sconce_models::vision::{Architecture, Autoencoder, Dinov2, Keep, Lpips, Noise, Task};
+use sconce_models::vision::{Architecture, Autoencoder, Dinov2, Inception, Keep, Lpips, Noise, Task};
 use sconce_runtime::stream::{BatchPlan, Limits};
 use sconce_runtime::{Error, Result, Rng};
+pub use statistics::LatentSummary;
 
-use self::shard::{Round, Shard};
+use self::shard::Shard;
 use crate::Ranks;
-use crate::data::{Dataset, Filter, Image, Skipped, Transform};
-use crate::metrics::{ImageMetrics, Moments, Summary};
+use crate::data::{Dataset, Filter, Image, Prepare, Skipped, Transform};
 
 /// Past this share of unreadable images, the figures no longer stand for the data set.
 const MANY_SKIPPED: f64 = 0.05;
@@ -56,8 +65,8 @@ pub struct Evaluator<'a> {
     mask_noise: Option<Vec<f32>>,
     workers: usize,
     limits: Option<Limits>,
-    lpips: Option<&'a Lpips>,
-    dinov2: Option<&'a Dinov2>,
+    judges: Judges<'a>,
+    keep_aspect: bool,
     ranks: Ranks,
     on_progress: Box<dyn Fn(usize) -> Result<()> + 'a>,
 }
@@ -72,8 +81,8 @@ impl<'a> Evaluator<'a> {
             mask_noise: None,
             workers: 0,
             limits: None,
-            lpips: None,
-            dinov2: None,
+            judges: Judges::default(),
+            keep_aspect: false,
             ranks: Ranks::default(),
             on_progress: Box::new(|_| Ok(())),
         }
@@ -115,12 +124,22 @@ impl<'a> Evaluator<'a> {
 
     /// Also scores each image by `lpips`, which must be on the model's runtime.
     pub fn lpips(self, lpips: &'a Lpips) -> Self {
-        Self { lpips: Some(lpips), ..self }
+        Self { judges: Judges { lpips: Some(lpips), ..self.judges }, ..self }
     }
 
     /// Also takes the Fréchet distance on the features of `dinov2`, which must be on the model's runtime.
     pub fn frechet(self, dinov2: &'a Dinov2) -> Self {
-        Self { dinov2: Some(dinov2), ..self }
+        Self { judges: Judges { dinov2: Some(dinov2), ..self.judges }, ..self }
+    }
+
+    /// Also takes FID between the originals and the reconstructions. `inception` must be on the model's runtime.
+    pub fn fid(self, inception: &'a Inception) -> Self {
+        Self { judges: Judges { inception: Some(inception), ..self.judges }, ..self }
+    }
+
+    /// Reconstructs each picture whole, at [its own aspect](Architecture::size_shaped_like), one at a time.
+    pub fn keep_aspect(self, keep_aspect: bool) -> Self {
+        Self { keep_aspect, ..self }
     }
 
     /// Shares the images among `ranks`. Each must make the same call, and each gets the figures of all.
@@ -164,71 +183,72 @@ impl<'a> Evaluator<'a> {
         if rows > dataset.len() {
             self.ranks.notify(runtime, format!("{mismatch}, so the last rows are not used"));
         }
-        let models = (model.architecture().clone(), self.lpips.is_some(), self.dinov2.map(Dinov2::width));
+        if self.keep_aspect && self.mask_noise.is_some() {
+            return Err(Error::input("mask noise is for one size of image, so it cannot go with keeping the aspect"));
+        }
+        let plan = self.plan(dataset)?;
+        let dataset = dataset.read_as(model.architecture().pixel_format())?;
+        Ok((self.rounds(&dataset, 0..dataset.len(), &self.ranks, &plan)?, plan))
+    }
+
+    /// The batches that this rank can take, once all are known to have the same job.
+    fn plan(&self, dataset: &Dataset) -> Result<BatchPlan> {
+        let models = (self.model.architecture().clone(), self.judges.lpips.is_some(), self.judges.widths());
         if let Some(rank) = self.ranks.odd_one_out(|| Ok((dataset.fingerprint(), self.seed, models)))? {
             return Err(Error::input(format!(
                 "rank {rank} has other images, another seed or another model than rank 0"
             )));
         }
+        self.batches(self.model)
+    }
+
+    fn batches(&self, model: &Autoencoder) -> Result<BatchPlan> {
+        let runtime = model.runtime();
         let limits = self.limits.clone().map_or_else(|| self.ranks.limits(runtime), Ok)?;
         // Larger batches than these are no faster.
         let ceiling = if runtime.device().is_cpu() { 8 } else { 128 };
-        let plan = BatchPlan::new(self.batch, &model.footprint(Keep::Nothing), &limits)?.at_most(ceiling);
-        let transform = evaluation_transform(model.architecture())?;
-        Ok((Shard::new(dataset, transform, &self.ranks, plan.batch(), self.workers, runtime.is_strict())?, plan))
+        let plan = BatchPlan::new(self.batch, &model.footprint(Keep::Nothing), &limits)?;
+        Ok(plan.at_most(if self.keep_aspect { 1 } else { ceiling }))
     }
 
-    /// What `work` makes of each batch of this rank's part of a round, once every rank has a result to be trusted.
+    /// This rank's part of the images at `indices`, as `ranks` share them.
+    fn rounds(&self, dataset: &Dataset, indices: Range<usize>, ranks: &Ranks, plan: &BatchPlan) -> Result<Shard> {
+        let architecture = self.model.architecture().clone();
+        let prepare: Prepare = match self.keep_aspect {
+            false => evaluation_transform(&architecture)?.preparing(architecture.size()),
+            true => Arc::new(move |image| {
+                let size = architecture.size_shaped_like(image.size());
+                image.resize(size.width, size.height, Filter::Bicubic)
+            }),
+        };
+        Shard::new(dataset, indices, prepare, ranks, plan.batch(), self.workers, self.model.runtime().is_strict())
+    }
+
+    fn noise(&self, index: usize) -> Noise {
+        let patches = self.model.architecture().patches();
+        match &self.mask_noise {
+            Some(noise) => Noise::Mask(noise[index * patches..][..patches].to_vec()),
+            None => Noise::Seeded(Rng::new(self.seed).named("evaluation noise").fork(index as u64)),
+        }
+    }
+
+    /// What `work` makes of each batch of this rank's part of a round, once all `ranks` have a result to be trusted.
     fn in_batches<T>(
         &self,
         images: &[(usize, Image)],
         plan: &mut BatchPlan,
+        ranks: &Ranks,
         work: impl Fn(&[&(usize, Image)], &[u8], &[Noise]) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (rng, patches) = (Rng::new(self.seed).named("evaluation noise"), self.model.architecture().patches());
-        let noise = |index: usize| match &self.mask_noise {
-            Some(noise) => Noise::Mask(noise[index * patches..][..patches].to_vec()),
-            None => Noise::Seeded(rng.fork(index as u64)),
-        };
-        self.ranks.guarded(self.model.runtime().guard(), || {
+        ranks.guarded(self.model.runtime().guard(), || {
             let mut results = Vec::new();
             plan.for_each_batch(images.iter().map(Ok), |batch| {
                 let pixels = batch.iter().map(|(_, image)| image.pixels()).collect::<Vec<_>>().concat();
-                let noise: Vec<Noise> = batch.iter().map(|(index, _)| noise(*index)).collect();
+                let noise: Vec<Noise> = batch.iter().map(|(index, _)| self.noise(*index)).collect();
                 work(batch, &pixels, &noise).map(|result| results.push(result))
             })?;
             Ok(results)
         })
-    }
-
-    /// Each image's result, and any DINOv2 features of the originals and of the reconstructions.
-    fn score(
-        &self,
-        batch: &[&(usize, Image)],
-        pixels: &[u8],
-        noise: &[Noise],
-    ) -> Result<(Vec<Evaluated>, [Vec<f32>; 2])> {
-        let results = batch.par_iter().zip(self.model.reconstruct(pixels, noise)?);
-        let mut results: Vec<Evaluated> = results
-            .map(|((index, original), result)| Evaluated::new(*index, original, result))
-            .collect::<Result<_>>()?;
-        if let Some(lpips) = self.lpips {
-            let drawn = results.iter().map(|result| result.reconstruction.pixels()).collect::<Vec<_>>().concat();
-            let distances = lpips.distances(&drawn, pixels, self.model.image_size())?;
-            results.iter_mut().zip(distances).for_each(|(result, distance)| result.scores.lpips = Some(distance));
-        }
-        let describe = |picture: fn(&Evaluated) -> &Image| {
-            let Some((dinov2, side)) = self.dinov2.map(|dinov2| (dinov2, dinov2.image_size())) else {
-                return Ok(Vec::new());
-            };
-            let resized: Vec<Image> = results
-                .par_iter()
-                .map(|result| picture(result).resize(side, side, Filter::Bicubic))
-                .collect::<Result<_>>()?;
-            dinov2.features(&resized.iter().map(Image::pixels).collect::<Vec<_>>().concat())
-        };
-        let features = [describe(|result| &result.original)?, describe(|result| &result.reconstruction)?];
-        Ok((results, features))
     }
 
     fn note_skipped(&self, files: Vec<Skipped>, known: &mut Vec<Skipped>) {
@@ -246,70 +266,9 @@ impl<'a> Evaluator<'a> {
             self.ranks.notify(self.model.runtime(), format!("{count}, so the figures stand for only {read} of them"));
         }
     }
-
-    fn evaluate(
-        &self,
-        dataset: &Dataset,
-        mut chosen: impl FnMut(usize) -> bool,
-        mut visit: impl FnMut(Evaluated) -> Result<()>,
-    ) -> Result<Evaluation> {
-        let (mut shard, mut plan) = self.shard(dataset)?;
-        let (mut skipped, mut metrics, mut loss, mut lpips) = (Vec::new(), ImageMetrics::default(), 0.0, 0.0);
-        let mut moments = self.dinov2.map(|dinov2| [dinov2.width(); 2].map(Moments::new));
-        while let Some(Round { images, unreadable, done }) = shard.next().transpose()? {
-            let (mut records, mut pixels) = (Vec::new(), Vec::new());
-            for (results, features) in
-                self.in_batches(&images, &mut plan, |batch, pixels, noise| self.score(batch, pixels, noise))?
-            {
-                moments.iter_mut().flatten().zip(features).for_each(|(moments, features)| moments.add(&features));
-                records.extend(
-                    results.iter().map(|result| Record::of(result, chosen(result.index).then_some(&mut pixels))),
-                );
-            }
-            let (parts, pixels) = self.ranks.all_with((records, unreadable), pixels)?;
-            for (rank, (records, unreadable)) in parts.into_iter().enumerate() {
-                self.note_skipped(unreadable, &mut skipped);
-                let mut pixels = pixels.get(rank).map(Vec::as_slice);
-                for record in records {
-                    metrics.add(&record.scores);
-                    (loss, lpips) = (loss + record.loss, lpips + record.scores.lpips.unwrap_or_default());
-                    if let Some(pixels) = &mut pixels {
-                        record.with_pictures(pixels, self.model.image_size())?.map_or(Ok(()), &mut visit)?;
-                    }
-                }
-            }
-            (self.on_progress)(done)?;
-        }
-        let Summary { images, psnr, ssim, mse, mae, r2 } = metrics.summary().ok_or_else(|| none_readable(&skipped))?;
-        self.warn_if_many(&skipped, images);
-        Ok(Evaluation {
-            images,
-            skipped,
-            batch: plan.batch().min(shard.batch()).min(images),
-            bound_by: plan.bound_by(),
-            exceeded: plan.exceeded(),
-            loss: loss / images as f64,
-            psnr,
-            ssim,
-            mse,
-            mae,
-            r2,
-            lpips: self.lpips.map(|_| lpips / images as f64),
-            frechet_dinov2: moments.map(|moments| self.distance(moments, images)).transpose()?,
-        })
-    }
-
-    /// The Fréchet distance of all ranks' `images`, from this rank's `moments`.
-    fn distance(&self, mut moments: [Moments; 2], images: usize) -> Result<f64> {
-        if images < 2 {
-            return Err(Error::input("a Fréchet distance needs at least two images"));
-        }
-        moments.iter_mut().try_for_each(|moments| self.ranks.sum_on_first(&mut moments.sums))?;
-        self.ranks.first(if self.ranks.is_first() { moments[0].distance(&moments[1]) } else { 0.0 })
-    }
 }
 
-fn none_readable(skipped: &[Skipped]) -> Error {
+pub(crate) fn none_readable(skipped: &[Skipped]) -> Error {
     let first = skipped.first().map_or(String::new(), |file| format!(", such as {}: {}", file.path, file.reason));
     Error::input(format!("none of the {} images could be read{first}", skipped.len()))
 }

@@ -1,6 +1,6 @@
 //! What an evaluation finds, for one image and for all.
 
-use sconce_models::vision::Reconstruction;
+use sconce_models::vision::{PixelFormat, Reconstruction, Resolution};
 use sconce_runtime::Result;
 use sconce_runtime::stream::Bound;
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,10 @@ pub struct Evaluation {
     /// [asked for](super::Evaluator::frechet). It is not FID, and not on FID's scale.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub frechet_dinov2: Option<f64>,
+    /// FID between the originals and the reconstructions, which papers call rFID, if it was
+    /// [asked for](super::Evaluator::fid).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fid: Option<f64>,
 }
 
 /// One image's result.
@@ -63,7 +67,7 @@ pub struct Evaluated {
 
 impl Evaluated {
     pub(super) fn new(index: usize, original: &Image, result: Reconstruction) -> Result<Self> {
-        let image = |pixels| Image::new(original.width(), original.height(), pixels);
+        let image = |pixels| Image::with_format(original.size(), original.format(), pixels);
         let (reconstruction, masked) = (image(result.pixels)?, result.masked.map(image).transpose()?);
         let scores = ImageScores::of(original, &reconstruction)?;
         Ok(Self { index, original: original.clone(), masked, reconstruction, loss: result.loss, scores })
@@ -88,6 +92,7 @@ pub(super) struct Record {
     pub(super) scores: ImageScores,
     /// How many of its [pictures](Evaluated::pictures) are sent to rank 0.
     pictures: usize,
+    size: Resolution,
 }
 
 impl Record {
@@ -98,13 +103,14 @@ impl Record {
             pictures.iter().for_each(|picture| pixels.extend_from_slice(picture.pixels()));
             pictures.len()
         });
-        Self { index: result.index, loss: result.loss, scores: result.scores, pictures }
+        Self { index: result.index, loss: result.loss, scores: result.scores, pictures, size: result.original.size() }
     }
 
     /// Takes its pictures from the front of `pixels`, if it has any.
-    pub(super) fn with_pictures(&self, pixels: &mut &[u8], side: usize) -> Result<Option<Evaluated>> {
-        let mut next = || Image::new(side, side, pixels.split_off(..3 * side * side).unwrap_or_default().into());
-        let Self { index, loss, scores, pictures: pictures @ 1.. } = *self else { return Ok(None) };
+    pub(super) fn with_pictures(&self, pixels: &mut &[u8], format: PixelFormat) -> Result<Option<Evaluated>> {
+        let bytes = self.size.area() * format.bytes();
+        let mut next = || Image::with_format(self.size, format, pixels.split_off(..bytes).unwrap_or_default().into());
+        let Self { index, loss, scores, pictures: pictures @ 1.., .. } = *self else { return Ok(None) };
         let (original, masked) = (next()?, (pictures > 2).then(&mut next).transpose()?);
         Ok(Some(Evaluated { index, original, masked, reconstruction: next()?, loss, scores }))
     }

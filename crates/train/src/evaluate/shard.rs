@@ -1,10 +1,12 @@
 //! One rank's part of a pass over a data set.
 
+use std::ops::Range;
+
 use sconce_runtime::Result;
 
 use crate::Ranks;
 use crate::config::worker_count;
-use crate::data::{Dataset, Image, Sample, Samples, Skipped, Transform};
+use crate::data::{Dataset, Image, Prepare, Sample, Samples, Skipped};
 
 /// What one rank gets of a run of consecutive images. At the end that may be nothing: no image is repeated as padding.
 pub(crate) struct Round {
@@ -29,16 +31,18 @@ impl Shard {
     /// Batches are the smallest that any rank asks for, and small enough that every rank gets some images.
     pub(crate) fn new(
         dataset: &Dataset,
-        transform: Transform,
+        all: Range<usize>,
+        prepare: Prepare,
         ranks: &Ranks,
         batch: usize,
         workers: usize,
         strict: bool,
     ) -> Result<Self> {
-        let len = dataset.len();
+        let len = all.len();
         let batch = ranks.least(batch.min(len.div_ceil(ranks.size())).max(1))?;
-        let indices: Vec<usize> = (0..len).filter(|index| index / batch % ranks.size() == ranks.rank()).collect();
-        let samples = Samples::new(dataset.subset(indices.clone()), transform, worker_count(workers), strict);
+        let indices: Vec<usize> =
+            all.clone().filter(|index| (index - all.start) / batch % ranks.size() == ranks.rank()).collect();
+        let samples = Samples::new(dataset.subset(indices.clone()), prepare, worker_count(workers), strict);
         Ok(Self { samples, indices, batch, stride: batch * ranks.size(), done: 0, len })
     }
 

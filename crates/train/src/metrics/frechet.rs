@@ -56,13 +56,26 @@ impl Moments {
     }
 }
 
-/// An `A` with `A Aᵀ = covariance`, and as many columns as its rank.
+/// An `A` with `A Aᵀ = covariance`, and as many columns as its rank: Cholesky's factor, by the largest pivots.
+///
+/// nalgebra's takes no singular matrix, and its eigenvectors cost many times as much at Inception's width.
 fn square_root_factor(covariance: DMatrix<f64>) -> DMatrix<f64> {
     let rounding = covariance.trace().max(0.0) * 64.0 * f64::EPSILON;
-    let eigen = covariance.symmetric_eigen();
-    let kept: Vec<usize> = (0..eigen.eigenvalues.len()).filter(|index| eigen.eigenvalues[*index] > rounding).collect();
-    let deviations = eigen.eigenvalues.select_rows(&kept).map(f64::sqrt);
-    eigen.eigenvectors.select_columns(&kept) * DMatrix::from_diagonal(&deviations)
+    let mut unexplained = covariance.diagonal();
+    let mut factor = DMatrix::<f64>::zeros(covariance.nrows(), covariance.nrows());
+    let mut rank = 0;
+    while rank < factor.ncols()
+        && let (pivot, variance) = unexplained.argmax()
+        && variance > rounding
+    {
+        let earlier = factor.columns(0, rank);
+        let column = (covariance.column(pivot) - earlier * earlier.row(pivot).transpose()) / variance.sqrt();
+        unexplained -= column.component_mul(&column);
+        unexplained[pivot] = 0.0;
+        factor.set_column(rank, &column);
+        rank += 1;
+    }
+    factor.columns(0, rank).into()
 }
 
 #[cfg(test)]

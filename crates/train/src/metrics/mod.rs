@@ -1,6 +1,6 @@
 //! How close reconstructions are to their originals, on the `[0, 1]` scale.
 //!
-//! Pixels are 8-bit, so their sums are kept as exact integers. R² then loses nothing to cancellation, however many
+//! Pixels are whole levels, of 8 bits or of an f32's 24, so their sums are kept as exact integers. R² then loses nothing to cancellation, however many
 //! images there are, and no score depends on how the images were batched.
 
 mod frechet;
@@ -12,9 +12,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::Image;
 
-const WHITE: f64 = 255.0;
+/// The level of white in a picture of floats.
+const FLOAT_WHITE: u32 = 1 << 24;
 
-/// Sums over channel values, in 8-bit levels.
+/// A picture's values as whole numbers, and the one that is white.
+fn levels(image: &Image) -> (Vec<u32>, f64) {
+    if image.format().window().is_none() {
+        return (image.pixels().iter().copied().map(u32::from).collect(), 255.0);
+    }
+    let level = |value: f32| (value.min(1.0) * FLOAT_WHITE as f32).round() as u32;
+    (image.format().unpack(image.pixels()).into_iter().map(level).collect(), FLOAT_WHITE.into())
+}
+
+/// Sums over channel values, in levels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Sums {
     count: u128,
@@ -77,32 +87,37 @@ impl ImageScores {
     /// The PSNR of identical images, which would otherwise make every mean infinite.
     pub const MAX_PSNR: f64 = 100.0;
 
-    /// Compares two images of the same size.
+    /// Compares two images of the same size and format.
     pub fn of(original: &Image, reconstruction: &Image) -> Result<Self> {
         if (original.width(), original.height()) != (reconstruction.width(), reconstruction.height()) {
             return Err(Error::input(format!("cannot compare {original:?} with {reconstruction:?}: the sizes differ")));
         }
-        let [mut total, mut squares, mut errors, mut error_squares] = [0u64; 4];
-        for (&value, &guess) in original.pixels().iter().zip(reconstruction.pixels()) {
-            let (value, error) = (u64::from(value), u64::from(value.abs_diff(guess)));
+        if original.format() != reconstruction.format() {
+            let (first, second) = (original.format(), reconstruction.format());
+            return Err(Error::input(format!("cannot compare {first} with {second} pixels")));
+        }
+        let ((first, white), (second, _)) = (levels(original), levels(reconstruction));
+        let [mut total, mut squares, mut errors, mut error_squares] = [0u128; 4];
+        for (&value, &guess) in first.iter().zip(&second) {
+            let (value, error) = (u128::from(value), u128::from(value.abs_diff(guess)));
             total += value;
             squares += value * value;
             errors += error;
             error_squares += error * error;
         }
-        let count = original.pixels().len();
-        let mse = error_squares as f64 / (count as f64 * WHITE * WHITE);
+        let count = first.len();
+        let mse = error_squares as f64 / (count as f64 * white * white);
         Ok(Self {
             psnr: (10.0 * mse.recip().log10()).min(Self::MAX_PSNR),
-            ssim: ssim::mean(original, reconstruction),
+            ssim: ssim::mean([&first, &second], original.size(), white),
             mse,
-            mae: errors as f64 / (count as f64 * WHITE),
+            mae: errors as f64 / (count as f64 * white),
             lpips: None,
             sums: Sums {
                 count: count as u128,
-                original: total.into(),
-                original_squared: squares.into(),
-                error_squared: error_squares.into(),
+                original: total,
+                original_squared: squares,
+                error_squared: error_squares,
             },
         })
     }
@@ -116,6 +131,7 @@ pub(crate) struct ImageMetrics {
     ssim: f64,
     mse: f64,
     mae: f64,
+    lpips: Option<f64>,
     sums: Sums,
 }
 
@@ -134,6 +150,8 @@ pub(crate) struct Summary {
     pub mae: f64,
     /// The coefficient of determination over all values, as scikit-learn's `r2_score` of the flattened arrays.
     pub r2: f64,
+    /// The mean LPIPS, if the images have it.
+    pub lpips: Option<f64>,
 }
 
 impl ImageMetrics {
@@ -144,6 +162,7 @@ impl ImageMetrics {
         self.ssim += scores.ssim;
         self.mse += scores.mse;
         self.mae += scores.mae;
+        self.lpips = scores.lpips.map(|lpips| self.lpips.unwrap_or_default() + lpips);
         self.sums.add(&scores.sums);
     }
 
@@ -157,6 +176,7 @@ impl ImageMetrics {
             mse: mean(self.mse),
             mae: mean(self.mae),
             r2: self.sums.r2(),
+            lpips: self.lpips.map(mean),
         })
     }
 }

@@ -5,14 +5,11 @@
 
 use std::array::from_fn;
 
-use super::WHITE;
-use crate::data::Image;
+use sconce_models::vision::Resolution;
 
 const RADIUS: usize = 5;
 const WINDOW: usize = 2 * RADIUS + 1;
 const DEVIATION: f64 = 1.5;
-const C1: f64 = (0.01 * WHITE) * (0.01 * WHITE);
-const C2: f64 = (0.03 * WHITE) * (0.03 * WHITE);
 
 /// Rows of x, y, x² + y² and xy. The two variances are only ever needed as a sum.
 type Moments = [Vec<f64>; 4];
@@ -47,15 +44,16 @@ fn blur(taps: [&[f64]; WINDOW], weights: &[f64; RADIUS + 1], output: &mut [f64])
     }
 }
 
-/// The mean SSIM of two images of the same size.
-pub(super) fn mean(first: &Image, second: &Image) -> f64 {
-    let (width, height, weights) = (first.width(), first.height(), half_window());
-    let moments = |pixels: usize| -> Moments { from_fn(|_| vec![0.0; pixels * 3]) };
-    let columns: Vec<usize> =
-        (0..width + 2 * RADIUS).flat_map(|padded| [0, 1, 2].map(|rgb| mirror(padded, width) * 3 + rgb)).collect();
+/// The mean SSIM of two images of one `size`, from their levels.
+pub(super) fn mean([first, second]: [&[u32]; 2], size: Resolution, white: f64) -> f64 {
+    let (Resolution { height, width }, channels, weights) = (size, first.len() / size.area(), half_window());
+    let [c1, c2] = [0.01, 0.03].map(|share| (share * white) * (share * white));
+    let moments = |pixels: usize| -> Moments { from_fn(|_| vec![0.0; pixels * channels]) };
+    let of_pixel = |padded: usize| mirror(padded, width) * channels..(mirror(padded, width) + 1) * channels;
+    let columns: Vec<usize> = (0..width + 2 * RADIUS).flat_map(of_pixel).collect();
     let (mut padded, mut local) = (moments(width + 2 * RADIUS), moments(width));
     let mut recent: Vec<Moments> = (0..WINDOW.min(height)).map(|_| moments(width)).collect();
-    let mut rows = first.rows().zip(second.rows()).enumerate();
+    let mut rows = first.chunks_exact(width * channels).zip(second.chunks_exact(width * channels)).enumerate();
     let mut total = 0.0;
     for row in 0..height {
         for (index, (first, second)) in rows.by_ref().take(if row == 0 { RADIUS + 1 } else { 1 }) {
@@ -65,7 +63,7 @@ pub(super) fn mean(first: &Image, second: &Image) -> f64 {
                 (*x, *y, *squares, *product) = (a, b, a * a + b * b, a * b);
             }
             for (input, output) in padded.iter().zip(&mut recent[index % WINDOW]) {
-                blur(from_fn(|tap| &input[tap * 3..]), &weights, output);
+                blur(from_fn(|tap| &input[tap * channels..]), &weights, output);
             }
         }
         for (moment, output) in local.iter_mut().enumerate() {
@@ -74,10 +72,10 @@ pub(super) fn mean(first: &Image, second: &Image) -> f64 {
         let [x, y, squares, product] = &local;
         let similarities = x.iter().zip(y).zip(squares).zip(product).map(|(((x, y), squares), product)| {
             let (mean_product, mean_squares) = (x * y, x * x + y * y);
-            (2.0 * mean_product + C1) * (2.0 * (product - mean_product) + C2)
-                / ((mean_squares + C1) * (squares - mean_squares + C2))
+            (2.0 * mean_product + c1) * (2.0 * (product - mean_product) + c2)
+                / ((mean_squares + c1) * (squares - mean_squares + c2))
         });
         total += similarities.sum::<f64>();
     }
-    total / first.pixels().len() as f64
+    total / first.len() as f64
 }

@@ -7,60 +7,60 @@ use std::io::{Seek, Write};
 use std::path::Path;
 
 use crc32fast::Hasher;
+use sconce_models::vision::{PixelFormat, Resolution};
 use sconce_runtime::{Error, Result};
 
-use crate::data::Image;
+use crate::data::{Image, array_header};
 use sconce_formats::staged::StagedFile;
 
 const MEMBER: &[u8] = b"arr_0.npy";
-/// Room for any count and size, and a multiple of 64 as NumPy likes.
-const ARRAY_HEADER_BYTES: usize = 128;
 /// Version 4.5 of the format, which added 64-bit sizes.
 const ZIP64: [u8; 2] = [45, 0];
 /// A 32-bit field whose value is in a ZIP64 record.
 const IN_ZIP64: [u8; 4] = [0xff; 4];
 
-/// An `.npz` file with one `uint8` array, `arr_0`, shaped `[images, height, width, 3]`.
+/// An `.npz` file with one array, `arr_0`, shaped `[images, height, width, channels]`.
 ///
 /// It appears at its path when finished, and may be of any size.
 #[derive(Debug)]
 pub(crate) struct NpzWriter {
     file: StagedFile,
-    height: usize,
-    width: usize,
+    size: Resolution,
+    format: PixelFormat,
     images: u64,
     pixels_crc: Hasher,
 }
 
 impl NpzWriter {
-    /// Starts a file of images of this size.
-    pub fn create(path: impl AsRef<Path>, height: usize, width: usize) -> Result<Self> {
-        Image::check_size(width, height)?;
+    /// Starts a file of images of this size and format.
+    pub fn create(path: impl AsRef<Path>, size: Resolution, format: PixelFormat) -> Result<Self> {
+        Image::check_size(size.width, size.height)?;
         let mut file = StagedFile::create(path.as_ref())?;
-        file.write(|file| file.write_all(&vec![0; local_header(0, 0).len() + ARRAY_HEADER_BYTES]))?;
-        Ok(Self { file, height, width, images: 0, pixels_crc: Hasher::new() })
+        file.write(|file| file.write_all(&[local_header(0, 0), array_header(0, size, format)].concat()))?;
+        Ok(Self { file, size, format, images: 0, pixels_crc: Hasher::new() })
     }
 
     /// Appends an image.
     pub fn push(&mut self, image: &Image) -> Result<()> {
-        let (width, height) = (self.width, self.height);
-        if (image.width(), image.height()) != (width, height) {
+        let Resolution { height, width } = self.size;
+        if (image.size(), image.format()) != (self.size, self.format) {
             return Err(Error::input(format!("cannot add {image:?} to an array of {width}x{height} images")));
         }
-        self.file.write(|file| file.write_all(image.pixels()))?;
-        self.pixels_crc.update(image.pixels());
+        let values = image.stored_values();
+        self.file.write(|file| file.write_all(&values))?;
+        self.pixels_crc.update(&values);
         self.images += 1;
         Ok(())
     }
 
     /// Records the count and puts the file in place.
     pub fn finish(mut self) -> Result<()> {
-        let array_header = self.array_header();
+        let array_header = array_header(self.images, self.size, self.format);
         let mut crc = Hasher::new();
         crc.update(&array_header);
         crc.combine(&self.pixels_crc);
         let crc = crc.finalize();
-        let bytes = ARRAY_HEADER_BYTES as u64 + self.images * (self.height * self.width * 3) as u64;
+        let bytes = array_header.len() as u64 + self.images * (self.size.area() * self.format.bytes()) as u64;
         let local_header = local_header(crc, bytes);
         self.file.write(|file| {
             file.write_all(&directory(crc, bytes, local_header.len() as u64 + bytes))?;
@@ -68,14 +68,6 @@ impl NpzWriter {
             file.write_all(&[local_header, array_header].concat())
         })?;
         self.file.publish()
-    }
-
-    fn array_header(&self) -> Vec<u8> {
-        let Self { images, height, width, .. } = self;
-        let dict = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': ({images}, {height}, {width}, 3), }}");
-        let length = ARRAY_HEADER_BYTES - 10;
-        let text = format!("{dict:<0$}\n", length - 1);
-        [b"\x93NUMPY\x01\x00".as_slice(), &(length as u16).to_le_bytes(), text.as_bytes()].concat()
     }
 }
 
@@ -119,7 +111,7 @@ mod tests {
     fn the_member_is_byte_for_byte_what_numpy_saves() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("samples.npz");
-        let mut writer = NpzWriter::create(&path, 6, 9).unwrap();
+        let mut writer = NpzWriter::create(&path, [6, 9].into(), PixelFormat::RGB).unwrap();
         (0..5).for_each(|seed| writer.push(&noise(9, 6, seed)).unwrap());
         assert!(input_error(writer.push(&noise(6, 9, 0))).contains("9x6"));
         assert!(!path.exists());

@@ -35,7 +35,7 @@ pub fn sheet(rows: &[Vec<Image>]) -> Result<Image> {
     for (place, group) in rows.iter().enumerate() {
         let (mut left, top) = (GUTTER + place % columns * cell_width, GUTTER + place / columns * cell_height);
         for image in group {
-            for (line, row) in pixels.chunks_exact_mut(width * 3).skip(top).zip(image.rows()) {
+            for (line, row) in pixels.chunks_exact_mut(width * 3).skip(top).zip(image.to_rgb().rows()) {
                 line[left * 3..][..row.len()].copy_from_slice(row);
             }
             left += image.width() + GAP;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use sconce_models::vision::{Architecture, Task};
+use sconce_models::vision::{Architecture, PixelFormat, Task};
 use sconce_runtime::{Error, Result, Rng};
 
 use crate::config::DataConfig;
@@ -13,13 +13,13 @@ use crate::evaluate::evaluation_transform;
 /// With no validation set, progress is shown on this many training images.
 const STAND_INS: usize = 8;
 
-pub(super) struct Images {
-    pub(super) train: Dataset,
-    pub(super) val: Dataset,
+pub(crate) struct Images {
+    pub(crate) train: Dataset,
+    pub(crate) val: Dataset,
     /// Whether `val` is only some of `train`.
-    pub(super) val_is_seen: bool,
+    pub(crate) val_is_seen: bool,
     /// Sentences that say what was taken for what, and what was passed over.
-    pub(super) notes: Vec<String>,
+    pub(crate) notes: Vec<String>,
 }
 
 /// `count` indices spread evenly over `len`, so that a sorted folder shows more than its first class.
@@ -28,7 +28,7 @@ pub(super) fn spread(len: usize, count: usize) -> Vec<usize> {
 }
 
 impl Images {
-    pub(super) fn open(config: &DataConfig, fallback: Option<Dataset>) -> Result<Self> {
+    pub(crate) fn open(config: &DataConfig, fallback: Option<Dataset>) -> Result<Self> {
         let mut notes = Vec::new();
         let (mut train, mut val) = match (&config.train, &config.split) {
             (Some(path), _) => open_splits(path, config, &mut notes)?,
@@ -57,6 +57,10 @@ impl Images {
             }
         }
         Self::with_holdout(train, val, config.holdout, notes)
+    }
+
+    pub(super) fn read_as(self, format: PixelFormat) -> Result<Self> {
+        Ok(Self { train: self.train.read_as(format)?, val: self.val.read_as(format)?, ..self })
     }
 
     /// The images of a run that release 0.1.0 began, if its checkpoint's `fingerprint` shows that it took others.

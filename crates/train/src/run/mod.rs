@@ -6,6 +6,7 @@ mod resume;
 mod set_up;
 mod skips;
 mod task;
+mod validation;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use sconce_fit::{Folder, Job, Task};
 use sconce_models::source::Hub;
 use sconce_runtime::{Result, Runtime, RuntimeOptions};
 
+pub(crate) use self::images::Images;
 pub use self::progress::{Progress, RunSummary, Validation};
 pub(crate) use self::resume::Fingerprints;
 pub(crate) use self::skips::too_many_unreadable;
@@ -133,11 +135,13 @@ impl<'a> Run<'a> {
         let mut observer = std::mem::replace(&mut self.observer, Box::new(|_| ()));
         let (mut task, options) = self.set_up(ranks)?;
         let images = task.images.train.len();
+        let has_normalised_targets = task.trainer.model().architecture().has_normalised_targets();
         observer(Progress::Started {
             step: options.step,
             steps: options.timeline.steps,
             parameters: task.trainer.model().weights().counts().0,
             images,
+            has_normalised_targets,
             runtime: &task.runtime().report(),
         });
         if task.images.val_is_seen && options.train.patience > 0 {
@@ -154,6 +158,7 @@ impl<'a> Run<'a> {
             loss: outcome.history.loss,
             initial: outcome.history.initial.as_ref().map(Validation::of),
             best: outcome.history.best.as_ref().map(Validation::of),
+            monitor: task.config.train.monitor.clone(),
             stopped_early: outcome.stopped_early,
             interrupted: outcome.interrupted,
             model: outcome.model,

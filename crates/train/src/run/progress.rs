@@ -15,18 +15,35 @@ use crate::data::Skipped;
 pub struct Validation {
     /// The steps taken before it.
     pub step: u64,
-    /// The model's own loss.
+    /// The model's own loss, and any weighted LPIPS that is trained on.
     pub loss: f64,
     /// Peak signal-to-noise ratio in dB.
     pub psnr: f64,
     /// Structural similarity.
     pub ssim: f64,
+    /// The model's own loss alone, if LPIPS is trained on too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pixel_loss: Option<f64>,
+    /// LPIPS, if it is trained on or monitored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lpips: Option<f64>,
+    /// rFID, if it is asked for or monitored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fid: Option<f64>,
 }
 
 impl Validation {
     pub(super) fn of(validation: &checkpoint::Validation) -> Self {
-        let metric = |name: &str| validation.metrics.get(name).copied().unwrap_or(f64::NAN);
-        Self { step: validation.step, loss: validation.loss, psnr: metric("psnr"), ssim: metric("ssim") }
+        let metric = |name: &str| validation.metrics.get(name).copied();
+        Self {
+            step: validation.step,
+            loss: validation.loss,
+            psnr: metric("psnr").unwrap_or(f64::NAN),
+            ssim: metric("ssim").unwrap_or(f64::NAN),
+            pixel_loss: metric("pixel_loss"),
+            lpips: metric("lpips"),
+            fid: metric("fid"),
+        }
     }
 }
 
@@ -45,6 +62,8 @@ pub enum Progress<'a> {
         parameters: usize,
         /// Training images.
         images: usize,
+        /// Whether the pixel metrics flatter the model, as they do a ViT-MAE with normalised targets.
+        has_normalised_targets: bool,
         /// The device and type.
         runtime: &'a Report,
     },
@@ -99,8 +118,10 @@ pub struct RunSummary {
     pub loss: f64,
     /// The validation before the first step, unless the validation images have changed since.
     pub initial: Option<Validation>,
-    /// The validation with the lowest loss.
+    /// The validation with the best monitored figure.
     pub best: Option<Validation>,
+    /// The name of that figure.
+    pub monitor: String,
     /// Whether validation stopped improving.
     pub stopped_early: bool,
     /// Whether it was asked to stop. It then has a checkpoint to resume from, and no model.

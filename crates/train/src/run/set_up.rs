@@ -12,6 +12,7 @@ use super::images::Images;
 use super::resume::adopt;
 use super::skips::Skips;
 use super::task::ImageTask;
+use super::validation::Validators;
 use super::{Fingerprints, Run};
 use crate::Trainer;
 use crate::checkpoint::{self, Checkpoint};
@@ -22,10 +23,6 @@ impl Run<'_> {
     pub(super) fn set_up(self, ranks: &Ranks) -> Result<(ImageTask, Options)> {
         let Self { mut config, out, resume, options, hub, default_images, loss, stop, .. } = self;
         config.validate()?;
-        if config.lpips.weight > 0.0 {
-            // Before any model is fetched.
-            config.lpips.heads()?;
-        }
         // For what is true of every rank.
         let notices = if ranks.is_first() { options.clone() } else { Runtime::options() };
         let early_lock = if ranks.is_first() && out.exists() { Some(claim(&out, resume)?) } else { None };
@@ -53,9 +50,12 @@ impl Run<'_> {
             }
             None => first_model(&mut config, &out, resume, &hub, &notices)?,
         };
+        let images = images.read_as(blueprint.architecture.pixel_format())?;
         let runtime = open_runtime(options, &config, checkpoint.as_ref(), &blueprint, ranks)?;
         let model = blueprint.build(&runtime, trainable, config.train.seed)?;
 
+        // Before the trainer, which plans for the memory that is left.
+        let validators = Validators::open(&config, &model, &hub)?;
         let mut planned = config.clone();
         let plan = checkpoint.as_ref().map(|checkpoint| checkpoint.state.task.plan);
         let plan = plan.filter(|plan| plan.ranks == ranks.size());
@@ -104,6 +104,7 @@ impl Run<'_> {
             config,
             frozen_encoder,
             trainer,
+            validators,
             images,
             names,
             fingerprints,
@@ -185,6 +186,7 @@ fn require_same_run(ranks: &Ranks, config: &Config, names: &str) -> Result<()> {
     shared.model.latent_statistics = None;
     shared.lpips.vgg.clear();
     shared.lpips.heads = None;
+    shared.fid.inception = None;
     shared.discriminator.backbone.clear();
     if let Some(rank) = ranks.odd_one_out(|| shared.to_toml())? {
         return Err(Error::input(format!("the config of rank {rank} is not rank 0's")));

@@ -3,25 +3,24 @@
 use std::path::Path;
 
 use sconce_fit::checkpoint::Contents;
-use sconce_fit::{Picture, Scores, Snapshot, Task};
+use sconce_fit::{Scores, Snapshot, Task};
 use sconce_models::vision::Autoencoder;
 use sconce_runtime::{Error, Result, Runtime};
 
 use super::Fingerprints;
-use super::images::{Images, spread, training_transform};
+use super::images::{Images, training_transform};
 use super::skips::{Skips, too_many_unreadable};
+use super::validation::Validators;
 use crate::checkpoint::{self, Checkpoint, Plan, Record};
 use crate::config::{Config, worker_count};
-use crate::data::{Image, Skipped, TrainingBatches};
-use crate::output::sheet;
-use crate::{Evaluator, Step, Trainer};
-
-const SHEET_IMAGES: usize = 8;
+use crate::data::{Skipped, TrainingBatches};
+use crate::{Step, Trainer};
 
 pub(super) struct ImageTask {
     pub(super) config: Config,
     pub(super) frozen_encoder: bool,
     pub(super) trainer: Trainer,
+    pub(super) validators: Validators,
     pub(super) images: Images,
     /// The fingerprint of the training images' names.
     pub(super) names: String,
@@ -33,8 +32,9 @@ pub(super) struct ImageTask {
 
 impl Task for ImageTask {
     const SAMPLES: &'static str = "images";
+    const MAXIMISED: &'static [&'static str] = &["psnr", "ssim"];
 
-    /// Packed RGB pixels.
+    /// Packed pixels.
     type Batch = Vec<u8>;
     type Step = Step;
     type Model = Autoencoder;
@@ -93,45 +93,12 @@ impl Task for ImageTask {
     }
 
     fn validate(&mut self, model: &Autoencoder) -> Result<Scores> {
-        let val = &self.images.val;
-        let shown = spread(val.len(), SHEET_IMAGES);
-        let mut pictures = Vec::new();
-        let mut first_here = true;
-        let may_be_shown = |index| std::mem::take(&mut first_here) || shown.contains(&index);
-        // The masks are the same at every validation, so that its losses can be compared.
-        let evaluation = Evaluator::new(model)
-            .seed(self.config.train.seed)
-            .workers(self.config.data.workers)
-            .ranks(self.trainer.ranks())
-            .for_some(val, may_be_shown, |image| {
-                if pictures.is_empty() || shown.contains(&image.index) {
-                    pictures.push(image.pictures());
-                }
-                Ok(())
-            })
-            .map_err(|error| error.within("validation"))?;
-        let tolerated = self.config.data.tolerated(val.len());
-        // Stand-ins count against the training images' limit, when training meets them.
-        if evaluation.skipped.len() > tolerated && !self.images.val_is_seen {
-            return Err(too_many_unreadable("validation", val.len(), tolerated, &evaluation.skipped[0]));
-        }
-        for file in &evaluation.skipped {
-            self.skips.add(file);
-        }
-        Ok(Scores {
-            loss: evaluation.loss,
-            metrics: [("psnr".into(), evaluation.psnr), ("ssim".into(), evaluation.ssim)].into(),
-            picture: if self.trainer.ranks().is_first() { Some(picture(&sheet(&pictures)?)?) } else { None },
-        })
+        self.score(model)
     }
 
     fn export(&self, model: &Autoencoder, folder: &Path) -> Result<()> {
         model.export(folder)
     }
-}
-
-fn picture(sheet: &Image) -> Result<Picture> {
-    Ok(Picture { tag: "reconstructions", width: sheet.width(), height: sheet.height(), png: sheet.to_png()? })
 }
 
 impl ImageTask {
@@ -142,7 +109,8 @@ impl ImageTask {
     fn start_loader(&self) -> Result<TrainingBatches> {
         let Config { data, train, .. } = &self.config;
         let images = self.images.train.clone();
-        let transform = training_transform(self.trainer.model().architecture(), data.augment)?;
+        let architecture = self.trainer.model().architecture();
+        let transform = (training_transform(architecture, data.augment)?, architecture.size());
         let slots = (train.batch, self.trainer.ranks().share(train.batch));
         let first = self.trainer.steps_taken();
         let tolerated = (!self.runtime().is_strict()).then(|| data.tolerated(images.len()));

@@ -82,7 +82,12 @@ impl Adversary {
         let gradient = self.network.picture_gradient(Judgement {
             pictures,
             quantise: false,
-            augmentations: &augment::draw(&self.config, &pass.augmentation_rng(0), places, pass.model.image_size()),
+            augmentations: &augment::draw(
+                &self.config,
+                &pass.augmentation_rng(0),
+                places,
+                pass.model.architecture().size(),
+            ),
             weights,
             grad: &mut |logit| {
                 loss -= share * f64::from(logit);
@@ -112,7 +117,7 @@ impl Adversary {
                         logits[turn] += share * f64::from(logit);
                         (0.5 * share * side * grad * pass.loss_scale) as f32
                     };
-                    let augmentations = &augment::draw(config, &rng, places.clone(), model.image_size());
+                    let augmentations = &augment::draw(config, &rng, places.clone(), model.architecture().size());
                     let judgement = Judgement { pictures, quantise: turn == 0, augmentations, weights, grad };
                     network.head_gradients(judgement, gradients)?;
                 }

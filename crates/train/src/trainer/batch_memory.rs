@@ -13,7 +13,7 @@ const BYTES_PER_PATCH: u64 = 48;
 
 /// What is left for micro-batches. A batch that itself takes over half of the free memory is refused.
 pub(super) fn limits_beside_batch(model: &Autoencoder, config: &Config, ranks: &Ranks) -> Result<Limits> {
-    let pixels = 3 * (model.image_size() as u64).pow(2);
+    let pixels = (model.architecture().size().area() * model.architecture().pixel_format().bytes()) as u64;
     // The batch in use, and the one that is being decoded.
     let on_host = 2 * pixels;
     // The adaptive weight needs two f32 gradients of every picture before any is taken backward.

@@ -105,6 +105,10 @@ impl Trainer {
         self.reducer.ranks()
     }
 
+    pub(crate) fn lpips(&self) -> Option<&Lpips> {
+        self.lpips.as_ref().map(|(network, _)| network)
+    }
+
     pub(crate) fn timeline(&self) -> Timeline {
         self.timeline
     }
@@ -114,7 +118,7 @@ impl Trainer {
         self.plan.batch()
     }
 
-    /// Takes a step on packed RGB images of the model's size. With `spot_check`, its products are checked.
+    /// Takes a step on packed images of the model's size and format. With `spot_check`, its products are checked.
     ///
     /// If [`Runtime::late_faults`](sconce_runtime::Runtime::late_faults) grows, the unchecked steps before this one may
     /// be wrong, and so may this one if it is unchecked and has a discriminator. [`Run`](crate::Run) then rolls back.

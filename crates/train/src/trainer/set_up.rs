@@ -26,12 +26,11 @@ pub(crate) enum Critics<'a> {
 
 impl Critics<'_> {
     fn lpips(self, model: &Autoencoder, Config { lpips, train, .. }: &Config) -> Result<Lpips> {
-        Lpips::check_side(model.image_size())?;
+        Lpips::check_size(model.architecture().size())?;
         match self {
-            Self::Named(hub) => Lpips::open(model.runtime(), &lpips.vgg, lpips.heads()?, hub),
+            Self::Named(hub) => lpips.open(model.runtime(), hub),
             Self::Random => Lpips::random(model.runtime(), train.seed),
         }
-        .map_err(|error| error.within("`[lpips]`"))
     }
 
     fn discriminator(self, model: &Autoencoder, config: &Config) -> Result<Discriminator> {
@@ -53,6 +52,8 @@ fn check(model: &Autoencoder, config: &Config, ranks: &Ranks) -> Result<()> {
         "the model was loaded for inference: make it with `Blueprint::build` to train it".into()
     } else if judged && !matches!(model.architecture().task, Task::Rae { .. }) {
         "`lpips.weight` and `gan.weight` are for RAE only: ViT-MAE predicts no whole image".into()
+    } else if judged && model.architecture().encoder.channels() != 3 {
+        format!("`lpips.weight` and `gan.weight` need three channels, not {}", model.architecture().encoder.channels())
     } else {
         return Ok(());
     }))

@@ -5,6 +5,7 @@
 mod describe;
 mod http;
 mod lock;
+pub(super) mod plain;
 mod retry;
 mod transfer;
 

@@ -28,6 +28,13 @@ pub struct Sink {
 }
 
 impl Backend {
+    /// The f32 sum of the rows of the matrix `x`.
+    pub fn sum_rows(&self, x: &Tensor) -> Result<Tensor> {
+        let sink = Sink { tensor: self.output(x.dim(1)?, Precision::F32)?, accumulate: false };
+        self.column_sums(x, &sink)?;
+        Ok(sink.tensor)
+    }
+
     /// Sums the rows of the matrix `x` into `sink`.
     pub fn column_sums(&self, x: &Tensor, sink: &Sink) -> Result<()> {
         let (rows, width) = x.dims2()?;

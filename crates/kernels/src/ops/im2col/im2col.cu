@@ -46,3 +46,32 @@ KERNEL void col2im(Buffer images, Buffer matrix, i64 channels, Axis down, Axis a
     }
     set(images, index, sum);
 }
+
+// The twin of `Reduction` in slide.rs.
+enum Reduction : i64 { UNFOLD, MAX, MEAN };
+static_assert(sizeof(Reduction) == 8 && UNFOLD == 0 && MAX == 1 && MEAN == 2);
+
+// A thread takes one channel of one window. Both buffers are f32.
+KERNEL void slide(Buffer cells, Buffer result, i64 windows, i64 channels, Axis down, Axis across, Reduction reduction, i64 rectify) {
+    i64 index = thread_index(), rest = index;
+    if (index >= windows * channels) return;
+    i64 channel = peel(rest, channels), window = rest;
+    i64 window_x = peel(rest, across.output), window_y = peel(rest, down.output), image = rest;
+    const float* input = (const float*)cells.data + image * down.input * across.input * channels + channel;
+    float* unfolded = (float*)result.data + window * down.kernel * across.kernel * channels + channel;
+    float largest = -INFINITY, sum = 0, count = 0;
+    for (i64 tap_y = 0; tap_y < down.kernel; tap_y++) {
+        i64 y = window_y * down.stride + tap_y * down.dilation - down.padding;
+        for (i64 tap_x = 0; tap_x < across.kernel; tap_x++) {
+            i64 x = window_x * across.stride + tap_x * across.dilation - across.padding;
+            bool inside = y >= 0 && y < down.input && x >= 0 && x < across.input;
+            float value = inside ? input[(y * across.input + x) * channels] : 0;
+            if (rectify) value = relu(value);
+            if (reduction == UNFOLD) unfolded[(tap_y * across.kernel + tap_x) * channels] = value;
+            if (inside && (value > largest || value != value)) largest = value;
+            sum += value;
+            count += inside;
+        }
+    }
+    if (reduction != UNFOLD) ((float*)result.data)[index] = reduction == MAX ? largest : sum / count;
+}

@@ -3,8 +3,10 @@
 //! [`windows`](super::windows) is faster, for channels-last grids whose size does not change.
 
 pub(crate) mod reference;
+mod slide;
 
 use candle_core::Tensor;
+pub use slide::{Reduction, Slide};
 
 use crate::backend::Engine;
 use crate::gpu::twin::twin;

@@ -1,6 +1,6 @@
 use candle_core::Tensor;
 
-use super::SOURCE;
+use super::{SOURCE, per_channel};
 use crate::backend::Engine;
 use crate::cpu::math::sum_of;
 use crate::gpu::Launch;
@@ -28,7 +28,7 @@ pub struct PatchLoss<'a> {
     /// The distance.
     pub distance: Distance,
     /// A factor on each channel's differences.
-    pub channel_scales: [f32; 3],
+    pub channel_scales: &'a [f32],
     /// An f32 factor on each row's loss.
     pub row_weights: Option<&'a Tensor>,
     /// Asks for the gradient of the sum of the losses, times this factor and in this type.
@@ -47,9 +47,10 @@ impl Backend {
         let weights = self.optional_f32(loss.row_weights, rows)?;
         let (results, grads) = (Buffer::of(&losses)?, self.optional(gradient.as_ref(), rows * width)?);
         let squared = loss.distance == Distance::Squared;
+        let scales = per_channel(loss.channel_scales)?;
         match &self.engine {
             Engine::Cpu(simd) => {
-                let channel_scales: Vec<f32> = loss.channel_scales.into_iter().cycle().take(width).collect();
+                let channel_scales: Vec<f32> = loss.channel_scales.iter().copied().cycle().take(width).collect();
                 simd.map_rows(
                     rows,
                     width,
@@ -84,7 +85,7 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let (standardise, squared) = (usize::from(loss.standardise), usize::from(squared));
                 gpu.launch(
-                    &Launch::new(&SOURCE, "patch_loss").warps_for(rows),
+                    &Launch::new(&SOURCE, "patch_loss").constant("CHANNELS", loss.channel_scales.len()).warps_for(rows),
                     &[
                         &prediction,
                         &target,
@@ -94,7 +95,7 @@ impl Backend {
                         &width,
                         &standardise,
                         &squared,
-                        &loss.channel_scales,
+                        &scales,
                         &scale,
                     ],
                 )?;

@@ -1,4 +1,11 @@
+// variant: CHANNELS=3
+// variant: CHANNELS=16
 #include "common.cuh"
+
+// The twin of `per_channel` in mod.rs.
+struct PerChannel {
+    float of[16];
+};
 
 // The twin of `bicubic_taps` in patchify.rs.
 INLINE void bicubic_taps(int index, int from, int to, int (&positions)[4], float (&weights)[4]) {
@@ -11,33 +18,37 @@ INLINE void bicubic_taps(int index, int from, int to, int (&positions)[4], float
     UNROLL for (int tap = 0; tap < 4; tap++) positions[tap] = min(max(floor + tap - 1, 0), from - 1);
 }
 
-// A block takes a patch, and a thread takes a pixel.
-KERNEL void patchify(Buffer pixels, Buffer patches, i64 side, i64 size, i64 patch, i64 channels_first, float3 mean, float3 std) {
-    u32 edge = patch, grid = (u32)size / edge, area = edge * edge, within = blockIdx.x % (grid * grid);
-    const unsigned char* image = (const unsigned char*)pixels.data + blockIdx.x / (grid * grid) * side * side * 3;
+// A block takes a patch, and a thread takes a pixel. Images of `height` by `width` are resized to `tall` by `wide`.
+KERNEL void patchify(Buffer pixels, Buffer patches, i64 height, i64 width, i64 tall, i64 wide, i64 patch, i64 channels_first, float white,
+                     PerChannel mean, PerChannel std) {
+    u32 edge = patch, across = (u32)wide / edge, count = (u32)tall / edge * across, area = edge * edge, within = blockIdx.x % count;
+    i64 image = blockIdx.x / count * height * width * CHANNELS;
+    auto read = [&](int y, int x, int channel) -> float {
+        i64 at = image + (y * width + x) * CHANNELS + channel;
+        return pixels.element == U8 ? (float)((const unsigned char*)pixels.data)[at] : ((const float*)pixels.data)[at];
+    };
     for (u32 pixel = threadIdx.x; pixel < area; pixel += blockDim.x) {
-        int y = within / grid * edge + pixel / edge, x = within % grid * edge + pixel % edge;
-        float colour[3] = {};
-        if (side == size) {
-            UNROLL for (int channel = 0; channel < 3; channel++) colour[channel] = image[(y * side + x) * 3 + channel];
+        int y = within / across * edge + pixel / edge, x = within % across * edge + pixel % edge;
+        float colour[CHANNELS] = {};
+        if (height == tall && width == wide) {
+            UNROLL for (int channel = 0; channel < CHANNELS; channel++) colour[channel] = read(y, x, channel);
         } else {
             int rows[4], columns[4];
             float row_weights[4], column_weights[4];
-            bicubic_taps(y, side, size, rows, row_weights);
-            bicubic_taps(x, side, size, columns, column_weights);
-            UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < 4; j++) UNROLL for (int channel = 0; channel < 3; channel++)
-                colour[channel] += row_weights[i] * column_weights[j] * image[(rows[i] * side + columns[j]) * 3 + channel];
+            bicubic_taps(y, height, tall, rows, row_weights);
+            bicubic_taps(x, width, wide, columns, column_weights);
+            UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < 4; j++) UNROLL for (int channel = 0; channel < CHANNELS; channel++)
+                colour[channel] += row_weights[i] * column_weights[j] * read(rows[i], columns[j], channel);
         }
-        i64 start = (i64)blockIdx.x * 3 * area + (channels_first ? pixel : 3 * pixel), step = channels_first ? area : 1;
-        set(patches, start, (colour[0] / 255 - mean.x) / std.x);
-        set(patches, start + step, (colour[1] / 255 - mean.y) / std.y);
-        set(patches, start + 2 * step, (colour[2] / 255 - mean.z) / std.z);
+        i64 start = (i64)blockIdx.x * CHANNELS * area + (channels_first ? pixel : CHANNELS * pixel), step = channels_first ? area : 1;
+        UNROLL for (int channel = 0; channel < CHANNELS; channel++)
+            set(patches, start + channel * step, (colour[channel] / white - mean.of[channel]) / std.of[channel]);
     }
 }
 
 // A warp takes a row.
 KERNEL void patch_loss(Buffer prediction, Buffer target, Buffer weights, Buffer losses, Buffer grads, i64 width, i64 standardise,
-                       i64 squared, float3 channel_scales, float scale) {
+                       i64 squared, PerChannel channel_scales, float scale) {
     i64 row = thread_index() / 32;
     if (row >= losses.len) return;
     int lane = threadIdx.x % 32;
@@ -52,7 +63,7 @@ KERNEL void patch_loss(Buffer prediction, Buffer target, Buffer weights, Buffer 
     }
     float weight = (weights.data ? ((const float*)weights.data)[row] : 1.0f) / width;
     for (int i = lane; i < width; i += 32) {
-        float channel = i % 3 == 0 ? channel_scales.x : i % 3 == 1 ? channel_scales.y : channel_scales.z;
+        float channel = channel_scales.of[i % CHANNELS];
         float difference = (values[i] - (wanted[i] - mean) * inverse) * channel;
         total += squared ? difference * difference : fabsf(difference);
         float grad = squared ? 2 * difference : (difference > 0) - (difference < 0);

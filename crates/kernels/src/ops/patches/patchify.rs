@@ -1,22 +1,22 @@
 use candle_core::{DType, Tensor};
 
-use super::SOURCE;
+use super::{SOURCE, per_channel};
 use crate::backend::Engine;
 use crate::gpu::Launch;
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
 
-/// Resizes square RGB images, normalises them, and cuts them into one row for each patch.
+/// Resizes images, normalises them, and cuts them into one row for each patch.
 #[derive(Clone, Copy, Debug)]
-pub struct Patchify {
-    /// The side to resize to, with PyTorch's bicubic filter. A multiple of `patch`.
-    pub size: usize,
+pub struct Patchify<'a> {
+    /// The height and width to resize to, with PyTorch's bicubic filter. Multiples of `patch`.
+    pub size: [usize; 2],
     /// The side of a patch.
     pub patch: usize,
     /// Taken off each channel, on a scale of 0 to 1.
-    pub mean: [f32; 3],
+    pub mean: &'a [f32],
     /// Then divides each channel.
-    pub std: [f32; 3],
+    pub std: &'a [f32],
     /// Whether a row is `[channel, y, x]`, as a convolution's weights are, rather than `[y, x, channel]`.
     pub channels_first: bool,
     /// The type of the result.
@@ -36,50 +36,54 @@ pub fn bicubic_taps(index: usize, from: usize, to: usize) -> [(usize, f32); 4] {
 }
 
 impl Backend {
-    /// Turns u8 `images` of `[batch, side, side, 3]` into `[batch * patches, patch * patch * 3]`.
+    /// Turns `images` of `[batch, height, width, channels]` into `[batch * patches, patch * patch * channels]`. They are
+    /// u8, or f32 from 0 to 1.
     pub fn patchify(&self, images: &Tensor, settings: Patchify) -> Result<Tensor> {
-        let Patchify { size, patch, mean, std, channels_first, output } = settings;
-        let (batch, side) = match *images.dims() {
-            [batch, height, width, 3] if height == width && height > 0 && images.dtype() == DType::U8 => {
-                (batch, height)
-            }
-            _ => {
-                let found = format!("{} {:?}", images.dtype().as_str(), images.dims());
-                return Err(Error::input(format!("expected square u8 images as [batch, side, side, 3], not {found}")));
-            }
-        };
-        if size == 0 || !size.is_multiple_of(patch) {
-            return Err(Error::input(format!("an image of {size} pixels cannot be cut into patches of {patch}")));
+        let Patchify { size: [tall, wide], patch, mean, std, channels_first, output } = settings;
+        let (batch, height, width, channels) = images.dims4()?;
+        let white: f32 = if images.dtype() == DType::U8 { 255.0 } else { 1.0 };
+        let is_readable = matches!(images.dtype(), DType::U8 | DType::F32) && height > 0 && width > 0;
+        if !is_readable || [mean.len(), std.len()] != [channels; 2] {
+            let found = format!("{} {:?}", images.dtype().as_str(), images.dims());
+            return Err(Error::input(format!("expected u8 or f32 images of {} channels, not {found}", mean.len())));
         }
-        let (grid, area) = (size / patch, patch * patch);
-        let rows = batch * grid * grid;
-        let output = self.output((rows, 3 * area), output)?;
-        let (pixels, patches) = (self.buffer(images, batch * side * side * 3)?, Buffer::of(&output)?);
+        if [tall, wide].iter().any(|side| *side == 0 || !side.is_multiple_of(patch)) {
+            return Err(Error::input(format!("{tall}x{wide} pixels cannot be cut into patches of {patch}")));
+        }
+        let (mean, std) = (per_channel(mean)?, per_channel(std)?);
+        let (down, across, area) = (tall / patch, wide / patch, patch * patch);
+        let rows = batch * down * across;
+        let output = self.output((rows, channels * area), output)?;
+        let (pixels, patches) = (self.buffer(images, images.elem_count())?, Buffer::of(&output)?);
         match &self.engine {
             Engine::Cpu(simd) => {
-                let taps: Vec<_> = (0..size).map(|index| bicubic_taps(index, side, size)).collect();
+                let column_taps: Vec<_> = (0..wide).map(|x| bicubic_taps(x, width, wide)).collect();
                 simd.map(
-                    batch * grid,
+                    batch * down,
                     1,
                     #[inline(always)]
                     |strips| {
-                        let (image, strip) = (strips.start / grid, strips.start % grid);
-                        let (mut line, mut source, mut values) =
-                            (vec![0.0; 3 * side], vec![0.0; 3 * side], vec![0.0; grid * 3 * area]);
+                        let (image, strip) = (strips.start / down, strips.start % down);
+                        let (mut line, mut source) = (vec![0.0; channels * width], vec![0.0; channels * width]);
+                        let mut values = vec![0.0; across * channels * area];
                         for y in 0..patch {
                             line.fill(0.0);
-                            for (row, weight) in taps[strip * patch + y] {
-                                pixels.read((image * side + row) * 3 * side, &mut source);
+                            for (row, weight) in bicubic_taps(strip * patch + y, height, tall) {
+                                pixels.read((image * height + row) * channels * width, &mut source);
                                 line.iter_mut().zip(&source).for_each(|(sum, pixel)| *sum += weight * pixel);
                             }
-                            for (x, taps) in taps.iter().enumerate() {
-                                let (start, pixel) = (x / patch * 3 * area, y * patch + x % patch);
-                                for channel in 0..3 {
-                                    let value: f32 =
-                                        taps.iter().map(|(column, weight)| weight * line[3 * column + channel]).sum();
-                                    let place =
-                                        if channels_first { channel * area + pixel } else { 3 * pixel + channel };
-                                    values[start + place] = (value / 255.0 - mean[channel]) / std[channel];
+                            for (x, taps) in column_taps.iter().enumerate() {
+                                let (start, pixel) = (x / patch * channels * area, y * patch + x % patch);
+                                for channel in 0..channels {
+                                    let term =
+                                        |(column, weight): &(usize, f32)| weight * line[channels * column + channel];
+                                    let value: f32 = taps.iter().map(term).sum();
+                                    let place = if channels_first {
+                                        channel * area + pixel
+                                    } else {
+                                        channels * pixel + channel
+                                    };
+                                    values[start + place] = (value / white - mean[channel]) / std[channel];
                                 }
                             }
                         }
@@ -87,10 +91,14 @@ impl Backend {
                     },
                 );
             }
-            Engine::Gpu(gpu) => gpu.launch(
-                &Launch::new(&SOURCE, "patchify").grid(rows, area.next_multiple_of(32).min(256)),
-                &[&pixels, &patches, &side, &size, &patch, &usize::from(channels_first), &mean, &std],
-            )?,
+            Engine::Gpu(gpu) => {
+                let launch = Launch::new(&SOURCE, "patchify").constant("CHANNELS", channels);
+                let channels_first = usize::from(channels_first);
+                gpu.launch(
+                    &launch.grid(rows, area.next_multiple_of(32).min(256)),
+                    &[&pixels, &patches, &height, &width, &tall, &wide, &patch, &channels_first, &white, &mean, &std],
+                )?;
+            }
         }
         Ok(output)
     }

@@ -23,30 +23,30 @@ pub struct Augmentation {
     /// A factor on the distance from the picture's mean.
     pub contrast: f32,
     /// The first row and column that are set to zero, and how many of each.
-    pub cut: [i32; 3],
+    pub cut: [i32; 4],
 }
 
 impl Default for Augmentation {
     fn default() -> Self {
-        Self { shift: [0; 2], brightness: 0.0, saturation: 1.0, contrast: 1.0, cut: [0; 3] }
+        Self { shift: [0; 2], brightness: 0.0, saturation: 1.0, contrast: 1.0, cut: [0; 4] }
     }
 }
 
 impl Augmentation {
     /// The order of `Augmentation` in the CUDA source.
-    fn numbers(&self) -> [f32; 8] {
-        let ([down, right], [top, left, size]) = (self.shift.map(|at| at as f32), self.cut.map(|at| at as f32));
-        [down, right, self.brightness, self.saturation, self.contrast, top, left, size]
+    fn numbers(&self) -> [f32; 9] {
+        let ([down, right], [top, left, tall, wide]) = (self.shift.map(|at| at as f32), self.cut.map(|at| at as f32));
+        [down, right, self.brightness, self.saturation, self.contrast, top, left, tall, wide]
     }
 
     /// Moves every pixel by `sign` times the shift.
-    fn moved(&self, values: &[f32], side: i32, sign: i32) -> Vec<f32> {
+    fn moved(&self, values: &[f32], [height, width]: [i32; 2], sign: i32) -> Vec<f32> {
         let pixel = |at: i32| {
-            let (y, x) = (at / side + sign * self.shift[0], at % side + sign * self.shift[1]);
-            let inside = (0..side).contains(&y) && (0..side).contains(&x);
-            if inside { values.as_chunks().0[(y * side + x) as usize] } else { [0.0; 3] }
+            let (y, x) = (at / width + sign * self.shift[0], at % width + sign * self.shift[1]);
+            let inside = (0..height).contains(&y) && (0..width).contains(&x);
+            if inside { values.as_chunks().0[(y * width + x) as usize] } else { [0.0; 3] }
         };
-        (0..side * side).flat_map(pixel).collect()
+        (0..height * width).flat_map(pixel).collect()
     }
 
     fn recolour(&self, values: &mut [f32]) {
@@ -58,45 +58,52 @@ impl Augmentation {
         }
     }
 
-    fn cut_out(&self, values: &mut [f32], side: i32) {
-        let [top, left, size] = self.cut;
-        let [start, end] = [left, left + size].map(|x| 3 * x.clamp(0, side) as usize);
-        for y in top.max(0)..(top + size).min(side) {
-            values[(3 * y * side) as usize..][start..end].fill(0.0);
+    fn cut_out(&self, values: &mut [f32], [height, width]: [i32; 2]) {
+        let [top, left, tall, wide] = self.cut;
+        let [start, end] = [left, left + wide].map(|x| 3 * x.clamp(0, width) as usize);
+        for y in top.max(0)..(top + tall).min(height) {
+            values[(3 * y * width) as usize..][start..end].fill(0.0);
         }
     }
 }
 
 impl Backend {
     /// Augments f32 pictures with a row for each pixel. With `backward`, it maps the result's gradient to theirs.
-    pub fn augment(&self, pictures: &Tensor, side: usize, changes: &[Augmentation], backward: bool) -> Result<Tensor> {
-        let (images, each) = (changes.len(), 3 * side * side);
+    pub fn augment(
+        &self,
+        pictures: &Tensor,
+        size: [usize; 2],
+        changes: &[Augmentation],
+        backward: bool,
+    ) -> Result<Tensor> {
+        let (images, each) = (changes.len(), 3 * size[0] * size[1]);
         let output = self.output(pictures.shape(), Precision::F32)?;
         let (source, result) = (self.f32_buffer(pictures, images * each)?, Buffer::of(&output)?);
         match &self.engine {
             Engine::Cpu(simd) => {
                 simd.map(images, 1, |images| {
-                    let (change, side, mut values) = (&changes[images.start], side as i32, vec![0.0; each]);
+                    let (change, size, mut values) =
+                        (&changes[images.start], size.map(|side| side as i32), vec![0.0; each]);
                     source.read(images.start * each, &mut values);
                     if backward {
-                        change.cut_out(&mut values, side);
+                        change.cut_out(&mut values, size);
                         change.recolour(&mut values);
-                        values = change.moved(&values, side, -1);
+                        values = change.moved(&values, size, -1);
                     } else {
-                        values = change.moved(&values, side, 1);
+                        values = change.moved(&values, size, 1);
                         values.iter_mut().for_each(|value| *value += change.brightness);
                         change.recolour(&mut values);
-                        change.cut_out(&mut values, side);
+                        change.cut_out(&mut values, size);
                     }
                     result.write(images.start * each, &values);
                 });
             }
             Engine::Gpu(gpu) => {
                 let numbers = changes.iter().flat_map(Augmentation::numbers).collect();
-                let changes = self.upload(numbers, 8 * images, Precision::F32)?;
+                let changes = self.upload(numbers, 9 * images, Precision::F32)?;
                 gpu.launch(
                     &Launch::new(&SOURCE, "augment").grid(images, 1024),
-                    &[&source, &result, &Buffer::of(&changes)?, &side, &usize::from(backward)],
+                    &[&source, &result, &Buffer::of(&changes)?, &size[0], &size[1], &usize::from(backward)],
                 )?;
             }
         }

@@ -1,4 +1,4 @@
-//! Differentiable changes to a batch of square RGB pictures, on their way from a decoder to the networks that judge it.
+//! Differentiable changes to a batch of RGB pictures, on their way from a decoder to the networks that judge it.
 
 mod augment;
 pub(crate) mod reference;

@@ -13,35 +13,42 @@ use crate::{Backend, Error, Precision, Result};
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Tiling {
-    side: usize,
+    height: usize,
+    width: usize,
     patch: usize,
     channels_first: usize,
 }
 
-twin!(layout_is_cudas: struct Tiling as Tiling in "pictures.cu" { side, patch, channels_first });
+twin!(layout_is_cudas: struct Tiling as Tiling in "pictures.cu" { height, width, patch, channels_first });
 
 impl Argument for Tiling {}
 
 impl Tiling {
     /// A row of three channels for each pixel.
-    pub fn pixels(side: usize) -> Self {
-        Self::patches(side, 1, false)
+    pub fn pixels(size: [usize; 2]) -> Self {
+        Self::patches(size, 1, false)
     }
 
     /// A row for each patch: `[channel, y, x]` if `channels_first`, and otherwise `[y, x, channel]`.
-    pub fn patches(side: usize, patch: usize, channels_first: bool) -> Self {
-        Self { side, patch, channels_first: channels_first.into() }
+    pub fn patches([height, width]: [usize; 2], patch: usize, channels_first: bool) -> Self {
+        Self { height, width, patch, channels_first: channels_first.into() }
     }
 
-    /// The side of the picture.
-    pub fn side(&self) -> usize {
-        self.side
+    /// The height and width of the picture.
+    pub fn size(&self) -> [usize; 2] {
+        [self.height, self.width]
+    }
+
+    /// The values in the picture.
+    pub fn values(&self) -> usize {
+        3 * self.height * self.width
     }
 
     #[inline(always)]
     fn offset(&self, image: usize, y: usize, x: usize, channel: usize) -> usize {
-        let (patch, grid) = (self.patch, self.side / self.patch);
-        let (row, pixel) = ((image * grid + y / patch) * grid + x / patch, y % patch * patch + x % patch);
+        let patch = self.patch;
+        let row = (image * (self.height / patch) + y / patch) * (self.width / patch) + x / patch;
+        let pixel = y % patch * patch + x % patch;
         let within = if self.channels_first == 1 { channel * patch * patch + pixel } else { 3 * pixel + channel };
         row * 3 * patch * patch + within
     }
@@ -76,13 +83,16 @@ fn bilinear(from: usize, to: usize) -> impl Iterator<Item = (usize, usize, f32)>
 impl Backend {
     /// Resamples pictures of u8 or floats.
     pub fn resample(&self, source: &Tensor, resample: Resample, precision: Precision) -> Result<Tensor> {
-        self.filter(source, resample, bilinear(resample.from.side, resample.to.side), precision)
+        let weights = [0, 1].map(|axis| bilinear(resample.from.size()[axis], resample.to.size()[axis]));
+        self.filter(source, resample, weights, precision)
     }
 
     /// The f32 gradient of the source, from that of the result. Rounding is passed over.
     pub fn resample_backward(&self, gradient: &Tensor, resample: Resample) -> Result<Tensor> {
         let Resample { from, to, scale, .. } = resample;
-        let transposed = bilinear(from.side, to.side).map(|(result, source, weight)| (source, result, weight));
+        let transposed = [0, 1].map(|axis| {
+            bilinear(from.size()[axis], to.size()[axis]).map(|(result, source, weight)| (source, result, weight))
+        });
         let back = Resample { from: to, to: from, scale, shift: [0.0; 3], quantise: false };
         self.filter(gradient, back, transposed, Precision::F32)
     }
@@ -91,27 +101,29 @@ impl Backend {
         &self,
         source: &Tensor,
         Resample { from, to, scale, shift, quantise }: Resample,
-        weights: impl Iterator<Item = (usize, usize, f32)>,
+        [down, across]: [impl Iterator<Item = (usize, usize, f32)>; 2],
         precision: Precision,
     ) -> Result<Tensor> {
-        let whole = |tiling: Tiling| tiling.side > 0 && tiling.side.is_multiple_of(tiling.patch);
+        let whole = |tiling: Tiling| tiling.size().iter().all(|side| *side > 0 && side.is_multiple_of(tiling.patch));
         if !whole(from) || !whole(to) {
             return Err(Error::input(format!("cannot resample {from:?} to {to:?}: the patches do not fit")));
         }
-        let images = source.elem_count() / (3 * from.side * from.side);
-        let output = self.output((images * (to.side / to.patch).pow(2), 3 * to.patch * to.patch), precision)?;
-        let (source, result) = (self.buffer(source, images * 3 * from.side * from.side)?, Buffer::of(&output)?);
-        let mut taps = vec![Vec::new(); to.side];
-        weights.for_each(|(line, source, weight)| taps[line].push((source, weight)));
+        let (images, row) = (source.elem_count() / from.values(), 3 * to.patch * to.patch);
+        let output = self.output((images * to.values() / row, row), precision)?;
+        let (source, result) = (self.buffer(source, images * from.values())?, Buffer::of(&output)?);
+        // Those of each row, and then those of each column.
+        let mut taps = vec![Vec::new(); to.height + to.width];
+        down.for_each(|(y, source, weight)| taps[y].push((source, weight)));
+        across.for_each(|(x, source, weight)| taps[to.height + x].push((source, weight)));
         match &self.engine {
             Engine::Cpu(simd) => {
-                simd.map_rows(images * to.side, 3 * to.side, |lines| {
+                simd.map_rows(images * to.height, 3 * to.width, |lines| {
                     for (line, x, channel) in
-                        lines.flat_map(|line| (0..3 * to.side).map(move |at| (line, at / 3, at % 3)))
+                        lines.flat_map(|line| (0..3 * to.width).map(move |at| (line, at / 3, at % 3)))
                     {
-                        let (image, y, mut sum) = (line / to.side, line % to.side, 0.0);
+                        let (image, y, mut sum) = (line / to.height, line % to.height, 0.0);
                         for (row, row_weight) in &taps[y] {
-                            for (column, weight) in &taps[x] {
+                            for (column, weight) in &taps[to.height + x] {
                                 sum += row_weight * weight * source.get(from.offset(image, *row, *column, channel));
                             }
                         }
@@ -128,7 +140,7 @@ impl Backend {
                 let count = taps.iter().map(Vec::len).max().unwrap_or(0);
                 taps.iter_mut().for_each(|line| line.resize(count, (0, 0.0)));
                 let table = taps.concat().into_iter().flat_map(|(source, weight)| [source as f32, weight]).collect();
-                let table = self.upload(table, 2 * count * to.side, Precision::F32)?;
+                let table = self.upload(table, 2 * count * taps.len(), Precision::F32)?;
                 gpu.launch(
                     &Launch::new(&SOURCE, "resample").threads_for(result.len / 3),
                     &[

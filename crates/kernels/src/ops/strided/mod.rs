@@ -7,6 +7,7 @@ pub(crate) mod reference;
 use candle_core::{Shape, Tensor};
 
 use crate::backend::Engine;
+use crate::cpu::math::exp;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source};
 use crate::memory::View;
@@ -34,11 +35,13 @@ pub enum Arithmetic {
     SquareRoot,
     /// `a` itself.
     Copy,
+    /// `a * sigmoid(a * b)`.
+    Swish,
 }
 
 twin!(numbers_are_cudas: enum Arithmetic in "strided.cu" {
     Add as ADD, Subtract as SUBTRACT, Multiply as MULTIPLY, Divide as DIVIDE, Maximum as MAXIMUM,
-    SquareRoot as SQUARE_ROOT, Copy as COPY
+    SquareRoot as SQUARE_ROOT, Copy as COPY, Swish as SWISH
 });
 
 impl Argument for Arithmetic {}
@@ -53,6 +56,7 @@ impl Arithmetic {
             Self::Divide => a / b,
             Self::Maximum if a < b => b,
             Self::SquareRoot => a.sqrt(),
+            Self::Swish => a / (1.0 + exp(-a * b)),
             Self::Maximum | Self::Copy => a,
         }
     }

@@ -24,6 +24,8 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     ] {
         trial.expect(&format!("{arithmetic:?}"), &backend.combine(&x, arithmetic, &row)?, &expected)?;
     }
+    let swish: Vec<f64> = row_values.iter().map(|a| a / (1.0 + (0.25 * a).exp())).collect();
+    trial.expect("Swish", &backend.combine_with_number(&row, Arithmetic::Swish, -0.25)?, &swish)?;
     if rows == 0 {
         return Ok(());
     }

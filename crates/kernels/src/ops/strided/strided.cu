@@ -1,9 +1,9 @@
 #include "common.cuh"
 
 // The twin of `Arithmetic` in mod.rs.
-enum Arithmetic : i64 { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, SQUARE_ROOT, COPY };
+enum Arithmetic : i64 { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, SQUARE_ROOT, COPY, SWISH };
 static_assert(sizeof(Arithmetic) == 8 && ADD == 0 && SUBTRACT == 1 && MULTIPLY == 2 && DIVIDE == 3 && MAXIMUM == 4 &&
-     SQUARE_ROOT == 5 && COPY == 6);
+     SQUARE_ROOT == 5 && COPY == 6 && SWISH == 7);
 
 INLINE float apply(Arithmetic arithmetic, float a, float b) {
     switch (arithmetic) {
@@ -13,6 +13,7 @@ INLINE float apply(Arithmetic arithmetic, float a, float b) {
     case DIVIDE: return a / b;
     case MAXIMUM: return a < b ? b : a;
     case SQUARE_ROOT: return sqrtf(a);
+    case SWISH: return a / (1 + expf(-a * b));
     default: return a;
     }
 }

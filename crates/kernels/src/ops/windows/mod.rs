@@ -31,9 +31,9 @@ twin!(layout_is_cudas: struct Window as Window in "windows.cu" { grid as height,
 impl Argument for Window {}
 
 impl Window {
-    /// `size` by `size` pixels of a square image that has zeros around it.
-    pub fn square(side: usize, size: usize) -> Self {
-        Self { grid: [side; 2], size: [size; 2], wraps: 0 }
+    /// `size` by `size` pixels of an image of this height and width that has zeros around it.
+    pub fn square(grid: [usize; 2], size: usize) -> Self {
+        Self { grid, size: [size; 2], wraps: 0 }
     }
 
     /// `size` tokens of a sequence whose ends meet.

@@ -9,10 +9,10 @@ use crate::{Backend, Precision, Result};
 
 /// The rows that pooled cell `cell` is taken from.
 #[inline(always)]
-fn corners(cell: usize, side: usize) -> [usize; 4] {
-    let half = side / 2;
-    let first = (cell / half / half * side + cell / half % half * 2) * side + cell % half * 2;
-    [first, first + 1, first + side, first + side + 1]
+fn corners(cell: usize, [height, width]: [usize; 2]) -> [usize; 4] {
+    let (line, column) = (cell / (width / 2), cell % (width / 2));
+    let first = (line / (height / 2) * height + line % (height / 2) * 2) * width + column * 2;
+    [first, first + 1, first + width, first + width + 1]
 }
 
 /// Fills `best` with each channel's largest value and `chosen` with its corner: the first on a tie, and any NaN.
@@ -28,15 +28,15 @@ fn choose(x: Buffer, corners: [usize; 4], best: &mut [f32], chosen: &mut [u32], 
     }
 }
 
-fn pooled_rows(rows: usize, side: usize) -> Result<usize> {
-    Window::square(side, 1).check(rows).map(|()| rows / side / side * (side / 2).pow(2))
+fn pooled_rows(rows: usize, grid @ [height, width]: [usize; 2]) -> Result<usize> {
+    Window::square(grid, 1).check(rows).map(|()| rows / height / width * (height / 2) * (width / 2))
 }
 
 impl Backend {
-    /// Halves the square grids of `x`, in its type.
-    pub fn max_pool(&self, x: &Tensor, side: usize) -> Result<Tensor> {
+    /// Halves the grids of `x`, of this height and width, in its type.
+    pub fn max_pool(&self, x: &Tensor, grid: [usize; 2]) -> Result<Tensor> {
         let (rows, channels) = x.dims2()?;
-        let cells = pooled_rows(rows, side)?;
+        let cells = pooled_rows(rows, grid)?;
         let output = self.output((cells, channels), Precision::of(x)?)?;
         let (x, pooled) = (self.buffer(x, rows * channels)?, Buffer::of(&output)?);
         match &self.engine {
@@ -49,23 +49,24 @@ impl Backend {
                         let ([mut best, mut values], mut chosen) =
                             ([(); 2].map(|()| vec![0.0; channels]), vec![0; channels]);
                         for cell in cells {
-                            choose(x, corners(cell, side), &mut best, &mut chosen, &mut values);
+                            choose(x, corners(cell, grid), &mut best, &mut chosen, &mut values);
                             pooled.write(cell * channels, &best);
                         }
                     },
                 );
             }
-            Engine::Gpu(gpu) => {
-                gpu.launch(&launch("max_pool", [pooled, x], channels, &[]), &[&x, &pooled, &side, &channels])?
-            }
+            Engine::Gpu(gpu) => gpu.launch(
+                &launch("max_pool", [pooled, x], channels, &[]),
+                &[&x, &pooled, &grid[0], &grid[1], &channels],
+            )?,
         }
         Ok(output)
     }
 
     /// Adds the gradient of `x` in [`Self::max_pool`] to `total`, which has the shape of `x`.
-    pub fn max_pool_backward(&self, gradient: &Tensor, x: &Tensor, side: usize, total: &Tensor) -> Result<()> {
+    pub fn max_pool_backward(&self, gradient: &Tensor, x: &Tensor, grid: [usize; 2], total: &Tensor) -> Result<()> {
         let (rows, channels) = x.dims2()?;
-        let cells = pooled_rows(rows, side)?;
+        let cells = pooled_rows(rows, grid)?;
         let gradient = self.optional(Some(gradient), cells * channels)?;
         let (x, total) = (self.optional(Some(x), rows * channels)?, self.optional(Some(total), rows * channels)?);
         match &self.engine {
@@ -78,9 +79,9 @@ impl Backend {
                         let ([mut grads, mut values], mut chosen) =
                             ([(); 2].map(|()| vec![0.0; channels]), vec![0; channels]);
                         for cell in cells {
-                            choose(x, corners(cell, side), &mut grads, &mut chosen, &mut values);
+                            choose(x, corners(cell, grid), &mut grads, &mut chosen, &mut values);
                             gradient.read(cell * channels, &mut grads);
-                            for (corner, row) in (0..).zip(corners(cell, side)) {
+                            for (corner, row) in (0..).zip(corners(cell, grid)) {
                                 total.read(row * channels, &mut values);
                                 for ((value, grad), chosen) in values.iter_mut().zip(&grads).zip(&chosen) {
                                     *value += if *chosen == corner { *grad } else { 0.0 };
@@ -94,7 +95,7 @@ impl Backend {
             }
             Engine::Gpu(gpu) => gpu.launch(
                 &launch("max_pool_backward", [gradient, x], channels, &[total]),
-                &[&gradient, &x, &total, &side, &channels],
+                &[&gradient, &x, &total, &grid[0], &grid[1], &channels],
             ),
         }
     }

@@ -4,9 +4,9 @@ use crate::suite::Trial;
 
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     let (batch, side) = (trial.rows.min(3), 1 + trial.rows % 10);
-    check_window(trial, batch, Window::square(side, 3))?;
+    check_window(trial, batch, Window::square([side, side + 1], 3))?;
     check_window(trial, batch, Window::ring(side + 1, 5))?;
-    check_pool(trial, batch, side + 1)
+    check_pool(trial, batch, [side + 1, side + 4])
 }
 
 /// Scatters where the kernel gathers, so the two share no reasoning about which taps meet.
@@ -36,16 +36,18 @@ fn check_window(trial: &mut Trial, batch: usize, window: Window) -> Result<()> {
     trial.expect("folded gradient", &trial.backend.fold(fold)?, &grads)
 }
 
-fn check_pool(trial: &mut Trial, batch: usize, side: usize) -> Result<()> {
-    let (channels, half, precision) = (trial.width, side / 2, trial.precision);
+fn check_pool(trial: &mut Trial, batch: usize, grid @ [height, width]: [usize; 2]) -> Result<()> {
+    let (channels, down, across, precision) = (trial.width, height / 2, width / 2, trial.precision);
     // Far from zero, so that the narrow types have ties.
-    let (x, inputs) = trial.normal((batch * side * side, channels), precision, 30.0, 1.0)?;
+    let (x, inputs) = trial.normal((batch * height * width, channels), precision, 30.0, 1.0)?;
     let (total, mut totals) = trial.normal(x.shape(), precision, 0.0, 1.0)?;
-    let (gradient, gradients) = trial.normal((batch * half * half, channels), precision, 0.0, 1.0)?;
+    let (gradient, gradients) = trial.normal((batch * down * across, channels), precision, 0.0, 1.0)?;
     let mut pooled = Vec::new();
     for (index, grad) in gradients.iter().enumerate() {
-        let (image, y, x) = (index / channels / half / half, index / channels / half % half, index / channels % half);
-        let at = |(i, j): (usize, usize)| ((image * side + 2 * y + i) * side + 2 * x + j) * channels + index % channels;
+        let (image, y, x) =
+            (index / channels / across / down, index / channels / across % down, index / channels % across);
+        let at =
+            |(i, j): (usize, usize)| ((image * height + 2 * y + i) * width + 2 * x + j) * channels + index % channels;
         let best = [(0, 1), (1, 0), (1, 1)]
             .map(at)
             .into_iter()
@@ -53,7 +55,7 @@ fn check_pool(trial: &mut Trial, batch: usize, side: usize) -> Result<()> {
         pooled.push(inputs[best]);
         totals[best] += grad;
     }
-    trial.expect("pooled values", &trial.backend.max_pool(&x, side)?, &pooled)?;
-    trial.backend.max_pool_backward(&gradient, &x, side, &total)?;
+    trial.expect("pooled values", &trial.backend.max_pool(&x, grid)?, &pooled)?;
+    trial.backend.max_pool_backward(&gradient, &x, grid, &total)?;
     trial.expect("pooling's gradient", &total, &totals)
 }

@@ -55,13 +55,13 @@ KERNEL void fold(Buffer gradient, Buffer rectified, Buffer added, Buffer result,
 }
 
 // The twin of `corners` and `choose` in pool.rs, for the pooled element `index`.
-INLINE void choose(const Buffer& x, i64 index, i64 side, i64 channels, i64 (&corners)[4], float (&best)[LANES], int (&chosen)[LANES]) {
-    i64 half = side / 2, cell = index / channels, line = cell / half;
-    i64 first = (line / half * side + line % half * 2) * side + (cell - line * half) * 2;
+INLINE void choose(const Buffer& x, i64 index, i64 height, i64 width, i64 channels, i64 (&corners)[4], float (&best)[LANES], int (&chosen)[LANES]) {
+    i64 down = height / 2, across = width / 2, cell = index / channels, line = cell / across;
+    i64 first = (line / down * height + line % down * 2) * width + (cell - line * across) * 2;
     UNROLL for (int i = 0; i < LANES; i++) best[i] = -INFINITY, chosen[i] = 0;
     UNROLL for (int corner = 0; corner < 4; corner++) {
         float values[LANES];
-        corners[corner] = (first + corner / 2 * side + corner % 2 - cell) * channels + index;
+        corners[corner] = (first + corner / 2 * width + corner % 2 - cell) * channels + index;
         load(x, OTHER, corners[corner], values);
         UNROLL for (int i = 0; i < LANES; i++) {
             if (values[i] > best[i] || values[i] != values[i]) best[i] = values[i], chosen[i] = corner;
@@ -69,21 +69,21 @@ INLINE void choose(const Buffer& x, i64 index, i64 side, i64 channels, i64 (&cor
     }
 }
 
-KERNEL void max_pool(Buffer x, Buffer pooled, i64 side, i64 channels) {
+KERNEL void max_pool(Buffer x, Buffer pooled, i64 height, i64 width, i64 channels) {
     i64 index = thread_index() * LANES, corners[4];
     if (index >= pooled.len) return;
     float best[LANES];
     int chosen[LANES];
-    choose(x, index, side, channels, corners, best, chosen);
+    choose(x, index, height, width, channels, corners, best, chosen);
     store(pooled, CELLS, index, best);
 }
 
-KERNEL void max_pool_backward(Buffer gradient, Buffer x, Buffer total, i64 side, i64 channels) {
+KERNEL void max_pool_backward(Buffer gradient, Buffer x, Buffer total, i64 height, i64 width, i64 channels) {
     i64 index = thread_index() * LANES, corners[4];
     if (index >= gradient.len) return;
     float grads[LANES], values[LANES];
     int chosen[LANES];
-    choose(x, index, side, channels, corners, values, chosen);
+    choose(x, index, height, width, channels, corners, values, chosen);
     load(gradient, CELLS, index, grads);
     UNROLL for (int corner = 0; corner < 4; corner++) {
         load(total, total.element, corners[corner], values);

@@ -1,20 +1,20 @@
 //! The frozen DINO whose features the discriminator's heads look at.
 
 use candle_core::Tensor;
-use sconce_runtime::ops::{Gather, Gelu, Site, Tiling};
+use sconce_runtime::ops::{Gather, Site, Tiling};
 use sconce_runtime::parameters::{Layout, Weights};
 use sconce_runtime::{Precision, Result, Runtime};
 
-use crate::vision::encoder::Encoder;
+use crate::vision::encoder::{Encoder, Positions};
 use crate::vision::layers::{Arrangement, pick};
 use crate::vision::transformer::TransformerSaved;
-use crate::vision::{EncoderConfig, Keep};
+use crate::vision::{Activation, EncoderConfig, Keep};
 
 /// An encoder with its weights, tapped after some of its blocks.
 pub(super) struct Backbone {
     encoder: Encoder,
     weights: Weights,
-    positions: Tensor,
+    positions: Positions,
 }
 
 /// One pass through the backbone.
@@ -34,15 +34,15 @@ impl Backbone {
     /// `fill` gives the parameters their values.
     pub(super) fn new(
         runtime: &Runtime,
-        config: EncoderConfig,
+        mut config: EncoderConfig,
         fill: impl FnOnce(Layout) -> Result<Weights>,
     ) -> Result<Self> {
         let mut layout = Layout::default();
-        let mut encoder = Encoder::new(runtime, "dino", &mut layout, &config, config.size);
         // DINO was trained with the exact GELU, and RAE's discriminator runs it with the tanh form.
-        encoder.transformer.set_gelu(Gelu::Tanh);
+        config.activation = Some(Activation::GeluTanh);
+        let encoder = Encoder::new(runtime, "dino", &mut layout, &config);
         let weights = fill(layout)?;
-        Ok(Self { positions: encoder.resized_positions(&weights)?, encoder, weights })
+        Ok(Self { positions: encoder.positions(&weights, [config.size / config.patch; 2])?, encoder, weights })
     }
 
     pub(super) fn config(&self) -> &EncoderConfig {
@@ -56,22 +56,23 @@ impl Backbone {
 
     /// The order that it takes them in.
     pub(super) fn tiling(&self) -> Tiling {
-        Tiling::patches(self.config().size, self.config().patch, true)
+        Tiling::patches([self.config().size; 2], self.config().patch, true)
     }
 
     pub(super) fn patches(&self) -> usize {
-        self.encoder.patches()
+        self.positions.patches()
     }
 
     /// Keeps the stream after the blocks in `depths`, and with `for_backward` all that [`Self::backward`] needs.
     pub(super) fn forward(&self, patches: &Tensor, depths: &[usize], for_backward: bool) -> Result<Features> {
         let Self { encoder, weights, positions } = self;
         let batch = patches.dim(0)? / self.patches();
-        let arrangement = encoder.whole_images(batch)?;
-        let x = encoder.embedding.forward(weights, patches, positions, &arrangement)?;
+        let arrangement = encoder.whole_images(positions, batch)?;
+        let x = encoder.embed(weights, positions, patches, &arrangement)?;
         let keep = if for_backward { Keep::Activations } else { Keep::Nothing };
         let precision = weights.site().precision();
-        let (_, saved) = encoder.transformer.forward_with_taps(weights, x, batch, precision, keep, depths)?;
+        let (_, saved) =
+            encoder.transformer.forward_with_taps(weights, x, positions.sequences(batch), precision, keep, depths)?;
         Ok(Features { saved, arrangement })
     }
 

@@ -69,7 +69,8 @@ impl Discriminator {
     /// On a ViT-S/8 with random weights, for benchmarks.
     pub fn random(runtime: &Runtime, settings: &HeadSettings, seed: u64) -> Result<Self> {
         let stack = Stack { width: 384, layers: 12, heads: 6, mlp: 1536, epsilon: 1e-6 };
-        let config = EncoderConfig { patch: 8, ..EncoderConfig::mae(stack) };
+        let mut config = EncoderConfig::mae(stack);
+        config.patch = 8;
         Self::new(runtime, Backbone::new(runtime, config, |layout| draw(runtime, layout, seed))?, settings, seed)
     }
 
@@ -160,7 +161,7 @@ impl Discriminator {
                 augmentations.len()
             )));
         }
-        let (site, side, plain) = (self.backbone.site(), pictures.side(), Tiling::pixels(pictures.side()));
+        let (site, size, plain) = (self.backbone.site(), pictures.size(), Tiling::pixels(pictures.size()));
         let depths: Vec<usize> = self.heads.iter().map(|head| head.depth).collect();
         let tokens = if site.runtime().device().is_cpu() { 1 << 11 } else { 1 << 15 };
         let mut results = Vec::new();
@@ -168,7 +169,7 @@ impl Discriminator {
             let changes = augmentations.split_off(..part.count()).unwrap_or_default();
             let to_pixels = Resample { quantise, ..part.conversion(plain, MINUS_ONE_TO_ONE) };
             let augmented =
-                site.augment(&site.resample(&part.values, to_pixels, Precision::F32)?, side, changes, false)?;
+                site.augment(&site.resample(&part.values, to_pixels, Precision::F32)?, size, changes, false)?;
             let to_patches =
                 Pictures::new(&augmented, plain, MINUS_ONE_TO_ONE)?.conversion(self.backbone.tiling(), IMAGENET);
             let patches = site.resample(&augmented, to_patches, site.precision())?;
@@ -191,7 +192,7 @@ impl Discriminator {
             if gradients.is_none() {
                 let of_augmented =
                     site.resample_backward(&self.backbone.backward(features, &feature_grads)?, to_patches)?;
-                results.push(site.resample_backward(&site.augment(&of_augmented, side, changes, true)?, to_pixels)?);
+                results.push(site.resample_backward(&site.augment(&of_augmented, size, changes, true)?, to_pixels)?);
             }
         }
         Ok(results)

@@ -8,8 +8,10 @@ use sconce_runtime::{Error, Precision, Result, Rng, Runtime};
 
 use super::pictures::Pictures;
 use crate::source::Hub;
+use crate::vision::Resolution;
 use crate::vision::architecture::IMAGENET;
 use crate::vision::files::critics::{LpipsStage, read_lpips};
+use crate::vision::files::published;
 use crate::vision::layers::{Linear, Scheme};
 use sconce_runtime::parameters::{Init, Layout, Parameter, Weights};
 
@@ -48,6 +50,11 @@ impl Lpips {
     /// `weights/v0.1/vgg.pth` of the `lpips` package.
     pub fn open(runtime: &Runtime, vgg: &str, heads: &str, hub: &Hub) -> Result<Self> {
         Self::new(runtime, read_lpips(vgg, heads, hub)?)
+    }
+
+    /// Like [`Self::open`] with the released heads, from an installed `lpips` package or else from their authors.
+    pub fn with_released_heads(runtime: &Runtime, vgg: &str, hub: &Hub) -> Result<Self> {
+        Self::open(runtime, vgg, &published::lpips_heads(runtime, hub)?.to_string_lossy(), hub)
     }
 
     /// VGG16's shapes with random weights, for benchmarks.
@@ -90,12 +97,17 @@ impl Lpips {
 
     /// The distance between each pair of packed RGB images of `side` by `side` pixels, computed under the guard.
     pub fn distances(&self, first: &[u8], second: &[u8], side: usize) -> Result<Vec<f64>> {
-        let (site, each) = (self.weights.site(), side.saturating_mul(side).saturating_mul(3));
+        self.distances_at(first, second, Resolution::square(side))
+    }
+
+    /// The same for images of any `size`.
+    pub fn distances_at(&self, first: &[u8], second: &[u8], size: Resolution) -> Result<Vec<f64>> {
+        let (site, each) = (self.weights.site(), size.area().saturating_mul(3));
         if first.is_empty() || first.len() != second.len() || !first.len().is_multiple_of(each) {
             let (first, second) = (first.len(), second.len());
-            return Err(Error::input(format!("{first} and {second} bytes are not pairs of RGB images of side {side}")));
+            return Err(Error::input(format!("{first} and {second} bytes are not pairs of RGB images of {size}")));
         }
-        let upload = |pixels| Pictures::from_bytes(&Tensor::new(pixels, site.runtime().device())?, side);
+        let upload = |pixels| Pictures::from_pixels(&Tensor::new(pixels, site.runtime().device())?, size, 255.0);
         let (first, second) = (upload(first)?, upload(second)?);
         site.runtime().guard().run(|| {
             let (distances, _) = self.compare(&first, &second, None)?;
@@ -106,10 +118,10 @@ impl Lpips {
 
     /// Fails for images that are too small to compare.
     #[doc(hidden)]
-    pub fn check_side(side: usize) -> Result<()> {
-        match side {
+    pub fn check_size(size: Resolution) -> Result<()> {
+        match size.height.min(size.width) {
             SMALLEST_SIDE.. => Ok(()),
-            _ => Err(Error::input(format!("LPIPS needs images of at least {SMALLEST_SIDE} pixels, not {side}"))),
+            side => Err(Error::input(format!("LPIPS needs images of at least {SMALLEST_SIDE} pixels, not {side}"))),
         }
     }
 
@@ -121,10 +133,10 @@ impl Lpips {
         originals: &Pictures,
         scale: Option<f64>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (site, side) = (self.weights.site(), pictures.side());
-        Self::check_side(side)?;
+        let (site, size) = (self.weights.site(), Resolution::from(pictures.size()));
+        Self::check_size(size)?;
         let unfolded = if site.runtime().device().is_cpu() { 1 << 24 } else { 5 << 26 };
-        let most = unfolded / (side * side * self.widest);
+        let most = unfolded / (size.area() * self.widest);
         let (mut distances, mut gradients) = (Vec::new(), Vec::new());
         for (pictures, originals) in pictures.parts(most)?.iter().zip(originals.parts(most)?) {
             let (features, targets) = (self.features(pictures)?, self.features(&originals)?);
@@ -148,22 +160,22 @@ impl Lpips {
 
     /// For each stage, its input and every convolution's output, all before ReLU.
     fn features(&self, pictures: &Pictures) -> Result<Vec<Vec<Tensor>>> {
-        let (mut side, mut all) = (pictures.side(), Vec::<Vec<Tensor>>::new());
+        let (mut size, mut all) = (pictures.size(), Vec::<Vec<Tensor>>::new());
         for Stage { convolutions, .. } in &self.stages {
             let site = convolutions[0].site();
             let input = match all.last().and_then(|previous| previous.last()) {
                 None => site.resample(
                     &pictures.values,
-                    pictures.conversion(Tiling::pixels(side), IMAGENET),
+                    pictures.conversion(Tiling::pixels(size), IMAGENET),
                     site.precision(),
                 ),
-                Some(previous) => site.max_pool(previous, side).inspect(|_| side /= 2),
+                Some(previous) => site.max_pool(previous, size).inspect(|_| size = size.map(|side| side / 2)),
             };
             let mut features = vec![input?];
             for (index, layer) in convolutions.iter().enumerate() {
                 let rectify = index > 0 || !all.is_empty();
                 let unfolded =
-                    layer.site().unfold(&features[index], Window::square(side, 3), rectify, layer.precision())?;
+                    layer.site().unfold(&features[index], Window::square(size, 3), rectify, layer.precision())?;
                 let consumer = self.reader(all.len(), index).unwrap_or(layer);
                 features.push(layer.forward(&self.weights, &unfolded, consumer.precision())?);
             }
@@ -182,9 +194,9 @@ impl Lpips {
         let mut below: Option<Tensor> = None;
         for (depth, mut grad) in grads.into_iter().enumerate().rev() {
             let (Stage { convolutions, site, .. }, features) = (&self.stages[depth], &features[depth]);
-            let side = pictures.side() >> depth;
+            let size = pictures.size().map(|side| side >> depth);
             if let Some(pooled) = below {
-                site.max_pool_backward(&pooled, &features[convolutions.len()], side, &grad)?;
+                site.max_pool_backward(&pooled, &features[convolutions.len()], size, &grad)?;
             }
             for (index, layer) in convolutions.iter().enumerate().rev() {
                 let earlier = self.stages[..depth]
@@ -195,7 +207,7 @@ impl Lpips {
                 let output = earlier.map_or(Precision::F32, Linear::precision);
                 grad = layer.site().fold(Fold {
                     gradient: &layer.input_gradient(&self.weights, &grad, earlier.unwrap_or(layer).precision())?,
-                    window: Window::square(side, 3),
+                    window: Window::square(size, 3),
                     rectified: earlier.map(|_| &features[index]),
                     added: None,
                     output,
@@ -203,7 +215,7 @@ impl Lpips {
             }
             below = Some(grad);
         }
-        let conversion = pictures.conversion(Tiling::pixels(pictures.side()), IMAGENET);
+        let conversion = pictures.conversion(Tiling::pixels(pictures.size()), IMAGENET);
         below.map(|grad| self.weights.site().resample_backward(&grad, conversion)).transpose()
     }
 }

@@ -1,17 +1,17 @@
 //! Pictures on the device, in whatever order and scale they were made.
 
 use candle_core::Tensor;
-use sconce_runtime::Result;
 use sconce_runtime::ops::{Resample, Sink, Tiling};
+use sconce_runtime::{Error, Result};
 
-use crate::vision::{Autoencoder, Input, Prediction, Tape};
+use crate::vision::{Autoencoder, Input, Prediction, Resolution, Tape};
 
 /// What takes a scale of 0 to 1 to another: a mean and a deviation for each channel.
 pub(super) type Scale = [[f32; 3]; 2];
 
 pub(super) const MINUS_ONE_TO_ONE: Scale = [[0.5; 3], [0.5; 3]];
 
-/// A batch of square RGB pictures.
+/// A batch of RGB pictures.
 #[derive(Clone)]
 pub struct Pictures {
     /// A row for each picture.
@@ -22,19 +22,20 @@ pub struct Pictures {
 
 impl Pictures {
     pub(super) fn new(values: &Tensor, tiling: Tiling, scale: Scale) -> Result<Self> {
-        Ok(Self { values: values.reshape(((), 3 * tiling.side().pow(2)))?, tiling, scale })
+        Ok(Self { values: values.reshape(((), tiling.values()))?, tiling, scale })
     }
 
-    pub(super) fn from_bytes(values: &Tensor, side: usize) -> Result<Self> {
-        Self::new(values, Tiling::pixels(side), [[0.0; 3], [1.0 / 255.0; 3]])
+    /// From pixels in which `white` is the largest value.
+    pub(super) fn from_pixels(values: &Tensor, size: Resolution, white: f32) -> Result<Self> {
+        Self::new(values, Tiling::pixels(size.sides()), [[0.0; 3], [1.0 / white; 3]])
     }
 
     pub(super) fn count(&self) -> usize {
         self.values.dims()[0]
     }
 
-    pub(super) fn side(&self) -> usize {
-        self.tiling.side()
+    pub(super) fn size(&self) -> [usize; 2] {
+        self.tiling.size()
     }
 
     /// Parts of even size, with at most `most` pictures in each.
@@ -65,12 +66,15 @@ impl Autoencoder {
     /// The reconstructions. Their gradient has the shape of the predicted patches.
     pub fn reconstructions(&self, prediction: &Prediction) -> Result<Pictures> {
         let architecture = self.architecture();
-        let tiling = Tiling::patches(self.image_size(), architecture.decoder_patch(), false);
-        Pictures::new(&prediction.patches, tiling, [architecture.encoder.mean, architecture.encoder.std])
+        let tiling = Tiling::patches(architecture.size().sides(), architecture.decoder_patch(), false);
+        match architecture.output_statistics().map(<[f32; 3]>::try_from) {
+            [Ok(mean), Ok(deviation)] => Pictures::new(&prediction.patches, tiling, [mean, deviation]),
+            _ => Err(Error::input("LPIPS and the discriminator take three channels")),
+        }
     }
 
     pub fn originals(&self, input: &Input) -> Result<Pictures> {
-        Pictures::from_bytes(&input.images, self.image_size())
+        Pictures::from_pixels(&input.images, self.architecture().size(), self.architecture().pixel_format().white())
     }
 
     /// The shape of the last layer's weight.

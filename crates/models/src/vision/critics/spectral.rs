@@ -30,12 +30,7 @@ fn inner_product(site: &Site, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         // In this order, stored runs resume to the same bits.
         return Ok(products.sum_keepdim(1)?.sum(0)?);
     }
-    let column_sums = |matrix: &Tensor| -> Result<Tensor> {
-        let sink = Sink { tensor: site.zeros(matrix.dim(1)?, Precision::F32)?, accumulate: false };
-        site.column_sums(matrix, &sink)?;
-        Ok(sink.tensor)
-    };
-    column_sums(&column_sums(&products)?.unsqueeze(1)?)
+    site.sum_rows(&site.sum_rows(&products)?.unsqueeze(1)?)
 }
 
 pub(super) fn unit(site: &Site, row: &Tensor) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! The weight files of LPIPS.
+//! The weight files of the networks that judge pictures.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use sconce_formats::text::expand_home;
 const VGG16: [&[usize]; 5] = [&[0, 2], &[5, 7], &[10, 12, 14], &[17, 19, 21], &[24, 26, 28]];
 
 /// A weight file, a model's folder, or a Hub id.
-pub(super) fn open(name: &str, hub: &Hub) -> Result<WeightFile> {
+pub(in crate::vision) fn open(name: &str, hub: &Hub) -> Result<WeightFile> {
     let path = expand_home(Path::new(name));
     let is_weights =
         path.extension().is_some_and(|end| ["pth", "pt", "bin", "safetensors"].iter().any(|known| end == *known));
@@ -21,7 +21,7 @@ pub(super) fn open(name: &str, hub: &Hub) -> Result<WeightFile> {
 }
 
 /// The tensor whose name is one of `names`, after any prefix.
-fn find<'a>(file: &'a WeightFile, names: &[String], what: &str) -> Result<&'a TensorInfo> {
+pub(in crate::vision) fn find<'a>(file: &'a WeightFile, names: &[String], what: &str) -> Result<&'a TensorInfo> {
     let is = |tensor: &TensorInfo, name: &String| {
         tensor.name.strip_suffix(name).is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
     };
@@ -29,7 +29,7 @@ fn find<'a>(file: &'a WeightFile, names: &[String], what: &str) -> Result<&'a Te
     found.ok_or_else(|| Error::reading(file.path(), format!("it does not hold {what}: {} is missing", names[0])))
 }
 
-fn load(file: &WeightFile, tensor: &TensorInfo, shape: &[usize]) -> Result<Tensor> {
+pub(in crate::vision) fn load(file: &WeightFile, tensor: &TensorInfo, shape: &[usize]) -> Result<Tensor> {
     if tensor.shape != shape || shape.contains(&0) {
         return Err(Error::reading(
             file.path(),

@@ -4,7 +4,7 @@ use sconce_runtime::parameters::{Layout, Weights};
 use sconce_runtime::weights::WeightFile;
 use sconce_runtime::{Error, Result, Runtime};
 
-use super::source::Source;
+use super::source::{Choice, Source};
 use super::{critics, original, require_room, transformers};
 use crate::source::{Hub, ModelSource};
 use crate::vision::{EncoderConfig, Family, Trainable};
@@ -25,6 +25,9 @@ impl EncoderFile {
         if !matches!(config.family, Family::Dinov2 | Family::Dinov2WithRegisters) {
             return Err(Error::input(format!("{name} is {:?}, not DINOv2", config.family)));
         }
+        if config.channels() != 3 {
+            return Err(Error::input(format!("{name} takes {} channels, not RGB", config.channels())));
+        }
         Ok(Self { config, file: source.weights()?, average: true })
     }
 
@@ -39,7 +42,8 @@ impl EncoderFile {
     }
 
     pub(in crate::vision) fn load(&self, runtime: &Runtime, layout: Layout) -> Result<Weights> {
-        let source = Source::encoder(&self.file, &self.config, layout.specs(), self.average)?;
+        let source =
+            Source::encoder(&self.file, &self.config, layout.specs(), Choice { average: self.average, absent: &[] })?;
         source.announce(runtime);
         require_room(runtime, layout.specs(), Trainable::Nothing)?;
         Weights::new(runtime.unlisted_site("weights"), layout, |spec| source.load(spec))

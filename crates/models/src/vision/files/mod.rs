@@ -1,19 +1,22 @@
 //! Reading and writing models in other programs' formats.
 
 pub(super) mod critics;
+mod diffusers;
 mod export;
 mod lone_encoder;
 pub(super) mod names;
 mod origin;
 mod original;
 pub(super) mod preprocessor;
+pub(super) mod published;
 mod rae;
+mod rae_v2;
 mod settings;
 mod source;
 mod statistics;
 mod transformers;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_core::{Device, Tensor};
 use sconce_runtime::stream::Limits;
@@ -23,12 +26,17 @@ use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 pub(super) use self::lone_encoder::EncoderFile;
 use self::origin::RunCheckpoint;
 pub use self::origin::{Origin, WeightSet};
-use self::source::{Part, Source};
+pub use self::source::EncoderOnly;
+use self::source::{Choice, Part, Source};
+use self::statistics::Stored;
 use super::autoencoder::{Autoencoder, Network, Trainable};
-use super::{Architecture, EncoderConfig, Task, latents};
+use super::{Architecture, EncoderConfig, Resolution, Stack, Task, latents};
 use crate::source::{Hub, ModelSource};
 use sconce_formats::text::{expand_home, is_yaml};
 use sconce_runtime::parameters::Spec;
+
+/// The least that a decoder can be.
+const NO_DECODER: Stack = Stack { width: 4, layers: 0, heads: 1, mlp: 1, epsilon: 1e-6 };
 
 /// A model's architecture and where its weights are, before any device is opened.
 #[derive(Clone, Debug)]
@@ -40,7 +48,9 @@ pub struct Blueprint {
     saved_encoder: Option<WeightFile>,
     decoder: Option<WeightFile>,
     /// Without it, those that the architecture calls for are beside the encoder, as in a checkpoint.
-    latent_statistics: Option<PathBuf>,
+    latent_statistics: Option<Stored>,
+    /// The ends of the names of tensors that the files' format leaves out.
+    absent: &'static [&'static str],
     average: bool,
     step: Option<u64>,
     /// For a run's final model: where its other set of weights is.
@@ -58,6 +68,7 @@ impl Blueprint {
             saved_encoder: None,
             decoder: None,
             latent_statistics: None,
+            absent: &[],
             average: true,
             step: None,
             checkpoint: None,
@@ -65,8 +76,8 @@ impl Blueprint {
         }
     }
 
-    /// Opens a Hub id, a transformers folder, a run's `final` folder, an RAE YAML file, or a checkpoint of the original
-    /// MAE release.
+    /// Opens a Hub id, a transformers or diffusers folder, a run's `final` folder, a YAML file of RAE or RAEv2, or a
+    /// checkpoint of the original MAE release.
     pub fn open(name: &str, hub: &Hub) -> Result<Self> {
         let path = expand_home(Path::new(name));
         if path.join(rae::FILE).is_file() {
@@ -80,6 +91,9 @@ impl Blueprint {
             (original::architecture(&file, &mut notes)?, file)
         } else {
             let source = ModelSource::resolve(name, hub)?;
+            if let Some(blueprint) = diffusers::open(&source)? {
+                return Ok(blueprint);
+            }
             let architecture = transformers::read_mae(&source, &mut notes)?;
             let file = source.weights()?;
             original::note_overruled(&file, &architecture.task, &mut notes)?;
@@ -100,13 +114,49 @@ impl Blueprint {
         let source = ModelSource::resolve(name, hub)?;
         let (config, preprocessor) = transformers::read_encoder(&source)?;
         let mut architecture = complete(config);
-        if matches!(architecture.task, Task::Mae { .. }) && architecture.encoder.family.spec().masks_patches {
-            transformers::note_dropout(&source, &mut notes)?;
+        if let Task::Mae { mask_ratio, .. } = architecture.task {
+            if mask_ratio > 0.0 {
+                transformers::note_dropout(&source, &mut notes)?;
+            }
             if let Some(preprocessor) = preprocessor {
                 preprocessor.set_framing(&mut architecture, &mut notes)?;
             }
         }
         Ok(Self { encoder: Some(source.weights()?), notes, ..Self::fresh(architecture) })
+    }
+
+    /// The encoder of any family `name`, with its own preprocessor, as [`Self::encoder_only`] leaves a model.
+    pub fn open_encoder(name: &str, hub: &Hub) -> Result<Self> {
+        Self::on_encoder(name, hub, |encoder| {
+            Self::fresh(Architecture::mae(encoder, NO_DECODER)).encoder_only().architecture
+        })
+    }
+
+    /// Drops the decoder and any masking. What [`Self::build`] then makes can encode, and not reconstruct.
+    #[must_use]
+    pub fn encoder_only(mut self) -> Self {
+        self.architecture.decoder = NO_DECODER;
+        if let Task::Mae { mask_ratio, .. } = &mut self.architecture.task {
+            *mask_ratio = 0.0;
+        }
+        self.with_fresh_decoder()
+    }
+
+    /// The model for images of `size`, with its position tables interpolated. Latent statistics belong to one size, so
+    /// at another they are left out.
+    pub fn at_size(mut self, size: Resolution) -> Result<Self> {
+        let before = self.architecture.size();
+        self.architecture.set_size(size)?;
+        if size == before || self.architecture.latent_epsilon().is_none() {
+            return Ok(self);
+        }
+        self.notes.push(format!("the model's own latent statistics are for images of {before}, so they are left out"));
+        self.with_latent_statistics(None)
+    }
+
+    /// Whether the decoder has weights to load.
+    pub fn has_decoder(&self) -> bool {
+        self.decoder.is_some()
     }
 
     /// `architecture` with all its weights from `file`, in any of the layouts that Sconce knows.
@@ -146,8 +196,9 @@ impl Blueprint {
         let Task::Rae { latent_epsilon, .. } = &mut self.architecture.task else {
             return Err(Error::input("only an RAE has latent statistics, and this model is a ViT-MAE"));
         };
-        *latent_epsilon = file.map(|_| latent_epsilon.unwrap_or(latents::EPSILON));
-        Ok(Self { latent_statistics: file.map(expand_home), ..self })
+        let stated = latent_epsilon.filter(|_| !matches!(self.latent_statistics, Some(Stored::Read(_))));
+        *latent_epsilon = file.map(|_| stated.unwrap_or(latents::EPSILON));
+        Ok(Self { latent_statistics: file.map(|file| Stored::File(expand_home(file))), ..self })
     }
 
     /// The accelerator that the weights were saved on, if they say. Most files say `cpu` wherever they were trained.
@@ -162,6 +213,8 @@ impl Blueprint {
                 "the model has no trained decoder: an RAE config names one in `pretrained_decoder_path` or `stage_1.ckpt`",
             ));
         }
+        self.architecture.check()?;
+        self.architecture.check_masking()?;
         self.build(runtime, Trainable::Nothing, 0)
     }
 
@@ -171,15 +224,15 @@ impl Blueprint {
         let (network, layout) = Network::new(runtime, &self.architecture, trainable)?;
         let specs = layout.specs();
         let [encoder, decoder] = self.files()?;
-        let config = &self.architecture.encoder;
-        let encoder = encoder.map(|file| Source::encoder(file, config, specs, self.average)).transpose()?;
-        let decoder = decoder.map(|file| Source::decoder(file, &self.architecture, specs, self.average)).transpose()?;
+        let (config, choice) = (&self.architecture.encoder, Choice { average: self.average, absent: self.absent });
+        let encoder = encoder.map(|file| Source::encoder(file, config, specs, choice)).transpose()?;
+        let decoder = decoder.map(|file| Source::decoder(file, &self.architecture, specs, choice)).transpose()?;
         // RAE deletes the last norm's gain and offset where it does not use them, so its checkpoints lack them.
         let has_plain_norm = matches!(self.architecture.task, Task::Rae { encoder_affine: false, .. });
         let is_saved = |spec: &Spec| !(has_plain_norm && spec.name.starts_with("encoder.norm."));
         let saved_encoder = self.saved_encoder.as_ref().map(|file| {
             let specs = specs.iter().filter(|spec| is_saved(spec));
-            Source::encoder(file, config, specs, self.average)
+            Source::encoder(file, config, specs, choice)
         });
         let saved_encoder = saved_encoder.transpose()?;
 
@@ -190,7 +243,7 @@ impl Blueprint {
         }
         require_room(runtime, specs, trainable)?;
         let statistics = statistics::read(self)?;
-        Autoencoder::new(network, layout, self.origin(decoder.as_ref())?, |spec| {
+        Autoencoder::new(&self.architecture, network, layout, self.origin(decoder.as_ref())?, |spec| {
             if let Some((_, values)) = statistics.iter().find(|(name, _)| *name == spec.name) {
                 return Ok(values.clone());
             }

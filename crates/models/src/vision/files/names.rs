@@ -22,6 +22,8 @@ pub(in crate::vision) const ATTENTION_5: Table = &[
     ("attn.qkv", &["attention.q_proj", "attention.k_proj", "attention.v_proj"]),
     ("attn.proj", &["attention.o_proj"]),
 ];
+const ATTENTION_IN_DIFFUSERS: Table =
+    &[("attn.qkv", &["attention.to_q", "attention.to_k", "attention.to_v"]), ("attn.proj", &["attention.to_out.0"])];
 pub(in crate::vision) const VIT_4: Table = &[
     ("norm1", &["layernorm_before"]),
     ("norm2", &["layernorm_after"]),
@@ -57,19 +59,22 @@ impl Naming {
     pub(super) const OURS: Self = Self { outer: &[], blocks: "blocks.", inner: [&[], &[]] };
     pub(in crate::vision) const ORIGINAL_ENCODER: Self = Self { outer: ORIGINAL_ENCODER, ..Self::OURS };
     pub(super) const ORIGINAL_DECODER: Self = Self { outer: MAE_DECODER, blocks: "decoder_blocks.", ..Self::OURS };
+    pub(super) const DIFFUSERS_DECODER: Self =
+        Self::new(RAE_DECODER, "decoder_layers.", [ATTENTION_IN_DIFFUSERS, VIT_4]);
 
     pub(in crate::vision) const fn new(outer: Table, blocks: &'static str, inner: [Table; 2]) -> Self {
         Self { outer, blocks, inner }
     }
 
-    /// The layout of the Hub and of RAE, then transformers 5's in memory and as it saves it, then the original's.
-    pub(super) fn of_decoders(task: &Task) -> [Self; 4] {
+    /// The layout of the Hub and of RAE, then transformers 5's in memory and as it saves it, the original's and diffusers'.
+    pub(super) fn of_decoders(task: &Task) -> [Self; 5] {
         let outer = if matches!(task, Task::Rae { .. }) { RAE_DECODER } else { MAE_DECODER };
         [
             Self::new(outer, "decoder_layers.", [ATTENTION_4, VIT_4]),
             Self::new(outer, "decoder_layers.", [ATTENTION_5, VIT_5]),
             Self::new(outer, "decoder_encoder.layer.", [ATTENTION_4, VIT_4]),
             Self { outer, ..Self::ORIGINAL_DECODER },
+            Self { outer, ..Self::DIFFUSERS_DECODER },
         ]
     }
 
@@ -96,7 +101,8 @@ impl Naming {
         };
         let parts = names.len();
         let shapes = match local {
-            "patch_embed.weight" => vec![vec![shape[0], 3, patch, patch]],
+            "patch_embed.weight" => vec![vec![shape[0], shape[1] / (patch * patch), patch, patch]],
+            "tokens" if names[0].ends_with("class_embedding") => vec![vec![shape[1]]],
             "tokens" => {
                 [1, shape[0] - 1].into_iter().filter(|rows| *rows > 0).map(|rows| vec![1, rows, shape[1]]).collect()
             }

@@ -46,11 +46,11 @@ pub(super) fn encoder_sizes(file: &WeightFile) -> Result<EncoderConfig> {
     // Base and Large have heads of 64, and Huge has 16 heads.
     let config = stack(file, Naming::ORIGINAL_ENCODER.blocks, |width| (width / 64).clamp(1, 16)).and_then(|stack| {
         let (patch, positions) = (last_dims("patch_embed.proj.weight", 0)?, last_dims("pos_embed", 1)?);
-        Some(EncoderConfig {
-            patch,
-            size: patch.saturating_mul(positions.saturating_sub(1).isqrt()),
-            ..EncoderConfig::mae(stack)
-        })
+        let mut config = EncoderConfig::mae(stack);
+        config.patch = patch;
+        config.size = patch.saturating_mul(positions.saturating_sub(1).isqrt());
+        config.set_channels(last_dims("patch_embed.proj.weight", 2)?).ok()?;
+        Some(config)
     });
     let advice = "a weight file alone is a model only in the original MAE layout. Name its folder with config.json, or its RAE YAML file";
     config.ok_or_else(|| Error::reading(file.path(), advice))

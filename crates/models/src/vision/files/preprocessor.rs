@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::settings::Settings;
 use crate::source::ModelSource;
+use crate::vision::architecture::IMAGENET;
 use crate::vision::framing::{Framing, Size};
-use crate::vision::{Architecture, EncoderConfig, Family, Task};
+use crate::vision::{Architecture, EncoderConfig, Family, Resolution, Task};
 
 pub(super) const BICUBIC: u32 = 3;
 const BILINEAR: u32 = 2;
@@ -14,8 +15,8 @@ const BILINEAR: u32 = 2;
 /// What one of transformers' image processors takes for a key that is left out.
 pub(in crate::vision) struct Class {
     name: &'static str,
-    mean: [f32; 3],
-    std: [f32; 3],
+    /// The mean and the deviation.
+    statistics: [[f32; 3]; 2],
     resample: u32,
     size: Size,
     lone_size_is_square: bool,
@@ -24,8 +25,7 @@ pub(in crate::vision) struct Class {
 
 pub(in crate::vision) const VIT: Class = Class {
     name: "ViT",
-    mean: [0.5; 3],
-    std: [0.5; 3],
+    statistics: [[0.5; 3]; 2],
     resample: BILINEAR,
     size: Size::Exact { height: 224, width: 224 },
     lone_size_is_square: true,
@@ -35,23 +35,27 @@ const DEIT: Class =
     Class { name: "DeiT", resample: BICUBIC, size: Size::Exact { height: 256, width: 256 }, centre_crop: true, ..VIT };
 pub(in crate::vision) const SIGLIP: Class =
     Class { name: "Siglip", resample: BICUBIC, lone_size_is_square: false, ..VIT };
+pub(in crate::vision) const DINOV3: Class = Class { name: "DINOv3ViT", statistics: IMAGENET, ..VIT };
+pub(in crate::vision) const CLIP_STATISTICS: [[f32; 3]; 2] =
+    [[0.481_454_66, 0.457_827_5, 0.408_210_73], [0.268_629_54, 0.261_302_6, 0.275_777_1]];
 pub(in crate::vision) const BIT: Class = Class {
     name: "Bit",
-    mean: [0.481_454_66, 0.457_827_5, 0.408_210_73],
-    std: [0.268_629_54, 0.261_302_6, 0.275_777_1],
+    statistics: CLIP_STATISTICS,
     size: Size::KeepingShape { shortest_edge: 224 },
     centre_crop: true,
     ..SIGLIP
 };
-const CLASSES: [&Class; 5] = [&VIT, &DEIT, &SIGLIP, &BIT, &Class { name: "CLIP", ..BIT }];
+const CLASSES: [&Class; 6] = [&VIT, &DEIT, &SIGLIP, &BIT, &Class { name: "CLIP", ..BIT }, &DINOV3];
 /// That of every class that crops.
 const CROP: usize = 224;
+/// Sconce's own key, for a model of images that have more than 8 bits.
+const WINDOW: &str = "value_window";
 
 /// The keys that are read here, then those that change no pixel of an RGB picture.
 const KEYS: [&[&str]; 4] = [
     &["image_processor_type", "feature_extractor_type", "do_resize", "size", "default_to_square", "resample"],
     &["do_center_crop", "crop_size", "do_pad", "pad_size", "use_square_size"],
-    &["do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"],
+    &["do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", WINDOW],
     &["do_convert_rgb", "processor_class", "data_format", "return_tensors", "device", "disable_grouping"],
 ];
 
@@ -101,21 +105,18 @@ impl Preprocessor {
 
     /// Gives `encoder` the mean and deviation that rescale and normalise as this does, on a scale of 0 to 1.
     pub(super) fn set_statistics(&self, encoder: &mut EncoderConfig) -> Result<()> {
-        let mut mean = [0.0; 3];
-        let mut std = [1.0; 3];
-        if self.settings.get("do_normalize", true)? {
-            mean = match self.settings.channels("image_mean")? {
-                Some(mean) => mean,
-                None => self.class()?.mean,
+        let (normalises, white) = (self.settings.get("do_normalize", true)?, self.white()?);
+        for (index, values) in encoder.statistics_mut().into_iter().enumerate() {
+            let (key, neutral) = [("image_mean", 0.0), ("image_std", 1.0)][index];
+            let stated =
+                if normalises { self.settings.channels(key, values.len())? } else { Some(vec![neutral; values.len()]) };
+            let stated = match stated {
+                Some(stated) => stated,
+                None if values.len() == 3 => self.class()?.statistics[index].to_vec(),
+                None => return Err(self.settings.refuse(key, "its default is for three channels")),
             };
-            std = match self.settings.channels("image_std")? {
-                Some(std) => std,
-                None => self.class()?.std,
-            };
+            values.iter_mut().zip(stated).for_each(|(value, stated)| *value = stated / white);
         }
-        let white = self.white()?;
-        encoder.mean = mean.map(|mean| mean / white);
-        encoder.std = std.map(|std| std / white);
         Ok(())
     }
 
@@ -134,11 +135,19 @@ impl Preprocessor {
         Err(error.advise("Remove it, and give `image_mean` and `image_std` for pixels of 0 to 1"))
     }
 
-    /// Gives a ViT-MAE this resize and crop. An RAE frames pictures by its own recipe.
+    /// Gives a ViT-MAE this size, resize, crop and window. An RAE frames pictures by its own recipe.
     pub(super) fn set_framing(&self, architecture: &mut Architecture, notes: &mut Vec<String>) -> Result<()> {
-        let Task::Mae { resample, framing, .. } = &mut architecture.task else { return Ok(()) };
-        *resample = self.settings.get("resample", self.class()?.resample)?;
-        *framing = self.framing(architecture.encoder.size)?;
+        let (size, stated) = self.framing(architecture.size())?;
+        if size != architecture.size() {
+            architecture
+                .set_size(size)
+                .map_err(|error| error.within(format!("{}: `size` or `crop_size`", self.settings.place)))?;
+        }
+        architecture.window = self.settings.optional(WINDOW)?;
+        if let Task::Mae { resample, framing, .. } = &mut architecture.task {
+            *resample = self.settings.get("resample", self.class()?.resample)?;
+            *framing = stated;
+        }
         for key in self.settings.keys() {
             if !key.starts_with('_') && !KEYS.iter().any(|keys| keys.contains(&key)) {
                 notes.push(format!("{}: `{}` has no effect", self.settings.place, key.escape_debug()));
@@ -147,54 +156,53 @@ impl Preprocessor {
         Ok(())
     }
 
-    /// `None` if the whole picture is squashed to the model's `side`.
-    fn framing(&self, side: usize) -> Result<Option<Framing>> {
+    /// The size of the result, for a model whose own is `native`, and the way to it unless that is a squash.
+    fn framing(&self, native: Resolution) -> Result<(Resolution, Option<Framing>)> {
         let settings = &self.settings;
         let class = self.class()?;
-        let misfit = |key: &str| {
-            let problem =
-                format!("the model's `image_size` is {side}. Running a ViT-MAE at another size is not implemented");
-            settings.refuse(key, problem).advise(format!("Set `{key}` to {side}"))
-        };
         settings.only("use_square_size", json!(false))?;
-        if settings.get("do_pad", false)? && settings.side("pad_size", side)? != side {
-            return Err(misfit("pad_size"));
-        }
         let centre_crop = settings.get("do_center_crop", class.centre_crop)?;
-        if centre_crop && settings.side("crop_size", CROP)? != side {
-            return Err(misfit("crop_size"));
+        let mut resize = None;
+        if settings.get("do_resize", true)? {
+            let stated = settings.size("size", settings.get("default_to_square", class.lone_size_is_square)?)?;
+            resize = Some(stated.unwrap_or(if centre_crop { class.size } else { native.into() }));
         }
-        if !settings.get("do_resize", true)? {
-            return Ok(Some(Framing { resize: None, centre_crop }));
+        let size = match resize {
+            _ if centre_crop => settings.resolution("crop_size", Resolution::square(CROP))?,
+            Some(Size::Exact { height, width }) => Resolution { height, width },
+            Some(Size::KeepingShape { shortest_edge }) => Resolution::square(shortest_edge),
+            None => native,
+        };
+        if settings.get("do_pad", false)? && settings.resolution("pad_size", size)? != size {
+            return Err(settings.refuse("pad_size", format!("padding images of {size} is not implemented")));
         }
-        let stated = settings.size("size", settings.get("default_to_square", class.lone_size_is_square)?)?;
-        let size = stated.unwrap_or(if centre_crop { class.size } else { Size::square(side) });
-        if size == Size::square(side) {
-            return Ok(None);
-        }
-        if !centre_crop && size != (Size::KeepingShape { shortest_edge: side }) {
-            return Err(misfit("size"));
-        }
-        let framing = Framing { resize: Some(size), centre_crop };
+        let framing = Framing { resize, centre_crop };
         framing.check().map_err(|error| error.within(&settings.place))?;
-        Ok(Some(framing))
+        Ok((size, (resize != Some(size.into())).then_some(framing)))
     }
 }
 
+/// Through text, so that 0.485 is not written as 0.48500001430511475.
+pub(super) fn statistics(encoder: &EncoderConfig) -> [Vec<f64>; 2] {
+    let shortest = |value: &f32| value.to_string().parse().unwrap_or(f64::from(*value));
+    encoder.statistics().map(|values| values.iter().map(shortest).collect())
+}
+
 pub(super) fn config(architecture: &Architecture, resample: u32, framing: Option<Framing>) -> Value {
-    // Through text, so that 0.485 is not written as 0.48500001430511475.
-    let [mean, std] = [architecture.encoder.mean, architecture.encoder.std]
-        .map(|values| values.map(|value| value.to_string().parse::<f64>().unwrap_or(value.into())));
-    let square = Size::square(architecture.encoder_input());
-    let framing = framing.unwrap_or(Framing { resize: Some(square), centre_crop: false });
+    let [mean, std] = statistics(&architecture.encoder);
+    let input = Size::from(Resolution::from(architecture.grid().map(|count| count * architecture.encoder.patch)));
+    let framing = framing.unwrap_or(Framing { resize: Some(input), centre_crop: false });
     let mut config = json!({
         "image_processor_type": "ViTImageProcessor", "do_resize": framing.resize.is_some(),
-        "size": framing.resize.unwrap_or(square), "resample": resample,
+        "size": framing.resize.unwrap_or(input), "resample": resample,
         "do_normalize": true, "image_mean": mean, "image_std": std,
     });
     if framing.centre_crop {
         config["do_center_crop"] = json!(true);
-        config["crop_size"] = json!(square);
+        config["crop_size"] = json!(input);
+    }
+    if let Some(window) = architecture.window {
+        config[WINDOW] = json!(window);
     }
     config
 }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use crate::vision::Resolution;
 use crate::vision::framing::Size;
 
 /// A key that is `null` counts as missing, as it does in transformers.
@@ -80,15 +81,24 @@ impl Settings {
         }
     }
 
-    /// A number for each of the three channels, or one for all.
-    pub(super) fn channels(&self, key: &str) -> Result<Option<[f32; 3]>> {
+    /// A size that has a height and a width.
+    pub(super) fn resolution(&self, key: &str, default: Resolution) -> Result<Resolution> {
+        match self.size(key, true)? {
+            None => Ok(default),
+            Some(Size::Exact { height, width }) => Ok(Resolution { height, width }),
+            Some(Size::KeepingShape { .. }) => Err(self.refuse(key, "must have a height and a width")),
+        }
+    }
+
+    /// A number for each of `count` channels, or one for all.
+    pub(super) fn channels(&self, key: &str, count: usize) -> Result<Option<Vec<f32>>> {
         let Some(value) = self.values.get(key) else { return Ok(None) };
         let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         let numbers: Option<Vec<f32>> = list.iter().map(|item| item.as_f64().map(|number| number as f32)).collect();
-        match numbers.as_deref() {
-            Some(&[all]) => Ok(Some([all; 3])),
-            Some(&[red, green, blue]) => Ok(Some([red, green, blue])),
-            _ => Err(self.refuse(key, "must be one number or three")),
+        match numbers {
+            Some(numbers) if numbers.len() == count => Ok(Some(numbers)),
+            Some(numbers) if numbers.len() == 1 => Ok(Some(numbers.repeat(count))),
+            _ => Err(self.refuse(key, format!("must be one number, or one for each of the model's {count} channels"))),
         }
     }
 }

@@ -38,12 +38,23 @@ pub(super) fn unwrapped(file: &WeightFile) -> BTreeMap<String, &TensorInfo> {
     file.tensors().iter().map(|tensor| (clean(&tensor.name), tensor)).collect()
 }
 
+/// What to take from a file.
+#[derive(Clone, Copy)]
+pub(super) struct Choice<'a> {
+    /// Whether the moving average, if it has one.
+    pub(super) average: bool,
+    /// The ends of the names of tensors that its format leaves out. They keep their initial values.
+    pub(super) absent: &'a [&'static str],
+}
+
 /// Where in a file one part of a model is.
 pub(super) struct Source<'a> {
     file: &'a WeightFile,
     tensors: BTreeMap<String, &'a TensorInfo>,
     /// The side of the encoder's patches.
     patch: usize,
+    /// The ends of the names of tensors that are not looked for.
+    absent: Vec<&'static str>,
     naming: Naming,
     prefix: String,
     /// Another prefix that holds the part as fully.
@@ -55,19 +66,20 @@ impl<'a> Source<'a> {
         file: &'a WeightFile,
         config: &EncoderConfig,
         specs: impl IntoIterator<Item = &'s Spec>,
-        average: bool,
+        choice: Choice,
     ) -> Result<Self> {
-        Self::find(file, Part::Encoder, config.family.spec().namings, config.patch, specs, average)
+        let choice = Choice { absent: &[choice.absent, &config.absent_tensors()].concat(), ..choice };
+        Self::find(file, Part::Encoder, config.family.spec().namings, config.patch, specs, choice)
     }
 
     pub(super) fn decoder(
         file: &'a WeightFile,
         architecture: &Architecture,
         specs: &[Spec],
-        average: bool,
+        choice: Choice,
     ) -> Result<Self> {
         let namings = Naming::of_decoders(&architecture.task);
-        Self::find(file, Part::Decoder, &namings, architecture.encoder.patch, specs, average)
+        Self::find(file, Part::Decoder, &namings, architecture.encoder.patch, specs, choice)
     }
 
     /// Picks the layout and prefix under which most of `specs` are found, and requires that all of them are.
@@ -77,12 +89,19 @@ impl<'a> Source<'a> {
         namings: &[Naming],
         patch: usize,
         specs: impl IntoIterator<Item = &'s Spec>,
-        average: bool,
+        choice: Choice,
     ) -> Result<Self> {
         let specs: Vec<&Spec> =
             specs.into_iter().filter(|spec| Part::of(spec) == part && !latents::NAMES.contains(&&*spec.name)).collect();
-        let mut source =
-            Self { file, tensors: unwrapped(file), patch, naming: Naming::OURS, prefix: String::new(), rival: None };
+        let mut source = Self {
+            file,
+            tensors: unwrapped(file),
+            patch,
+            absent: choice.absent.to_vec(),
+            naming: Naming::OURS,
+            prefix: String::new(),
+            rival: None,
+        };
         let mut best: Option<((usize, bool), Naming, String)> = None;
         for &naming in namings.iter().chain([&Naming::OURS]) {
             source.naming = naming;
@@ -92,7 +111,7 @@ impl<'a> Source<'a> {
                     .iter()
                     .filter(|spec| source.wanted(spec).iter().all(|(name, _)| source.lookup(name).is_some()))
                     .count();
-                let score = (found, source.is_average() == average);
+                let score = (found, source.is_average() == choice.average);
                 if best.as_ref().is_none_or(|(best, ..)| score > *best) {
                     best = Some((score, naming, source.prefix.clone()));
                     source.rival = None;
@@ -103,7 +122,7 @@ impl<'a> Source<'a> {
         }
         let Some((_, naming, prefix)) = best else { return Err(absent(file, part)) };
         (source.naming, source.prefix) = (naming, prefix);
-        source.check(part, &specs).map_err(|problem| Error::reading(file.path(), problem))?;
+        source.check(part, &specs, namings).map_err(|problem| Error::reading(file.path(), problem))?;
         Ok(source)
     }
 
@@ -123,9 +142,18 @@ impl<'a> Source<'a> {
         anchors.flat_map(before).filter(fits).collect()
     }
 
-    fn wanted(&self, spec: &Spec) -> Vec<(String, Vec<usize>)> {
-        let tensors = self.naming.tensors(&spec.name, &spec.shape, self.patch);
+    /// The names and shapes of the tensors that make `spec` under `naming`.
+    fn parts(&self, naming: &Naming, spec: &Spec) -> Vec<(String, Vec<usize>)> {
+        let tensors = naming.tensors(&spec.name, &spec.shape, self.patch);
         tensors.into_iter().map(|(name, shape)| (format!("{}{name}", self.prefix), shape)).collect()
+    }
+
+    fn is_absent(&self, name: &str) -> bool {
+        self.absent.iter().any(|end| name.ends_with(end))
+    }
+
+    fn wanted(&self, spec: &Spec) -> Vec<(String, Vec<usize>)> {
+        self.parts(&self.naming, spec).into_iter().filter(|(name, _)| !self.is_absent(name)).collect()
     }
 
     /// Our checkpoints keep an average of the trained parameters only.
@@ -135,7 +163,7 @@ impl<'a> Source<'a> {
         self.tensors.get(name).or_else(frozen).copied()
     }
 
-    fn check(&self, part: Part, specs: &[&Spec]) -> Result<(), String> {
+    fn check(&self, part: Part, specs: &[&Spec], namings: &[Naming]) -> Result<(), String> {
         let wanted: BTreeMap<String, Vec<usize>> = specs.iter().flat_map(|spec| self.wanted(spec)).collect();
         let mut problems: Vec<String> = wanted
             .iter()
@@ -154,11 +182,16 @@ impl<'a> Source<'a> {
         let foreign = if part == Part::Encoder { &FOREIGN[..] } else { &[] };
         let inside: Vec<String> =
             foreign.iter().chain([&self.naming.blocks]).map(|name| format!("{}{name}", self.prefix)).collect();
-        let extra = self
-            .tensors
-            .keys()
-            .filter(|name| inside.iter().any(|inside| name.starts_with(inside)) && !wanted.contains_key(*name));
-        problems.extend(extra.map(|name| format!("{name} is not part of it")));
+        // A file may hold a tensor under the names of two releases, so that either loads it.
+        let every_name = namings
+            .iter()
+            .chain([&self.naming])
+            .flat_map(|naming| specs.iter().flat_map(|spec| self.parts(naming, spec)));
+        let known: BTreeSet<String> = every_name.map(|(name, _)| name).filter(|name| !self.is_absent(name)).collect();
+        let extra = self.tensors.iter().filter(|(name, tensor)| {
+            inside.iter().any(|inside| name.starts_with(inside)) && !known.contains(*name) && !tensor.shape.contains(&0)
+        });
+        problems.extend(extra.map(|(name, _)| format!("{name} is not part of it")));
         match problems.len() {
             0 => Ok(()),
             count @ ..=3 => {
@@ -209,11 +242,15 @@ impl<'a> Source<'a> {
     }
 
     pub(super) fn load(&self, spec: &Spec) -> Result<Tensor> {
-        let load = |(name, _): (String, _)| {
+        let load = |(name, shape): (String, Vec<usize>)| {
+            if self.is_absent(&name) {
+                // A bias that is left out of a stack starts as the others do.
+                return Ok(Tensor::new(&spec.initial_values(0)[..shape.iter().product()], &Device::Cpu)?);
+            }
             let name = self.lookup(&name).map_or(name, |tensor| tensor.name.clone());
             Ok(self.file.load(&name, &Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?)
         };
-        Ok(Tensor::cat(&self.wanted(spec).into_iter().map(load).collect::<Result<Vec<_>>>()?, 0)?)
+        Ok(Tensor::cat(&self.parts(&self.naming, spec).into_iter().map(load).collect::<Result<Vec<_>>>()?, 0)?)
     }
 }
 
@@ -223,14 +260,22 @@ pub(super) fn absent(file: &WeightFile, part: Part) -> Error {
         .tensors()
         .first()
         .map_or("it has no tensors".into(), |tensor| format!("its first tensor is {}", tensor.name));
-    Error::reading(
-        file.path(),
-        match part {
-            Part::Decoder if has_encoder => ENCODER_ONLY.into(),
-            _ => format!("it holds no {} in a layout that Sconce knows ({example})", part.name()),
-        },
-    )
+    if part == Part::Decoder && has_encoder {
+        return Error::reading(file.path(), EncoderOnly).with_source(EncoderOnly);
+    }
+    Error::reading(file.path(), format!("it holds no {} in a layout that Sconce knows ({example})", part.name()))
 }
 
-pub(super) const ENCODER_ONLY: &str =
-    "it is encoder-only, with no decoder. To train one on it, name it as `model.encoder.from` in a config";
+/// Why a model cannot reconstruct.
+#[derive(Debug)]
+pub struct EncoderOnly;
+
+impl std::fmt::Display for EncoderOnly {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(
+            "it is encoder-only, with no decoder. To train one on it, name it as `model.encoder.from` in a config",
+        )
+    }
+}
+
+impl std::error::Error for EncoderOnly {}

@@ -1,6 +1,6 @@
-//! RAE's `stat.pt`, both ways: a `mean` and a `var` of `[width, grid, grid]`, either of which may be `None`.
+//! RAE's `stat.pt`, both ways: a `mean` and a `var` of `[width, rows, columns]`, either of which may be `None`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 use sconce_runtime::weights::{WeightFile, write_torch};
@@ -12,12 +12,21 @@ use crate::vision::{Architecture, Autoencoder};
 
 const KEYS: [&str; 2] = ["mean", "var"];
 
+/// Statistics that are not beside the encoder, as they are in a checkpoint.
+#[derive(Clone, Debug)]
+pub(super) enum Stored {
+    File(PathBuf),
+    /// The mean and the variance, as `[patches, width]`.
+    Read([Tensor; 2]),
+}
+
 /// The statistics that `blueprint` calls for, under our names and as `[patches, width]`.
 pub(super) fn read(blueprint: &Blueprint) -> Result<Vec<(&'static str, Tensor)>> {
     let architecture = &blueprint.architecture;
     let Some(epsilon) = architecture.latent_epsilon() else { return Ok(Vec::new()) };
     let (file, keys) = match (&blueprint.latent_statistics, &blueprint.encoder) {
-        (Some(path), _) => {
+        (Some(Stored::Read(values)), _) => return Ok(NAMES.into_iter().zip(values.clone()).collect()),
+        (Some(Stored::File(path)), _) => {
             (WeightFile::open(path).map_err(|error| error.within("the latent statistics"))?, KEYS.map(String::from))
         }
         (None, Some(checkpoint)) => (checkpoint.clone(), NAMES.map(|name| format!("model.{name}"))),
@@ -49,27 +58,31 @@ pub(super) fn read(blueprint: &Blueprint) -> Result<Vec<(&'static str, Tensor)>>
 }
 
 /// From a figure for each value or each channel of a latent, with or without a batch axis.
-fn by_patch(values: &Tensor, architecture: &Architecture) -> Result<Tensor> {
-    let (width, grid, patches) = (architecture.encoder.stack.width, architecture.grid(), architecture.patches());
+pub(super) fn by_patch(values: &Tensor, architecture: &Architecture) -> Result<Tensor> {
+    let (width, [down, across], patches) =
+        (architecture.encoder.stack.width, architecture.grid(), architecture.patches());
     let is = |shape: &[usize]| values.dims().strip_suffix(shape).is_some_and(|batch| matches!(batch, [] | [1]));
-    if is(&[width, grid, grid]) || is(&[width, 1, 1]) {
+    if is(&[width, down, across]) || is(&[width, 1, 1]) {
         Ok(values.reshape((width, ()))?.t()?.broadcast_as((patches, width))?.force_contiguous()?)
     } else if is(&[patches, width]) {
         Ok(values.reshape((patches, width))?)
     } else {
         let found = values.dims();
-        Err(Error::input(format!("has shape {found:?}, and this model's latents are [{width}, {grid}, {grid}]")))
+        Err(Error::input(format!("has shape {found:?}, and this model's latents are [{width}, {down}, {across}]")))
     }
+}
+
+/// The reverse of [`by_patch`].
+pub(super) fn by_channel(values: &Tensor, architecture: &Architecture) -> Result<Tensor> {
+    let (width, [down, across]) = (architecture.encoder.stack.width, architecture.grid());
+    Ok(values.reshape((down * across, width))?.t()?.reshape((width, down, across))?)
 }
 
 impl Autoencoder {
     /// Writes a mean and a variance of `[patches, width]` as RAE's `stat.pt`.
     #[doc(hidden)]
     pub fn write_latent_statistics(&self, path: &Path, statistics: [&Tensor; 2]) -> Result<()> {
-        let (width, grid) = (self.architecture().encoder.stack.width, self.architecture().grid());
-        let by_channel = |(key, values): (&str, &Tensor)| {
-            Ok((key.into(), values.reshape((grid * grid, width))?.t()?.reshape((width, grid, grid))?))
-        };
-        write_torch(path, &KEYS.into_iter().zip(statistics).map(by_channel).collect::<Result<Vec<_>>>()?)
+        let entry = |(key, values): (&str, &Tensor)| Ok((key.into(), by_channel(values, self.architecture())?));
+        write_torch(path, &KEYS.into_iter().zip(statistics).map(entry).collect::<Result<Vec<_>>>()?)
     }
 }

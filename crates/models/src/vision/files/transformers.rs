@@ -1,14 +1,14 @@
 //! transformers' `config.json`, both ways. A key that is left out has transformers' default.
 
-use sconce_runtime::ops::Gelu;
 use sconce_runtime::{Error, Result};
 use serde_json::{Value, json};
 
 use super::preprocessor::Preprocessor;
 use super::settings::Settings;
-use super::source::ENCODER_ONLY;
+use super::source::EncoderOnly;
 use crate::source::ModelSource;
-use crate::vision::{Architecture, EncoderConfig, Family, Stack, Task};
+use crate::vision::family::InTransformers;
+use crate::vision::{Activation, Architecture, EncoderConfig, Family, Stack, Task};
 
 const DROPOUTS: [&str; 2] = ["hidden_dropout_prob", "attention_probs_dropout_prob"];
 
@@ -33,20 +33,43 @@ fn open_config(source: &ModelSource) -> Result<Settings> {
         let tower = config.get("vision_config", serde_json::Map::new())?;
         config = Settings::new(merge(tower.into(), json!({ "model_type": tower_type })), config.place)?;
     }
-    let activation = match spec.map_or(Gelu::Erf, |spec| spec.gelu) {
-        Gelu::Erf => "gelu",
-        Gelu::Tanh => "gelu_pytorch_tanh",
-    };
-    config.only("hidden_act", json!(activation))?;
     config.only("qkv_bias", json!(true))?;
-    config.only("use_swiglu_ffn", json!(false))?;
-    config.only("num_channels", json!(3))?;
     Ok(config)
 }
 
-pub(super) fn read_decoder(source: &ModelSource) -> Result<Stack> {
+fn read_activation(config: &Settings, stored: &InTransformers) -> Result<Activation> {
+    match stored.gated {
+        Some([key, hidden_act]) if config.get(key, false)? => {
+            let stated = config.get("hidden_act", stored.activations[0].0.to_owned())?;
+            if stated != hidden_act {
+                return Err(config.refuse("hidden_act", format!("with `{key}` only \"{hidden_act}\" is implemented")));
+            }
+            return Ok(Activation::Swiglu);
+        }
+        Some(_) => {}
+        None => config.only("use_swiglu_ffn", json!(false))?,
+    }
+    let name = config.get("hidden_act", stored.activations[0].0.to_owned())?;
+    stored.activations.iter().find(|(known, _)| *known == name).map(|(_, activation)| *activation).ok_or_else(|| {
+        let known: Vec<String> = stored.activations.iter().map(|(known, _)| format!("{known:?}")).collect();
+        config.refuse("hidden_act", format!("only {} is implemented", known.join(" or ")))
+    })
+}
+
+/// The width of DINOv2's MLP. A SwiGLU has three matrices for two, so it is narrower.
+fn mlp_of_ratio(width: usize, ratio: f64, activation: Activation) -> usize {
+    let plain = (width as f64 * ratio) as usize;
+    if activation == Activation::Swiglu { (plain.saturating_mul(2) / 3).next_multiple_of(8) } else { plain }
+}
+
+/// A decoder that draws so many `channels`.
+pub(super) fn read_decoder(source: &ModelSource, channels: usize) -> Result<Stack> {
     let config = open_config(source)?;
     config.only("model_type", json!("vit_mae"))?;
+    read_activation(&config, &Family::Mae.spec().transformers)?;
+    if config.get("num_channels", channels)? != channels {
+        return Err(config.refuse("num_channels", format!("the encoder takes {channels}")));
+    }
     DROPOUTS.iter().try_for_each(|key| config.only(key, json!(0)))?;
     Ok(Stack {
         width: config.get("decoder_hidden_size", 512)?,
@@ -80,28 +103,34 @@ pub(super) fn read_encoder(source: &ModelSource) -> Result<(EncoderConfig, Optio
         )));
     };
     let stored = &family.spec().transformers;
-    let width = config.get("hidden_size", 768)?;
-    let stack = Stack {
+    let activation = read_activation(&config, stored)?;
+    let [width, heads, mlp] = stored.sizes;
+    let width = config.get("hidden_size", width)?;
+    let mut encoder = EncoderConfig::mae(Stack {
         width,
         layers: config.get("num_hidden_layers", 12)?,
-        heads: config.get("num_attention_heads", 12)?,
+        heads: config.get("num_attention_heads", heads)?,
         mlp: if stored.mlp_as_ratio {
-            (width as f64 * config.get("mlp_ratio", 4.0)?) as usize
+            mlp_of_ratio(width, config.get("mlp_ratio", 4.0)?, activation)
         } else {
-            config.get("intermediate_size", 3072)?
+            config.get("intermediate_size", mlp)?
         },
         epsilon: config.get("layer_norm_eps", stored.epsilon)?,
-    };
-    let [mean, std] = stored.statistics;
-    let mut encoder = EncoderConfig {
-        family,
-        stack,
-        patch: config.side("patch_size", stored.patch)?,
-        size: config.side("image_size", 224)?,
-        registers: stored.registers.map_or(Ok(0), |default| config.get("num_register_tokens", default))?,
-        mean,
-        std,
-    };
+    });
+    encoder.family = family;
+    encoder.patch = config.side("patch_size", stored.patch)?;
+    encoder.size = config.side("image_size", 224)?;
+    encoder.registers = stored.registers.map_or(Ok(0), |default| config.get("num_register_tokens", default))?;
+    encoder.rope_theta = stored.rope_theta.map(|default| config.get("rope_theta", default)).transpose()?;
+    encoder.activation = (activation != encoder.activation()).then_some(activation);
+    for bias in stored.biases {
+        if !config.get(bias.key, bias.default)? {
+            encoder.absent_biases.push(bias.key.into());
+        }
+    }
+    [encoder.mean, encoder.std] = stored.statistics;
+    let channels = config.get("num_channels", 3)?;
+    encoder.set_channels(channels).map_err(|error| error.within(format!("{}: `num_channels`", config.place)))?;
     let preprocessor = Preprocessor::open(source, family)?;
     if let Some(preprocessor) = &preprocessor {
         preprocessor.set_statistics(&mut encoder)?;
@@ -112,10 +141,11 @@ pub(super) fn read_encoder(source: &ModelSource) -> Result<(EncoderConfig, Optio
 pub(super) fn read_mae(source: &ModelSource, notes: &mut Vec<String>) -> Result<Architecture> {
     let (encoder, preprocessor) = read_encoder(source)?;
     if !encoder.family.spec().masks_patches {
-        return Err(Error::input(format!("{source}: {ENCODER_ONLY}")));
+        return Err(Error::input(format!("{source}: {EncoderOnly}")).with_source(EncoderOnly));
     }
     let config = open_config(source)?;
-    let mut architecture = Architecture::mae(encoder, read_decoder(source)?);
+    let decoder = read_decoder(source, encoder.channels())?;
+    let mut architecture = Architecture::mae(encoder, decoder);
     if let Task::Mae { mask_ratio, normalised_targets, .. } = &mut architecture.task {
         *mask_ratio = config.get("mask_ratio", *mask_ratio)?;
         *normalised_targets = config.get("norm_pix_loss", *normalised_targets)?;
@@ -140,13 +170,29 @@ pub(super) fn encoder_config(encoder: &EncoderConfig) -> Value {
         "architectures": [stored.class], "model_type": stored.model_type, "hidden_size": width, "num_hidden_layers": layers,
         "num_attention_heads": heads, "layer_norm_eps": epsilon, "patch_size": encoder.patch, "image_size": encoder.size,
     });
+    let activation = encoder.activation();
     if !stored.mlp_as_ratio {
         config["intermediate_size"] = json!(mlp);
-    } else if mlp.is_multiple_of(width) {
-        config["mlp_ratio"] = json!(mlp / width);
+    } else if let Some(ratio) = (1..=16).find(|ratio| mlp_of_ratio(width, f64::from(*ratio), activation) == mlp) {
+        config["mlp_ratio"] = json!(ratio);
     } else {
+        let plain = if activation == Activation::Swiglu { mlp * 3 / 2 } else { mlp };
         // The product is rounded down.
-        config["mlp_ratio"] = json!((mlp as f64 + 0.5) / width as f64);
+        config["mlp_ratio"] = json!((plain as f64 + 0.5) / width as f64);
+    }
+    if let Some([key, hidden_act]) = stored.gated.filter(|_| activation == Activation::Swiglu) {
+        config = merge(config, json!({ key: true, "hidden_act": hidden_act }));
+    } else if let Some((name, _)) = stored.activations[1..].iter().find(|(_, known)| *known == activation) {
+        config["hidden_act"] = json!(name);
+    }
+    for bias in stored.biases {
+        config[bias.key] = json!(!encoder.absent_biases.iter().any(|key| key == bias.key));
+    }
+    if let Some(theta) = encoder.rope_theta {
+        config["rope_theta"] = json!(theta);
+    }
+    if encoder.channels() != 3 {
+        config["num_channels"] = json!(encoder.channels());
     }
     if stored.registers.is_some() {
         config["num_register_tokens"] = json!(encoder.registers);

@@ -1,15 +1,16 @@
 //! Grey and RGB TIFF files of more than 8 bits a sample: integers, floats, and the packed 10 to 14 bits of cameras.
 
 use image::DynamicImage;
+use sconce_models::vision::Resolution;
 use sconce_runtime::{Error, Result};
 use tiff::decoder::DecodingResult;
 use tiff::decoder::ifd::Value;
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffResult};
 
-use super::damaged;
 use super::range::{Range, SampleType, Samples};
 use super::tiff::{Reader, small_tag};
+use super::{Raster, damaged};
 
 const BLACK_IS_ZERO: u8 = 1;
 const RGB: u8 = 2;
@@ -23,28 +24,41 @@ pub(super) fn decode(encoded: &[u8], reader: &mut Reader, width: u32, height: u3
         Ok(ColorType::RGBA(bits @ 9..)) => (bits, 4, 3),
         _ => return Ok(None),
     };
-    let pixels = width as usize * height as usize;
-    let is_planar = small_tag(reader, Tag::PlanarConfiguration) == Some(2);
-    let mut stated = stated_range(reader);
-    let (mut values, of_type) = if bits < 16 {
-        stated = Some(Range::up_to(f32::from(u16::MAX >> (16 - bits))));
-        let row_samples = if is_planar { width as usize } else { width as usize * stride };
-        (unpack(encoded, reader, bits, row_samples, pixels * stride)?, SampleType::U16)
-    } else {
-        read(reader).map_err(damaged)?
-    };
-    if values.len() < pixels * stride {
-        return Err(damaged("it has fewer values than pixels"));
+    let mut stated =
+        if bits < 16 { Some(Range::up_to(f32::from(u16::MAX >> (16 - bits)))) } else { stated_range(reader) };
+    let size = Resolution { height: height as usize, width: width as usize };
+    let (Raster { mut values, .. }, of_type) = read_raster(encoded, reader, size, bits, stride)?;
+    if colours < stride {
+        values = values.chunks_exact(stride).flat_map(|pixel| &pixel[..colours]).copied().collect();
     }
-    if stride > 1 {
-        let (pixel_step, colour_step) = if is_planar { (1, pixels) } else { (stride, 1) };
-        let value = |index: usize| values[index / colours * pixel_step + index % colours * colour_step];
-        values = (0..pixels * colours).map(value).collect();
-    }
-    values.truncate(pixels * colours);
     // Some writers put an image's own extremes in the tags, which does not change the scale of floats within 0 to 1.
     stated.take_if(|range| of_type == SampleType::Float && range.black == 0.0 && range.white <= 1.0);
     Samples { width, height, values, of_type }.narrow(stated).map(Some)
+}
+
+/// Every sample of a picture of 8 `bits` or more.
+pub(super) fn read_raster(
+    encoded: &[u8],
+    reader: &mut Reader,
+    size: Resolution,
+    bits: u8,
+    channels: usize,
+) -> Result<(Raster, SampleType)> {
+    let is_planar = small_tag(reader, Tag::PlanarConfiguration) == Some(2);
+    let is_8_bit = bits == 8 && numbers(reader, Tag::SampleFormat).iter().all(|format| *format == 1.0);
+    let count = size.area() * channels;
+    let (mut values, of_type) = if (9..16).contains(&bits) {
+        let row_samples = if is_planar { size.width } else { size.width * channels };
+        (unpack(encoded, reader, bits, row_samples, count)?, SampleType::U16)
+    } else {
+        read(reader).map_err(damaged)?
+    };
+    if values.len() < count {
+        return Err(damaged("it has fewer values than pixels"));
+    }
+    values.truncate(count);
+    let raster = Raster { size, channels, values, is_8_bit };
+    Ok((if is_planar { raster.interleaved() } else { raster }, of_type))
 }
 
 fn read(reader: &mut Reader) -> TiffResult<(Vec<f32>, SampleType)> {

@@ -1,7 +1,8 @@
-//! From the bytes of an image file to upright RGB. Errors give the cause; callers add the place.
+//! From the bytes of an image file to upright pixels. Errors give the cause; callers add the place.
 
 mod deep_tiff;
 mod range;
+mod raster;
 #[cfg(test)]
 mod tests;
 mod tiff;
@@ -15,9 +16,11 @@ use std::path::Path;
 use image::codecs::pnm::PnmDecoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, Result};
 
 use self::range::{Range, Samples};
+pub(super) use self::raster::Raster;
 pub(super) use self::tiff::has_more_pages;
 use super::Image;
 
@@ -84,17 +87,17 @@ pub(super) fn contained<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(parse)).unwrap_or_else(|_| Err(Error::input("the data is damaged")))
 }
 
-pub(super) fn file(path: &Path) -> Result<Image> {
+pub(super) fn file(path: &Path, wanted: PixelFormat) -> Result<Image> {
     let metadata = path.metadata().map_err(Error::input)?;
     if !metadata.is_file() {
         return Err(Error::input("it is not a file"));
     }
     let mut encoded = buffer(metadata.len())?;
     File::open(path).and_then(|mut file| file.read_exact(&mut encoded)).map_err(Error::input)?;
-    bytes(&encoded)
+    bytes(&encoded, wanted)
 }
 
-pub(super) fn bytes(encoded: &[u8]) -> Result<Image> {
+pub(super) fn bytes(encoded: &[u8], wanted: PixelFormat) -> Result<Image> {
     if encoded.is_empty() {
         return Err(Error::input("the file is empty"));
     }
@@ -106,12 +109,49 @@ pub(super) fn bytes(encoded: &[u8]) -> Result<Image> {
         return Err(Error::input("the JPEG is truncated: its end marker is missing"));
     }
     contained(|| {
-        let unusual = if format == ImageFormat::Tiff { tiff::decode_unusual(encoded)? } else { None };
-        let (mut picture, orientation) = unusual.map_or_else(|| decode_usual(encoded, format), Ok)?;
-        picture.apply_orientation(orientation);
-        let rgb = picture.into_rgb8();
-        Image::new(rgb.width() as usize, rgb.height() as usize, rgb.into_raw())
+        if wanted == PixelFormat::RGB {
+            let rgb = decode_8_bit(encoded, format)?.into_rgb8();
+            return Image::new(rgb.width() as usize, rgb.height() as usize, rgb.into_raw());
+        }
+        let is_grey_of_8_bits = wanted.channels() == 1 && wanted.window().is_none();
+        let raster = if is_grey_of_8_bits {
+            Raster::of(&decode_8_bit(encoded, format)?)
+        } else {
+            decode_as_stored(encoded, format)?
+        };
+        raster.into_image(wanted)
     })
+}
+
+/// Upright, with deeper values scaled by the range that the file states or shows.
+fn decode_8_bit(encoded: &[u8], format: ImageFormat) -> Result<DynamicImage> {
+    let unusual = if format == ImageFormat::Tiff { tiff::decode_unusual(encoded)? } else { None };
+    let (mut picture, orientation) = unusual.map_or_else(|| decode_narrowed(encoded, format), Ok)?;
+    picture.apply_orientation(orientation);
+    Ok(picture)
+}
+
+/// Upright, with every channel and the values that the file holds.
+fn decode_as_stored(encoded: &[u8], format: ImageFormat) -> Result<Raster> {
+    if format == ImageFormat::Tiff {
+        return match tiff::decode_bands(encoded)? {
+            Some(raster) => Ok(raster),
+            None => Ok(Raster::of(&decode_8_bit(encoded, format)?)),
+        };
+    }
+    let (mut picture, orientation) = decode_usual(encoded, format)?;
+    picture.apply_orientation(orientation);
+    let mut raster = Raster::of(&picture);
+    if format == ImageFormat::Pnm && !raster.is_8_bit {
+        // The decoder has scaled the values up to 16 bits.
+        let scale = f64::from(netpbm_maximum(encoded)?) / f64::from(u16::MAX);
+        raster.values.iter_mut().for_each(|value| *value = (f64::from(*value) * scale).round() as f32);
+    }
+    Ok(raster)
+}
+
+fn netpbm_maximum(encoded: &[u8]) -> Result<u32> {
+    Ok(PnmDecoder::new(encoded).map_err(damaged)?.header().maximal_sample())
 }
 
 fn decode_usual(encoded: &[u8], format: ImageFormat) -> Result<(DynamicImage, Orientation)> {
@@ -124,16 +164,17 @@ fn decode_usual(encoded: &[u8], format: ImageFormat) -> Result<(DynamicImage, Or
     Image::check_size(width as usize, height as usize)?;
     // Viewers show a picture whose EXIF block is unreadable as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
+}
+
+fn decode_narrowed(encoded: &[u8], format: ImageFormat) -> Result<(DynamicImage, Orientation)> {
+    let (picture, orientation) = decode_usual(encoded, format)?;
     let Some(samples) = Samples::of(&picture) else { return Ok((picture, orientation)) };
     let full = Range::up_to(u16::MAX.into());
     let stated = match format {
         ImageFormat::Png => range::significant_bits(encoded).and_then(|bits| samples.range_of_bits(bits)),
         // The decoder has scaled a smaller maximum up. The largest is what writers put there without looking.
-        ImageFormat::Pnm => {
-            let maximum = PnmDecoder::new(encoded).map_err(damaged)?.header().maximal_sample();
-            (maximum < u32::from(u16::MAX)).then_some(full)
-        }
+        ImageFormat::Pnm => (netpbm_maximum(encoded)? < u32::from(u16::MAX)).then_some(full),
         _ => Some(full),
     };
     Ok((samples.narrow(stated)?, orientation))

@@ -12,8 +12,7 @@ const TWELVE_BITS: f32 = 4095.0;
 /// How far resampling may push floats past 0 and 1.
 const OVERSHOOT: f32 = 0.2;
 
-const STATE_IT: &str =
-    "Save it with 8 bits, or state its range in PNG's sBIT, TIFF's SMaxSampleValue or Netpbm's maxval";
+const STATE_IT: &str = "Save it with 8 bits, give the model a window, or state its range in PNG's sBIT, TIFF's SMaxSampleValue or Netpbm's maxval";
 
 /// The values that a file calls black and white.
 #[derive(Clone, Copy)]

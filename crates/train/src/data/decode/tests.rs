@@ -34,7 +34,7 @@ fn a_file_cut_short_is_damaged() {
         let whole = fs::read(fixture("formats").join(name)).unwrap();
         // The last bytes of a PNG follow its pixels.
         for length in (0..whole.len() - 24).step_by(7) {
-            assert!(bytes(&whole[..length]).is_err(), "{name} cut to {length} bytes");
+            assert!(Image::decode(&whole[..length]).is_err(), "{name} cut to {length} bytes");
         }
     }
 }
@@ -43,9 +43,9 @@ fn a_file_cut_short_is_damaged() {
 fn only_the_real_end_of_a_jpeg_counts() {
     let whole = fs::read(fixture("formats/grey.jpg")).unwrap();
     let with_trailer = [whole.as_slice(), b"\xff\xd8 a motion photo's video"].concat();
-    assert_eq!(bytes(&with_trailer).unwrap(), bytes(&whole).unwrap());
+    assert_eq!(Image::decode(&with_trailer).unwrap(), Image::decode(&whole).unwrap());
     let cut_after_a_thumbnail = [&whole[..2], b"\xff\xe1\x00\x04\xff\xd9", &whole[2..whole.len() - 9]].concat();
-    assert!(input_error(bytes(&cut_after_a_thumbnail)).contains("truncated"));
+    assert!(input_error(Image::decode(&cut_after_a_thumbnail)).contains("truncated"));
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_huge_image_is_refused_by_its_header() {
     let mut jpeg = fs::read(fixture("formats/grey.jpg")).unwrap();
     let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
     jpeg[frame + 5..][..4].copy_from_slice(&[60_000u16.to_be_bytes(); 2].concat());
-    assert!(input_error(bytes(&jpeg)).contains("60000x60000 image is past the limit"));
+    assert!(input_error(Image::decode(&jpeg)).contains("60000x60000 image is past the limit"));
 }
 
 #[test]

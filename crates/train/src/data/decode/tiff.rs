@@ -7,12 +7,13 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
+use sconce_models::vision::Resolution;
 use sconce_runtime::Result;
 use tiff::decoder::{Decoder, Limits};
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffResult};
 
-use super::{MAX_BYTES, contained, damaged, deep_tiff};
+use super::{MAX_BYTES, Raster, contained, damaged, deep_tiff};
 use crate::data::Image;
 
 const GREY: u8 = 1;
@@ -41,14 +42,35 @@ pub(super) fn decode_unusual(encoded: &[u8]) -> Result<Option<(DynamicImage, Ori
     let mut reader = open(encoded).map_err(damaged)?;
     let (width, height) = reader.dimensions().map_err(damaged)?;
     Image::check_size(width as usize, height as usize)?;
-    let orientation = small_tag(&mut reader, Tag::Orientation).and_then(Orientation::from_exif);
-    let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+    let orientation = orientation(&mut reader);
     if let Some(picture) = deep_tiff::decode(encoded, &mut reader, width, height)? {
         return Ok(Some((picture, orientation)));
     }
     let pixels = rgb(encoded, &mut reader, width as usize, height as usize).map_err(damaged)?;
     let picture = pixels.and_then(|pixels| RgbImage::from_raw(width, height, pixels));
     Ok(picture.map(|picture| (picture.into(), orientation)))
+}
+
+/// The upright values of a grey, RGB or multiband picture, or `None` if it is of any other kind.
+pub(super) fn decode_bands(encoded: &[u8]) -> Result<Option<Raster>> {
+    let mut reader = open(encoded).map_err(damaged)?;
+    let (width, height) = reader.dimensions().map_err(damaged)?;
+    Image::check_size(width as usize, height as usize)?;
+    let (bits, channels) = match reader.colortype() {
+        Ok(ColorType::Gray(bits @ 8..)) => (bits, 1),
+        Ok(ColorType::RGB(bits @ 8..)) => (bits, 3),
+        Ok(ColorType::RGBA(bits @ 8..)) => (bits, 4),
+        Ok(ColorType::Multiband { bit_depth: bits @ 8.., num_samples }) => (bits, num_samples.into()),
+        _ => return Ok(None),
+    };
+    let orientation = orientation(&mut reader);
+    let size = Resolution { height: height as usize, width: width as usize };
+    let (raster, _) = deep_tiff::read_raster(encoded, &mut reader, size, bits, channels)?;
+    Ok(Some(raster.upright(orientation)))
+}
+
+fn orientation(reader: &mut Reader) -> Orientation {
+    small_tag(reader, Tag::Orientation).and_then(Orientation::from_exif).unwrap_or(Orientation::NoTransforms)
 }
 
 pub(super) fn small_tag(reader: &mut Reader, tag: Tag) -> Option<u8> {

@@ -5,6 +5,8 @@ use std::io::BufReader;
 use std::path::Path;
 use std::sync::Arc;
 
+use sconce_models::vision::{PixelFormat, Resolution};
+use sconce_runtime::ops::MAX_CHANNELS;
 use sconce_runtime::{Error, Result};
 use zip::{CompressionMethod, ZipArchive};
 
@@ -12,10 +14,11 @@ use super::scratch::Scratch;
 use super::storage::{Extent, Place};
 use super::{Contents, Source};
 use crate::data::Image;
+use crate::data::decode::Raster;
 use sconce_formats::npy::{Element, Header};
 
-const SHAPES: &str = "Images are shaped [N, H, W, C], [N, C, H, W], [N, H, W] or [H, W, C], with 1, 3 or 4 channels";
-const VALUES: &str = "Save the images as uint8, or as float32 or float64 between 0 and 1";
+const SHAPES: &str = "Images are shaped [N, H, W, C], [N, C, H, W], [N, H, W] or [H, W, C], with up to 16 channels";
+const VALUES: &str = "Save the images as uint8, or as float32 or float64 between 0 and 1, or give the model a window";
 
 /// Names that pick the images when an archive has several arrays that could be.
 const USUAL_NAMES: [&str; 2] = ["arr_0", "images"];
@@ -35,6 +38,8 @@ impl Layout {
         let (images, height, width, channels, channels_first) = match *shape {
             [images, height, width, channels @ (1 | 3 | 4)] => (images, height, width, channels, false),
             [images, channels @ (1 | 3 | 4), height, width] => (images, height, width, channels, true),
+            [images, height, width, channels @ 2..=MAX_CHANNELS] => (images, height, width, channels, false),
+            [images, channels @ 2..=MAX_CHANNELS, height, width] => (images, height, width, channels, true),
             [height, width, channels @ (1 | 3 | 4)] => (1, height, width, channels, false),
             [images, height, width] => (images, height, width, 1, false),
             _ => return None,
@@ -42,14 +47,24 @@ impl Layout {
         Some(Self { images, height, width, channels, channels_first })
     }
 
-    fn to_rgb(self, values: Vec<u8>) -> Vec<u8> {
-        if self.channels == 3 && !self.channels_first {
-            return values;
+    /// Whether it has as many channels as a photo.
+    fn is_usual(self) -> bool {
+        matches!(self.channels, 1 | 3 | 4)
+    }
+
+    /// The other reading of the axes, if only that has the `wanted` channels.
+    fn fitted(self, wanted: usize) -> Self {
+        let Self { height, width, channels, .. } = self;
+        match self.channels_first {
+            _ if channels == wanted || wanted <= 3 && self.is_usual() || channels == 1 => self,
+            false if height == wanted => {
+                Self { channels: height, height: width, width: channels, channels_first: true, ..self }
+            }
+            true if width == wanted => {
+                Self { height: channels, width: height, channels: width, channels_first: false, ..self }
+            }
+            _ => self,
         }
-        let pixels = self.height * self.width;
-        let (pixel_step, channel_step) = if self.channels_first { (1, pixels) } else { (self.channels, 1) };
-        let offsets = if self.channels == 1 { [0; 3] } else { [0, channel_step, 2 * channel_step] };
-        (0..pixels).flat_map(|pixel| offsets.map(|offset| values[pixel * pixel_step + offset])).collect()
     }
 }
 
@@ -68,7 +83,12 @@ pub(super) fn open_npy(path: &Path) -> Result<Contents> {
         return Ok(Contents::Other(format!("the array has shape {:?}. {SHAPES}", header.shape)));
     };
     let element = check(&header, layout, file.metadata().map_err(Error::input)?.len())?;
-    Array { layout, element, place: Place::File(path.to_owned()), start: header.data_start }.into_contents()
+    Ok(Contents::Images(Box::new(Array {
+        layout,
+        element,
+        place: Place::File(path.to_owned()),
+        start: header.data_start,
+    })))
 }
 
 pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>, remarks: &mut Vec<String>) -> Result<Contents> {
@@ -82,6 +102,9 @@ pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>, remarks: &mut Vec<St
             Some(layout) => candidates.push((name, index, layout)),
             None => others.push(format!("{name} {shape:?}")),
         }
+    }
+    if candidates.iter().any(|(.., layout)| layout.is_usual()) {
+        candidates.retain(|(name, _, layout)| layout.is_usual() || USUAL_NAMES.contains(&name.as_str()));
     }
     let usual = candidates.iter().find(|(name, ..)| USUAL_NAMES.contains(&name.as_str()));
     let &(ref name, index, layout) = match (usual, candidates.as_slice()) {
@@ -108,7 +131,7 @@ pub(super) fn open_npz(path: &Path, scratch: &Arc<Scratch>, remarks: &mut Vec<St
             (Place::Scratch(Arc::clone(scratch)), values.start)
         }
     };
-    Array { layout, element, place, start }.into_contents()
+    Ok(Contents::Images(Box::new(Array { layout, element, place, start })))
 }
 
 /// The type of the values, if an array that is shaped as images can be read as such.
@@ -134,22 +157,14 @@ impl Array {
         let length = (height * width * channels * self.element.bytes()) as u64;
         Extent { start: self.start + index as u64 * length, length }
     }
-
-    fn into_contents(self) -> Result<Contents> {
-        // Floats on another scale are a mistake in the whole array, and should not pass as damaged images.
-        if self.layout.images > 0 {
-            self.load(0)?;
-        }
-        Ok(Contents::Images(Box::new(self)))
-    }
 }
 
-fn to_level(value: f32) -> Result<u8> {
+fn to_level(value: f32) -> Result<f32> {
     let level = (value * 255.0).round();
     if !(0.0..=255.0).contains(&level) {
         return Err(Error::input(format!("it holds the value {value}")).advise(VALUES));
     }
-    Ok(level as u8)
+    Ok(level)
 }
 
 impl Source for Array {
@@ -161,13 +176,28 @@ impl Source for Array {
         format!("[{index}]")
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         let bytes = self.place.read(self.extent(index))?;
-        let values = match self.element {
-            Element::U8 => bytes,
-            float => float.to_f32(&bytes).into_iter().map(to_level).collect::<Result<_>>()?,
-        };
-        Image::new(self.layout.width, self.layout.height, self.layout.to_rgb(values))
+        let Layout { height, width, channels, channels_first, .. } = self.layout.fitted(format.channels());
+        let size = Resolution { height, width };
+        if self.element == Element::U8 && format.window().is_none() && channels == format.channels() && !channels_first
+        {
+            return Image::with_format(size, format, bytes);
+        }
+        let mut values = self.element.to_f32(&bytes);
+        if format.window().is_none() && self.element != Element::U8 {
+            if !self.element.is_float() {
+                return Err(Error::input("its values are 16-bit integers").advise(VALUES));
+            }
+            values = values.into_iter().map(to_level).collect::<Result<_>>()?;
+        }
+        let raster = Raster { size, channels, values, is_8_bit: true };
+        if channels_first { raster.interleaved() } else { raster }.into_image(format)
+    }
+
+    /// Another scale or number of channels is a mistake in the whole array, and should not pass as damaged images.
+    fn check(&self, format: PixelFormat) -> Result<()> {
+        self.load(0, format).map(drop)
     }
 
     fn stored_size(&self, index: usize) -> u64 {

@@ -21,6 +21,7 @@ mod tests;
 use std::borrow::Cow;
 use std::path::PathBuf;
 
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::Result;
 
 pub(super) use self::kinds::{Container, first_release_counted};
@@ -41,7 +42,17 @@ pub(super) trait Source: Send + Sync {
     }
 
     /// An `Input` error means that this image is damaged, and gives the cause without the place.
-    fn load(&self, index: usize) -> Result<Image>;
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image>;
+
+    /// Fails if it is plain that none of the images can be read in `format`.
+    fn check(&self, _format: PixelFormat) -> Result<()> {
+        Ok(())
+    }
+
+    /// The class of every image, if the source states them.
+    fn labels(&self) -> Result<Option<Vec<i64>>> {
+        Ok(None)
+    }
 
     /// The bytes that the image takes, or its share of those that hold it.
     fn stored_size(&self, index: usize) -> u64;
@@ -65,8 +76,8 @@ impl Source for Files {
         self.paths[index].display().to_string()
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
-        decode::file(&self.root.join(&self.paths[index]))
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
+        decode::file(&self.root.join(&self.paths[index]), format)
     }
 
     fn stored_size(&self, index: usize) -> u64 {
@@ -90,8 +101,8 @@ impl Source for Encoded {
         self.0[index].0.clone()
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
-        decode::bytes(&self.0[index].1)
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
+        decode::bytes(&self.0[index].1, format)
     }
 
     fn stored_size(&self, index: usize) -> u64 {

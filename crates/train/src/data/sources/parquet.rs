@@ -14,8 +14,11 @@ use parquet::basic::{ConvertedType, Type};
 use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::ByteArrayType;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
-use parquet::file::serialized_reader::SerializedPageReader;
-use parquet::schema::types::ColumnDescPtr;
+use parquet::file::reader::FileReader;
+use parquet::file::serialized_reader::{SerializedFileReader, SerializedPageReader};
+use parquet::record::{Field, Row as Record};
+use parquet::schema::types::{ColumnDescPtr, Type as Schema};
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, ErrorKind, Result};
 
 use super::columns::{self, Column};
@@ -188,7 +191,7 @@ impl Source for Table {
         format!("[{index}]")
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         let group = self.group_of(index);
         let rows = group.unpacked.get_or_init(|| decode::contained(|| self.unpack(group)));
         let rows = rows.as_ref().map_err(|error| match error.kind() {
@@ -200,7 +203,27 @@ impl Source for Table {
             Row::Shared(extent) => self.scratch.read(extent)?,
             Row::Overflowed(extent) => self.scratch.overflow().read(extent)?,
         };
-        decode::bytes(&bytes)
+        decode::bytes(&bytes, format)
+    }
+
+    fn labels(&self) -> Result<Option<Vec<i64>>> {
+        let reader = SerializedFileReader::new(File::open(&self.path).map_err(Error::input)?).map_err(Error::input)?;
+        let schema = reader.metadata().file_metadata().schema();
+        let Some(column) = schema.get_fields().iter().find(|field| ["label", "labels"].contains(&field.name())) else {
+            return Ok(None);
+        };
+        let only = Schema::group_type_builder(schema.name()).with_fields(vec![column.clone()]).build();
+        let rows = reader.get_row_iter(Some(only.map_err(Error::input)?)).map_err(Error::input)?;
+        let number = |row: Record| match row.get_column_iter().next()?.1 {
+            Field::Long(label) => Some(*label),
+            Field::Int(label) => Some((*label).into()),
+            Field::Short(label) => Some((*label).into()),
+            Field::Byte(label) => Some((*label).into()),
+            Field::UByte(label) => Some((*label).into()),
+            _ => None,
+        };
+        let labels: Option<Vec<i64>> = rows.map(|row| row.map(number).map_err(Error::input)).collect::<Result<_>>()?;
+        Ok(labels.filter(|labels| labels.len() == self.len()))
     }
 
     fn stored_size(&self, index: usize) -> u64 {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, ErrorKind, Result};
 
 use super::kinds::Container;
@@ -14,6 +15,7 @@ use crate::data::{Image, decode};
 pub(super) const NO_IMAGES: &str = "passed over, as holding no images that are read";
 
 struct Shard {
+    path: PathBuf,
     name: String,
     /// The index of its first image.
     start: usize,
@@ -56,7 +58,7 @@ impl Shards {
             }
             match contents {
                 Contents::Images(images) if images.len() > 0 => {
-                    shards.0.push(Shard { name, start: shards.len(), images });
+                    shards.0.push(Shard { path, name, start: shards.len(), images });
                 }
                 Contents::Images(_) => notes.add("passed over, as empty", name),
                 Contents::Other(reason) => {
@@ -93,9 +95,23 @@ impl Source for Shards {
         shard.images.member(index)
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         let (shard, index) = self.locate(index);
-        shard.images.load(index)
+        shard.images.load(index, format)
+    }
+
+    fn check(&self, format: PixelFormat) -> Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|shard| shard.images.check(format).map_err(|error| Error::reading(&shard.path, error)))
+    }
+
+    fn labels(&self) -> Result<Option<Vec<i64>>> {
+        let of_shard = |shard: &Shard| {
+            let labels = decode::contained(|| shard.images.labels());
+            labels.map_err(|error| Error::reading(&shard.path, error.within("its labels")))
+        };
+        Ok(self.0.iter().map(of_shard).collect::<Result<Option<Vec<_>>>>()?.map(|labels| labels.concat()))
     }
 
     fn stored_size(&self, index: usize) -> u64 {

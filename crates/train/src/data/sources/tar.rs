@@ -10,6 +10,7 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use flate2::bufread::GzDecoder;
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, ErrorKind, Result};
 use tar::{Archive, EntryType};
 
@@ -190,9 +191,9 @@ impl Source for Shard {
         Some(&self.members[index].name)
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         let extent = self.members[index].extent.ok_or_else(|| Error::input("it is a link or a sparse file"))?;
-        decode::bytes(&self.place.read(extent)?)
+        decode::bytes(&self.place.read(extent)?, format)
     }
 
     fn stored_size(&self, index: usize) -> u64 {

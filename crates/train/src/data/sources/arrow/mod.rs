@@ -8,6 +8,7 @@ mod schema;
 use std::fs::File;
 use std::path::Path;
 
+use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, Result};
 
 use self::flatbuffer::Table;
@@ -189,11 +190,11 @@ impl Source for Rows {
         format!("[{index}]")
     }
 
-    fn load(&self, index: usize) -> Result<Image> {
+    fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         if self.extents[index].length == 0 {
             return Err(Error::input("the row has no image bytes"));
         }
-        decode::bytes(&self.place.read(self.extents[index])?)
+        decode::bytes(&self.place.read(self.extents[index])?, format)
     }
 
     fn stored_size(&self, index: usize) -> u64 {

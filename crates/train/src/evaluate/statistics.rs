@@ -5,8 +5,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use sconce_models::vision::Task;
 use sconce_runtime::ops::Arithmetic::{Divide, Multiply, Subtract};
-use sconce_runtime::ops::{Sink, Site};
-use sconce_runtime::{Error, Precision, Result};
+use sconce_runtime::{Error, Result};
 use serde::Serialize;
 
 use super::shard::Round;
@@ -45,12 +44,12 @@ impl Evaluator<'_> {
         for round in shard {
             let Round { images, unreadable, done } = round?;
             // The device reduces a batch around its own mean, where f32 does not cancel. The host adds batches in f64.
-            let batches = self.in_batches(&images, &mut plan, |batch, pixels, noise| {
+            let batches = self.in_batches(&images, &mut plan, &self.ranks, |batch, pixels, noise| {
                 let features = self.model.features(pixels, noise)?;
                 let features = features.flatten_from(1)?;
-                let mean = site.combine_with_number(&sum_rows(&site, &features)?, Divide, batch.len() as f64)?;
+                let mean = site.combine_with_number(&site.sum_rows(&features)?, Divide, batch.len() as f64)?;
                 let centred = site.combine(&features, Subtract, &mean)?;
-                let spread = sum_rows(&site, &site.combine(&centred, Multiply, &centred)?)?;
+                let spread = site.sum_rows(&site.combine(&centred, Multiply, &centred)?)?;
                 Ok((batch.len() as f64, site.download(&mean)?, site.download(&spread)?))
             })?;
             for (count, means, spreads) in batches {
@@ -78,10 +77,4 @@ impl Evaluator<'_> {
         }
         Ok(LatentSummary { images, skipped })
     }
-}
-
-fn sum_rows(site: &Site, matrix: &Tensor) -> Result<Tensor> {
-    let sink = Sink { tensor: site.zeros(matrix.dim(1)?, Precision::F32)?, accumulate: false };
-    site.column_sums(matrix, &sink)?;
-    Ok(sink.tensor)
 }
