@@ -17,7 +17,7 @@ pub const EVAL_FULLY: &str = "eval @vision/rae @latents/images.npy --dtype f32 -
                               --lpips @adversarial/heads.pth --vgg @adversarial/vgg.safetensors";
 
 /// Writes `model.yaml`: the small RAE, with the statistics in `file`.
-fn write_yaml(sandbox: &Sandbox, file: &str) {
+pub fn write_yaml(sandbox: &Sandbox, file: &str) {
     let folder = fixture("vision/rae");
     let mut yaml = std::fs::read_to_string(format!("{folder}/rae.yaml")).unwrap();
     for (before, name) in [(": ", "encoder"), ("'", "encoder"), (": ", "decoder"), (": ", "model.pt")] {

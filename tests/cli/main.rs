@@ -9,6 +9,7 @@ mod everyday_use;
 mod faults;
 mod fit;
 mod harness;
+mod images;
 mod latents;
 mod layers;
 mod library;

@@ -9,6 +9,9 @@ use std::fs;
 use self::launcher::Ranks;
 use crate::evaluation::write_images;
 use crate::harness::*;
+use crate::images::fid::FID;
+use crate::images::read_shards;
+use crate::images::shards::{files, write_classes};
 use crate::latents::{EVAL_FULLY, assert_has_the_statistics};
 
 #[test]
@@ -55,6 +58,30 @@ fn the_frechet_distance_lpips_and_latent_statistics_are_sharded_too() {
     let line = "latent-stats @vision/rae @latents/images.npy --out stat.pt --dtype f32";
     assert_eq!(Ranks::start(&sandbox, line, &["--json"; 3]).wait().says(0, &[]).json()["images"], 41);
     assert_has_the_statistics(&sandbox, "stat.pt");
+}
+
+#[test]
+fn latents_pictures_and_fid_of_several_ranks_are_those_of_one() {
+    let sandbox = Sandbox::new();
+    write_classes(&sandbox);
+    let run = |line: &str| {
+        let alone =
+            sandbox.json(&format!("{} --batch 1 --device {}", line.replace("OUT", "alone"), launcher::device()));
+        let line = format!("{} --batch 1", line.replace("OUT", "shared"));
+        [alone, Ranks::start(&sandbox, &line, &["--json"; 3]).wait().says(0, &[]).json()]
+    };
+    run("encode @vision/rae images --out OUT/latents --shard-size 3 --flip");
+    for name in ["latents", "latents_flip"] {
+        let [alone, shared] =
+            ["alone/latents", "shared/latents"].map(|folder| floats(&read_shards(&sandbox, folder, name)));
+        assert_close(largest_difference(shared, &alone), 0.0, 1e-5);
+    }
+    let index = |folder: &str| fs::read(sandbox.path(folder).join("latents/index.jsonl")).unwrap();
+    assert!(index("alone") == index("shared"));
+    run("decode @vision/rae alone/latents --out OUT/pictures");
+    assert!(files(&sandbox, "alone/pictures") == files(&sandbox, "shared/pictures"));
+    let [alone, shared] = run(&format!("eval @vision/rae @vision/images {FID}"));
+    assert_close(number(&shared["fid"]), number(&alone["fid"]), 1e-5 * number(&alone["fid"]));
 }
 
 #[test]

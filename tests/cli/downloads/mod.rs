@@ -1,6 +1,6 @@
 //! Downloads, from a mock of the Hub.
 
-mod mock;
+pub mod mock;
 
 use std::fs::{self, File};
 use std::path::PathBuf;

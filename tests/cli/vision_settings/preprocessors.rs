@@ -67,12 +67,12 @@ fn a_crop_and_a_rescale_survive_training() {
 fn what_a_preprocessor_asks_for_in_vain_is_named() {
     let line = "eval model @vision-settings/wide";
     for (settings, cause) in [
-        (json!({ "size": { "height": 24, "width": 24 } }), "`size`"),
+        (json!({ "size": { "height": 24, "width": 22 } }), "`size`"),
         (json!({ "size": { "shortest_edge": 16, "longest_edge": 20 } }), "longest_edge"),
         (json!({ "size": { "shortest_edge": 16 } }), "`do_center_crop`"),
         (json!({ "size": 0, "do_center_crop": true, "crop_size": 16 }), "`size`"),
         (json!({ "do_resize": false }), "`do_resize`"),
-        (json!({ "do_center_crop": true, "crop_size": 12 }), "`crop_size`"),
+        (json!({ "do_center_crop": true, "crop_size": 13 }), "`crop_size`"),
         (json!({ "do_pad": true, "pad_size": 20 }), "`pad_size`"),
         (json!({ "rescale_factor": 0 }), "`rescale_factor`"),
         (json!({ "image_mean": [0.5, 0.5] }), "`image_mean`"),

@@ -72,7 +72,7 @@ impl Case {
         let noise = match self.trainer.model.architecture().task {
             Task::Mae { .. } => self
                 .expected("noise")
-                .chunks(16)
+                .chunks(self.trainer.model.architecture().patches())
                 .skip(4 * self.trainer.step as usize)
                 .take(4)
                 .map(|row| Noise::Mask(row.into()))
@@ -102,6 +102,23 @@ impl Case {
             tolerance,
         )
     }
+}
+
+/// By `tests/reference/bands.py`.
+#[test]
+fn a_non_square_model_of_five_deep_channels_has_pytorchs_gradients_and_losses() {
+    let blueprint = Blueprint::open(fixture("../bands/mae").to_str().unwrap(), &Hub::from_env()).unwrap();
+    let model = blueprint.build(&options().open().unwrap(), Trainable::Everything, 0).unwrap();
+    let expected = WeightFile::open(fixture("../bands/expected.safetensors")).unwrap();
+    let mut case = Case {
+        images: expected.load("images", model.runtime().device()).unwrap(),
+        trainer: Trainer::new(model, &Config::from_file(fixture("training.toml")).unwrap(), 4).unwrap(),
+        expected,
+    };
+    let mut losses = vec![case.step().loss as f32];
+    assert_eq!(case.compare("gradient", case.trainer.gradients.complete().unwrap(), 1e-4), 36);
+    losses.extend((1..20).map(|_| case.step().loss as f32));
+    assert!(relative_error(&losses, &case.expected("losses")) <= 1e-5);
 }
 
 #[test]

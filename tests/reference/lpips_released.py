@@ -1,0 +1,23 @@
+#!/usr/bin/env python3
+"""Write tests/fixtures/fid/lpips.json: what the lpips package makes of the released VGG16, from the Hub."""
+
+import json
+from unittest import mock
+
+import lpips
+import numpy as np
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from vision import ROOT
+
+OUT = ROOT / "tests/fixtures/fid"
+
+vgg = torchvision.models.vgg16()
+released = load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
+vgg.features.load_state_dict({name.removeprefix("features."): x for name, x in released.items() if "features" in name})
+with mock.patch.object(torchvision.models, "vgg16", return_value=vgg):
+    network = lpips.LPIPS(net="vgg", verbose=False)
+first, second = (torch.from_numpy(np.load(OUT / f"{name}.npy")).permute(0, 3, 1, 2) / 255 for name in ("first", "second"))
+(OUT / "lpips.json").write_text(json.dumps(network(first, second, normalize=True).mean().item()) + "\n")
