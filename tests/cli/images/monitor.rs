@@ -28,9 +28,9 @@ fn validation_reports_what_is_trained_on_and_what_eval_gives() {
 #[test]
 fn the_monitored_figure_decides_which_checkpoint_is_best_and_kept() {
     let sandbox = Sandbox::new();
-    // At this rate the figures wander, so each has its best at a step of its own.
+    // At this rate the figures wander, so they have their best at different steps.
     let flags = "--set train.steps=10 --set train.validate_every=1 --set train.keep_checkpoints=1 --set optimizer.ema=0 \
-                 --set optimizer.lr=0.3 --set optimizer.final_lr=0.3";
+                 --set optimizer.lr=1 --set optimizer.final_lr=1";
     let mut steps = Vec::new();
     for (monitor, sign) in [("loss", 1.0), ("ssim", -1.0), ("lpips", 1.0)] {
         let run = sandbox.json(&train(&format!("--out {monitor} {flags} {LPIPS} --set train.monitor={monitor}")));

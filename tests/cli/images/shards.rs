@@ -119,8 +119,9 @@ fn statistics_attach_to_a_trained_model_and_latents_remember_them() {
 
     sandbox.says("decode @vision/rae latents --out pictures", 2, &["are standardised", "`--latent-statistics`"]);
     sandbox.json("decode @vision/rae latents --out pictures --latent-statistics @latents/stat.pt --dtype f32");
-    sandbox.json("eval @vision/rae @latents/images.npy --save-npz drawn.npz --dtype f32");
-    let [decoded, drawn] = ["pictures", "drawn.npz"].map(|name| pixels(sandbox.path(name)).into_iter().map(f32::from));
+    sandbox.json("reconstruct @vision/rae @latents/images.npy --out drawn --dtype f32");
+    std::fs::remove_file(sandbox.path("drawn/sheet.png")).unwrap();
+    let [decoded, drawn] = ["pictures", "drawn"].map(|name| pixels(sandbox.path(name)).into_iter().map(f32::from));
     assert_close(largest_difference(decoded, &drawn.collect::<Vec<_>>()), 0.0, 1.0);
     sandbox.says("encode attached @vision/images --out other --image-size 8", 0, &["statistics", "left out"]);
 }

@@ -6,12 +6,18 @@ use sconce_runtime::ops::bicubic_taps;
 
 /// MAE's fixed table. The first half of a row encodes the column, and the second half the row.
 pub(super) fn sin_cos_table(shape: &[usize]) -> Vec<f32> {
+    sin_cos_table_spanning(shape, (shape[0] - 1).isqrt())
+}
+
+/// [`sin_cos_table`] with coordinates that run from 0 to `span`, however many patches a side has.
+pub(super) fn sin_cos_table_spanning(shape: &[usize], span: usize) -> Vec<f32> {
     let grid = (shape[0] - 1).isqrt();
+    let spacing = span as f64 / grid as f64;
     let width = shape[1];
     let quarter = width / 4;
     let value = |patch: usize, channel: usize| {
         let coordinate = if channel < 2 * quarter { patch % grid } else { patch / grid };
-        let angle = coordinate as f64 / 10_000f64.powf((channel % quarter) as f64 / quarter as f64);
+        let angle = coordinate as f64 * spacing / 10_000f64.powf((channel % quarter) as f64 / quarter as f64);
         (if (channel / quarter).is_multiple_of(2) { angle.sin() } else { angle.cos() }) as f32
     };
     std::iter::repeat_n(0.0, width)

@@ -25,6 +25,11 @@ const DECODER_EPSILON: f64 = 1e-12;
 /// What diffusers adds to the latents' deviation.
 const DEVIATION_EPSILON: f64 = 1e-5;
 
+/// diffusers stretches the decoder's coordinates over 16 patches. It agrees with RAE's code only on a grid of that side.
+fn decoder_positions(shape: &[usize]) -> Vec<f32> {
+    positions::sin_cos_table_spanning(shape, 16)
+}
+
 /// The encoder that diffusers builds from these sizes: all else is transformers' default.
 fn encoder_of(family: Family, width: usize, layers: usize, patch: usize) -> Option<EncoderConfig> {
     let (spec, stored) = (family.spec().diffusers.as_ref()?, &family.spec().transformers);
@@ -91,7 +96,12 @@ pub(super) fn open(source: &ModelSource) -> Result<Option<Blueprint>> {
     if let Task::Rae { latent_epsilon, .. } = &mut architecture.task {
         *latent_epsilon = statistics.as_ref().map(|_| 0.0);
     }
-    Ok(Some(Blueprint { absent: ABSENT, latent_statistics: statistics, ..Blueprint::with_weights(architecture, file) }))
+    Ok(Some(Blueprint {
+        absent: ABSENT,
+        decoder_positions: Some(decoder_positions),
+        latent_statistics: statistics,
+        ..Blueprint::with_weights(architecture, file)
+    }))
 }
 
 fn open_weights(source: &ModelSource) -> Result<WeightFile> {
@@ -145,7 +155,7 @@ fn obstacle(model: &Autoencoder) -> Result<Option<String>> {
     };
     let (size, table) = (architecture.size(), model.weights().site().download(&model.decoder_positions)?);
     let is_computed = || {
-        let computed = positions::sin_cos_table(model.decoder_positions.dims());
+        let computed = decoder_positions(model.decoder_positions.dims());
         table.iter().zip(computed).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5)
     };
     let reasons = [
@@ -153,7 +163,10 @@ fn obstacle(model: &Autoencoder) -> Result<Option<String>> {
         (*encoder_affine || !readout.is_default(), "its latents are the last block's, without the norm's gain"),
         (*raw_pixels || architecture.window.is_some(), "it draws 8-bit pixels on the encoder's scale"),
         (architecture.decoder.epsilon != DECODER_EPSILON, "its decoder's norms have an epsilon of 1e-12"),
-        (size.height != size.width || !is_computed(), "its decoder's positions are the sin-cos table of a square"),
+        (
+            size.height != size.width || !is_computed(),
+            "it computes the decoder's sin-cos positions, which are this model's only at 16 by 16 patches",
+        ),
     ];
     let reason = reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason);
     Ok(family.spec().diffusers.as_ref().and_then(|spec| spec.obstacle).or(reason).map(String::from))

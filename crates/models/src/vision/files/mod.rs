@@ -38,6 +38,9 @@ use sconce_runtime::parameters::Spec;
 /// The least that a decoder can be.
 const NO_DECODER: Stack = Stack { width: 4, layers: 0, heads: 1, mlp: 1, epsilon: 1e-6 };
 
+/// Computes the values of a table from its shape.
+type Table = fn(&[usize]) -> Vec<f32>;
+
 /// A model's architecture and where its weights are, before any device is opened.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
@@ -51,6 +54,8 @@ pub struct Blueprint {
     latent_statistics: Option<Stored>,
     /// The ends of the names of tensors that the files' format leaves out.
     absent: &'static [&'static str],
+    /// The decoder's position table, where the format computes one of its own.
+    decoder_positions: Option<Table>,
     average: bool,
     step: Option<u64>,
     /// For a run's final model: where its other set of weights is.
@@ -69,6 +74,7 @@ impl Blueprint {
             decoder: None,
             latent_statistics: None,
             absent: &[],
+            decoder_positions: None,
             average: true,
             step: None,
             checkpoint: None,
@@ -188,7 +194,7 @@ impl Blueprint {
     /// Drops the decoder's weights, so that a new one is trained.
     #[must_use]
     pub fn with_fresh_decoder(self) -> Self {
-        Self { decoder: None, step: None, checkpoint: None, ..self }
+        Self { decoder: None, decoder_positions: None, step: None, checkpoint: None, ..self }
     }
 
     /// Gives an RAE the latent statistics in `file`, which is RAE's `stat.pt`, or with `None` takes its own away.
@@ -246,6 +252,9 @@ impl Blueprint {
         Autoencoder::new(&self.architecture, network, layout, self.origin(decoder.as_ref())?, |spec| {
             if let Some((_, values)) = statistics.iter().find(|(name, _)| *name == spec.name) {
                 return Ok(values.clone());
+            }
+            if let Some(table) = self.decoder_positions.filter(|_| spec.name == "decoder.positions") {
+                return Ok(Tensor::new(table(&spec.shape), &Device::Cpu)?);
             }
             let source = match Part::of(spec) {
                 Part::Encoder => saved_encoder.as_ref().filter(|_| is_saved(spec)).or(encoder.as_ref()),
