@@ -22,7 +22,9 @@ SIZES: dict[str, Any] = {"hidden_size": 16, "num_hidden_layers": 3, "num_attenti
 SIZES |= {"patch_size": 3, "image_size": 9}
 TEXT = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 4, "vocab_size": 8}
 HALF = torch.full((3, 1, 1), 0.5)
-CLIP_STATISTICS = [torch.tensor(x).view(3, 1, 1) for x in (tf.CLIPImageProcessor.image_mean, tf.CLIPImageProcessor.image_std)]
+CLIP_STATISTICS = [
+    torch.tensor(x).view(3, 1, 1) for x in (tf.CLIPImageProcessor.image_mean, tf.CLIPImageProcessor.image_std)
+]
 
 
 def models() -> dict[str, tuple[nn.Module, list[Tensor]]]:

@@ -56,7 +56,9 @@ def random_network(images: np.ndarray) -> nn.Module:
 def fid(network: nn.Module, first: np.ndarray, second: np.ndarray) -> float:
     with mock.patch.object(inception, "load_state_dict_from_url", return_value=network.state_dict()):
         inputs = {"input1": Images(first), "input2": Images(second)}
-        metrics = torch_fidelity.calculate_metrics(**inputs, fid=True, cuda=False, verbose=False, cache=False, batch_size=4)
+        metrics = torch_fidelity.calculate_metrics(
+            **inputs, fid=True, cuda=False, verbose=False, cache=False, batch_size=4
+        )
     return metrics["frechet_inception_distance"]
 
 

@@ -15,6 +15,8 @@ settings["a.betas"].string_value = "[0.9, 0.95]"
 settings["b.c.from"].string_value = "花"
 settings["b.c.lr"].number_value = 0.25
 settings["b.c.steps"].number_value = 3
-plugin = SummaryMetadata.PluginData(plugin_name=metadata.PLUGIN_NAME, content=data.SerializeToString(deterministic=True))
+plugin = SummaryMetadata.PluginData(
+    plugin_name=metadata.PLUGIN_NAME, content=data.SerializeToString(deterministic=True)
+)
 value = Summary.Value(tag=metadata.SESSION_START_INFO_TAG, metadata=SummaryMetadata(plugin_data=plugin))
 OUT.write_bytes(Summary(value=[value]).SerializeToString())

@@ -45,7 +45,9 @@ def encoded(image: Image.Image) -> bytes:
 def small() -> None:
     """The classes are three of the photos, and an image is a random part of one."""
     rng = np.random.default_rng(0)
-    photos = [Image.open(ROOT / f"assets/photos/{name}.jpg").resize((40, 40)) for name in ("astronaut", "chelsea", "coffee")]
+    photos = [
+        Image.open(ROOT / f"assets/photos/{name}.jpg").resize((40, 40)) for name in ("astronaut", "chelsea", "coffee")
+    ]
     model = tf.DINOv3ViTModel.from_pretrained(ROOT / "tests/fixtures/encoders/dinov3")
     splits: dict[str, list[Split]] = {"class": [], "mean": []}
     (OUT / "data").mkdir(parents=True, exist_ok=True)
