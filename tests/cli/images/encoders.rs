@@ -128,3 +128,10 @@ fn the_released_vit_and_dinov2s_averaged_blocks_match_transformers() {
         assert_close(difference, 0.0, 5e-4);
     }
 }
+
+#[test]
+fn a_config_of_another_autoencoder_is_refused_for_its_class() {
+    let sandbox = Sandbox::new();
+    sandbox.write("vae.yaml", "stage_1: {target: stage1.VAE, params: {vae_type: sdvae-ema}}");
+    sandbox.says("encode vae.yaml @vision/images --out out", 2, &["stage1.VAE", "only stage1.RAE"]);
+}

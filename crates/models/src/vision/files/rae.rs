@@ -31,14 +31,14 @@ pub(super) const STATISTICS: &str = "stat.pt";
 
 /// The other sections describe training and later stages.
 #[derive(Deserialize)]
-struct Document {
-    stage_1: Stage,
+struct Document<P> {
+    stage_1: Stage<P>,
 }
 
 #[derive(Deserialize)]
-struct Stage {
+struct Stage<P = Params> {
     target: Option<String>,
-    params: Params,
+    params: P,
     ckpt: Option<String>,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
@@ -109,9 +109,14 @@ fn locate(config: &Path, name: &str) -> PathBuf {
 }
 
 fn read_stage(path: &Path) -> Result<Stage> {
-    let Document { stage_1: stage } =
-        serde_saphyr::from_str(&read_text(path)?).map_err(|cause| Error::reading(path, cause))?;
+    let (text, unreadable) = (read_text(path)?, |cause| Error::reading(path, cause));
     let refuse = |problem: String| Err(Error::reading(path, problem));
+    // Another class has other parameters, so it is named before they are read.
+    let outline: Document<IgnoredAny> = serde_saphyr::from_str(&text).map_err(unreadable)?;
+    if let Some(target) = outline.stage_1.target.filter(|target| target.rsplit('.').next() != Some("RAE")) {
+        return refuse(format!("`stage_1.target` is {target}, and only stage1.RAE is implemented"));
+    }
+    let Document::<Params> { stage_1: stage } = serde_saphyr::from_str(&text).map_err(unreadable)?;
     if let Some(key) = stage.others.keys().next() {
         return refuse(format!("unknown key `stage_1.{key}`. {}", suggest(key, &["target", "params", "ckpt"])));
     }
@@ -120,9 +125,6 @@ fn read_stage(path: &Path) -> Result<Stage> {
     }
     if let Some(key) = stage.params.others.keys().find(|key| *key != RESHAPE) {
         return refuse(format!("unknown key `stage_1.params.{key}`. {}", suggest(key, &KEYS)));
-    }
-    if let Some(target) = stage.target.as_ref().filter(|target| target.rsplit('.').next() != Some("RAE")) {
-        return refuse(format!("`stage_1.target` is {target}, and only stage1.RAE is implemented"));
     }
     Ok(stage)
 }

@@ -110,7 +110,7 @@ fn grey_arrays_and_single_images_are_read() {
 fn unusable_arrays_are_refused_with_the_reason() {
     for (name, reason) in [
         ("labels.npy", "shape [5]"),
-        ("int16.npy", "type <i2"),
+        ("int16.npy", "16-bit integers"),
         ("unscaled.npy", "between 0 and 1"),
         ("fortran.npy", "Fortran order"),
         ("two.npz", "x_train, x_test"),
