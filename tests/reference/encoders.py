@@ -87,7 +87,7 @@ def small() -> None:
     square = F.interpolate(images, (12, 12), mode="bicubic")
     # The centre of each picture, for a decoder of patch 4 at 8x16.
     wide = F.interpolate(images[:, :, 4:12], (6, 12), mode="bicubic")
-    expected = {}
+    expected: dict[str, Tensor] = {}
     for name, (model, (mean, std)) in models().items():
         # CLIP's temperature has no axes, which `randomise` does not take.
         randomise(getattr(model.eval(), "vision_model", model))

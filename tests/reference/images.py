@@ -173,6 +173,9 @@ def write_sources() -> None:
     cells = [{"bytes": data, "path": f"{index}.png"} for index, data in enumerate(files)]
     table = pa.table({"label": range(5), "mask": [{"bytes": b"", "path": ""}] * 5, "image": cells})
     pq.write_table(table, out("sources/snappy.parquet"), row_group_size=2)
+    labelled = pa.table({"image": cells, "label": pa.array([3, 300, 0, 1, -1], pa.int16())})
+    with pa.ipc.new_stream(out("odd/labelled.arrow"), labelled.schema) as stream:
+        stream.write_table(labelled, max_chunksize=2)
     options = {"compression": "zstd", "use_dictionary": False, "data_page_version": "2.0"}
     pq.write_table(pa.table({"caption": list("abcde"), "photo": files}), out("sources/zstd.parquet"), **options)
     holes = [cells[0], None, {"bytes": None, "path": "elsewhere.png"}, cells[3]]

@@ -61,7 +61,12 @@ pub fn run(args: &Args, common: &Common, console: &Console, ranks: &Ranks) -> Re
     let rows = [
         ("images", format!("{images} ({} skipped)", result.skipped.len())),
         ("latents", format!("{shape:?}, {}", if standardised { "standardised" } else { "without statistics" })),
-        ("labels", classes.map_or("none: the images have no classes".into(), |count| format!("{count} classes"))),
+        (
+            "labels",
+            classes.map_or("none: found no class folders, and no whole-number labels".into(), |count| {
+                format!("{count} classes")
+            }),
+        ),
         ("shards", format!("{shards} in {} ({resumed_shards} were there already)", out.display())),
     ];
     console.result(with_runtime(&result, model.runtime()), table(rows.map(|(name, value)| [name.into(), value])));

@@ -1,4 +1,4 @@
-//! The class of each image: a table's `label` column, or else the folder that it is in.
+//! The class of each image: the number that its table or archive states, or else the folder that it is in.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use sconce_runtime::Result;
 use super::Dataset;
 use super::splits::role_in;
 
-/// A table's labels count from 0, so a larger one is no class.
+/// Stated labels count from 0, so a larger one is no class.
 const MAX_CLASSES: i64 = 1 << 20;
 
 /// Classes, numbered as torchvision's `ImageFolder` does: in the order of their names.

@@ -75,7 +75,7 @@ impl Dataset {
         self.format
     }
 
-    /// Each image's class, if its table states one.
+    /// Each image's class, if its source states one.
     pub(super) fn stated_labels(&self) -> Result<Option<Vec<i64>>> {
         let Some(labels) = self.source.labels()? else { return Ok(None) };
         Ok((0..self.len()).map(|index| labels.get(self.locate(index)?).copied()).collect())

@@ -5,6 +5,9 @@ use sconce_runtime::{Error, Result};
 /// Names that pick the image column when there are several binary ones.
 const USUAL_NAMES: [&str; 5] = ["image", "img", "jpg", "png", "webp"];
 
+/// Those of the column that holds each image's class.
+pub(super) const LABEL_NAMES: [&str; 2] = ["label", "labels"];
+
 /// A column without columns inside it.
 pub(super) struct Column {
     /// With those of the structs around it: `image.bytes`.

@@ -209,7 +209,7 @@ impl Source for Table {
     fn labels(&self) -> Result<Option<Vec<i64>>> {
         let reader = SerializedFileReader::new(File::open(&self.path).map_err(Error::input)?).map_err(Error::input)?;
         let schema = reader.metadata().file_metadata().schema();
-        let Some(column) = schema.get_fields().iter().find(|field| ["label", "labels"].contains(&field.name())) else {
+        let Some(column) = schema.get_fields().iter().find(|field| columns::LABEL_NAMES.contains(&field.name())) else {
             return Ok(None);
         };
         let only = Schema::group_type_builder(schema.name()).with_fields(vec![column.clone()]).build();

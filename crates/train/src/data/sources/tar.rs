@@ -28,6 +28,9 @@ const MAX_EXPANSION: u64 = 200;
 
 const BLOCK: u64 = 512;
 
+/// A longer `.cls` member is no number.
+const MAX_CLASS_BYTES: u64 = 32;
+
 struct Member {
     name: Box<str>,
     /// `None` for a member whose bytes are not in the archive in one piece.
@@ -37,11 +40,15 @@ struct Member {
 struct Shard {
     place: Place,
     members: Vec<Member>,
+    /// The `.cls` member of each, if all have one.
+    classes: Option<Vec<Extent>>,
 }
 
 #[derive(Default)]
 struct Index {
     members: Vec<Member>,
+    /// The `.cls` members, by their samples.
+    classes: HashMap<Box<str>, Extent>,
     /// The extensions of members that may hold pictures and are not read.
     unread: BTreeSet<String>,
     lacks_end_marker: bool,
@@ -82,7 +89,14 @@ pub(super) fn open(path: &Path, scratch: &Arc<Scratch>, remarks: &mut Vec<String
     if index.lacks_end_marker {
         remarks.push("an archive without its end marker may have been cut short".into());
     }
-    Ok(Contents::Images(Box::new(Shard { place, members: index.members })))
+    let classes = index.members.iter().map(|member| index.classes.get(sample_of(&member.name)).copied()).collect();
+    Ok(Contents::Images(Box::new(Shard { place, members: index.members, classes })))
+}
+
+/// WebDataset groups members by their paths up to the first dot of the file name.
+fn sample_of(name: &str) -> &str {
+    let start = name.rfind('/').map_or(0, |slash| slash + 1);
+    name[start..].find('.').map_or(name, |dot| &name[..start + dot])
 }
 
 fn not_gzip(compression: &str) -> Error {
@@ -170,6 +184,9 @@ impl Index {
                 (Kind::Container(_) | Kind::Unread, _) => {
                     self.unread.insert(format!(".{extension}"));
                 }
+                (Kind::Other, Some(class)) if extension == "cls" && class.length <= MAX_CLASS_BYTES => {
+                    self.classes.insert(sample_of(&name).into(), class);
+                }
                 (Kind::Other, _) => {}
             }
         }
@@ -194,6 +211,12 @@ impl Source for Shard {
     fn load(&self, index: usize, format: PixelFormat) -> Result<Image> {
         let extent = self.members[index].extent.ok_or_else(|| Error::input("it is a link or a sparse file"))?;
         decode::bytes(&self.place.read(extent)?, format)
+    }
+
+    fn labels(&self) -> Result<Option<Vec<i64>>> {
+        let Some(classes) = &self.classes else { return Ok(None) };
+        let number = |text: Vec<u8>| str::from_utf8(&text).ok()?.trim().parse().ok();
+        classes.iter().map(|class| self.place.read(*class).map(number)).collect()
     }
 
     fn stored_size(&self, index: usize) -> u64 {

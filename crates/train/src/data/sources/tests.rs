@@ -43,6 +43,24 @@ fn every_kind_of_source_gives_the_same_images_in_any_order() {
 }
 
 #[test]
+fn the_labels_that_archives_and_tables_state_follow_their_images() {
+    let mut files = vec![
+        ("sources/shard.tar", Some([7, 7, 7])),
+        ("odd/labelled.arrow", Some([-1, 3, 300])),
+        ("sources/nhwc.npy", None),
+    ];
+    if cfg!(feature = "parquet") {
+        files.extend([("sources/snappy.parquet", Some([4, 0, 1])), ("sources/zstd.parquet", None)]);
+    }
+    for (name, labels) in files {
+        let dataset = Dataset::open(fixture(name)).unwrap().subset(vec![4, 0, 1]);
+        assert_eq!(dataset.stated_labels().unwrap(), labels.map(Vec::from), "{name}");
+    }
+    let named_classes = Dataset::open(fixture("../datasets/packed/every_type.arrow")).unwrap();
+    assert_eq!(named_classes.stated_labels().unwrap(), None);
+}
+
+#[test]
 fn shards_follow_one_another_and_label_files_are_passed_over() {
     let folder = tempfile::tempdir().unwrap();
     copy_into(&folder, &["sources/shard.tar", "sources/deflated.npz", "odd/labels.npy"]);

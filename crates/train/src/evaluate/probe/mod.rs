@@ -33,7 +33,7 @@ impl ProbeData {
         }
         let classes = Classes::of(&[&train, &val])?.ok_or_else(|| {
             Error::input("not every image has a class")
-                .advise("Put them in a folder for each class, or in Parquet files with a `label` column")
+                .advise("Put them in a folder for each class, or give them whole-number labels: a `label` column, or `.cls` members")
         })?;
         Ok(Self { train, val, classes, notes })
     }

@@ -2,6 +2,7 @@
 //!
 //! Arrow stores each value as it is, so only the headers and offsets are parsed and the images are read in place.
 
+mod batch;
 mod flatbuffer;
 mod schema;
 
@@ -11,8 +12,8 @@ use std::path::Path;
 use sconce_models::vision::PixelFormat;
 use sconce_runtime::{Error, Result};
 
+use self::batch::Batch;
 use self::flatbuffer::Table;
-use self::schema::{Leaf, Position};
 use super::storage::{self, Extent, Place};
 use super::{Contents, Source, columns};
 use crate::data::{Image, decode};
@@ -21,14 +22,10 @@ use crate::data::{Image, decode};
 const FILE_MAGIC: &[u8] = b"ARROW1\0\0";
 const MAX_HEADER_BYTES: u64 = 1 << 26;
 
-// The fields of `Message` and `RecordBatch` in the format's Message.fbs, and its tags for headers.
+// The fields of `Message` in the format's Message.fbs, and its tags for headers.
 const MESSAGE_TAG: usize = 1;
 const MESSAGE_HEADER: usize = 2;
 const MESSAGE_BODY_LENGTH: usize = 3;
-const BATCH_ROWS: usize = 0;
-const BATCH_BUFFERS: usize = 2;
-const BATCH_COMPRESSION: usize = 3;
-const BATCH_VIEW_BUFFERS: usize = 4;
 const SCHEMA: u8 = 1;
 const RECORD_BATCH: u8 = 3;
 
@@ -102,18 +99,11 @@ fn little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |number, &byte| (number << 8) | u64::from(byte))
 }
 
-/// `length` bytes from `offset` in `outer`, which must hold them.
-fn within(outer: Extent, offset: u64, length: u64) -> Result<Extent> {
-    if offset.saturating_add(length) > outer.length {
-        return Err(damaged());
-    }
-    Ok(Extent { start: outer.start + offset, length })
-}
-
 struct Rows {
     place: Place,
     /// A null row is empty.
     extents: Vec<Extent>,
+    labels: Option<Vec<i64>>,
 }
 
 pub(super) fn open(path: &Path, remarks: &mut Vec<String>) -> Result<Contents> {
@@ -124,61 +114,25 @@ pub(super) fn open(path: &Path, remarks: &mut Vec<String>) -> Result<Contents> {
         Ok(index) => &leaves[index],
         Err(reason) => return Ok(Contents::Other(reason)),
     };
-    let mut extents = Vec::new();
+    let label = leaves.iter().find(|leaf| columns::LABEL_NAMES.contains(&leaf.column.name.as_str()));
+    let label = label.and_then(|leaf| Some((leaf.position, leaf.integer?)));
+    let (mut extents, mut labels) = (Vec::new(), Vec::new());
     loop {
         if stream.position == stream.length {
             remarks.push("a table without its end marker may have been cut short".into());
             break;
         }
         let Some(message) = stream.next_message()? else { break };
-        if let Some(batch) = message.header(RECORD_BATCH) {
-            extents.extend(rows_of(&stream.file, batch, message.body, leaf)?);
-        }
-    }
-    Ok(Contents::Images(Box::new(Rows { place: Place::File(path.to_owned()), extents })))
-}
-
-/// Where the value of `leaf` is, for each row of a record batch.
-fn rows_of(file: &File, batch: Table, body: Extent, leaf: &Leaf) -> Result<Vec<Extent>> {
-    if batch.table(BATCH_COMPRESSION).is_some() {
-        return Err(Error::input("a compressed Arrow file is not read").advise("Save it uncompressed, or as Parquet"));
-    }
-    let offset_bytes = leaf.offset_bytes.ok_or_else(|| {
-        Error::input(format!("the column `{}` is a dictionary or a view", leaf.column.name))
-            .advise("Cast it to binary, or save the table as Parquet")
-    })?;
-    let rows = u64::from_le_bytes(batch.scalar(BATCH_ROWS));
-    if rows == 0 {
-        return Ok(Vec::new());
-    }
-    let buffer = |field: Position, nth: usize| {
-        let view_buffers = batch.vector::<8>(BATCH_VIEW_BUFFERS).iter().take(field.views);
-        let index =
-            view_buffers.fold(field.buffers + nth, |sum, count| sum.saturating_add(little_endian(count) as usize));
-        let (offset, length) = batch.vector::<16>(BATCH_BUFFERS).get(index).ok_or_else(damaged)?.split_at(8);
-        within(body, little_endian(offset), little_endian(length))
-    };
-
-    let offsets = within(buffer(leaf.position, 1)?, 0, rows.saturating_add(1).saturating_mul(offset_bytes as u64))?;
-    let offsets: Vec<u64> = storage::read(file, offsets)?.chunks_exact(offset_bytes).map(little_endian).collect();
-    let values = buffer(leaf.position, 2)?;
-    let mut extents = Vec::new();
-    for (&start, &end) in offsets.iter().zip(&offsets[1..]) {
-        extents.push(within(values, start, end.checked_sub(start).ok_or_else(damaged)?)?);
-    }
-    for &field in leaf.parents.iter().chain([&leaf.position]) {
-        // Without nulls the bitmap may be left out.
-        let bitmap = buffer(field, 0)?;
-        if bitmap.length > 0 {
-            let valid = storage::read(file, within(bitmap, 0, rows.div_ceil(8))?)?;
-            for (row, extent) in extents.iter_mut().enumerate() {
-                if valid[row / 8] & (1 << (row % 8)) == 0 {
-                    extent.length = 0;
-                }
+        if let Some(header) = message.header(RECORD_BATCH) {
+            let batch = Batch::new(&stream.file, header, message.body)?;
+            extents.extend(batch.extents(leaf)?);
+            if let Some((position, integer)) = label {
+                labels.extend(batch.integers(position, integer)?);
             }
         }
     }
-    Ok(extents)
+    let labels = label.and_then(|_| labels.into_iter().collect());
+    Ok(Contents::Images(Box::new(Rows { place: Place::File(path.to_owned()), extents, labels })))
 }
 
 impl Source for Rows {
@@ -195,6 +149,10 @@ impl Source for Rows {
             return Err(Error::input("the row has no image bytes"));
         }
         decode::bytes(&self.place.read(self.extents[index])?, format)
+    }
+
+    fn labels(&self) -> Result<Option<Vec<i64>>> {
+        Ok(self.labels.clone())
     }
 
     fn stored_size(&self, index: usize) -> u64 {

@@ -9,7 +9,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_FIELDS: usize = 1 << 16;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
-// The fields of `Schema` and `Field` in the format's Schema.fbs.
+// The fields of `Schema`, `Field` and `Int` in the format's Schema.fbs.
 const SCHEMA_ENDIANNESS: usize = 0;
 const SCHEMA_FIELDS: usize = 1;
 const FIELD_NAME: usize = 0;
@@ -17,9 +17,12 @@ const FIELD_TYPE_TAG: usize = 2;
 const FIELD_TYPE: usize = 3;
 const FIELD_DICTIONARY: usize = 4;
 const FIELD_CHILDREN: usize = 5;
+const INT_BITS: usize = 0;
+const INT_IS_SIGNED: usize = 1;
 
 // Its tags for types.
 const NULL: u8 = 1;
+const INT: u8 = 2;
 const BINARY: u8 = 4;
 const UTF8: u8 = 5;
 const STRUCT: u8 = 13;
@@ -42,6 +45,27 @@ pub(super) struct Position {
     pub views: usize,
 }
 
+/// A type of whole numbers.
+#[derive(Clone, Copy)]
+pub(super) struct Integer {
+    pub bytes: usize,
+    is_signed: bool,
+}
+
+impl Integer {
+    fn of(int: Table) -> Option<Self> {
+        let bits = u32::from_le_bytes(int.scalar(INT_BITS)) as usize;
+        [8, 16, 32, 64]
+            .contains(&bits)
+            .then(|| Self { bytes: bits / 8, is_signed: int.scalar::<1>(INT_IS_SIGNED) != [0] })
+    }
+
+    pub fn value_of(self, bits: u64) -> i64 {
+        let unused = if self.is_signed { 64 - 8 * self.bytes } else { 0 };
+        (bits << unused) as i64 >> unused
+    }
+}
+
 pub(super) struct Leaf {
     pub column: Column,
     /// Its own buffers: the bitmap of valid rows, the offsets and the values.
@@ -50,6 +74,8 @@ pub(super) struct Leaf {
     pub parents: Vec<Position>,
     /// The size of an offset. `None` for a dictionary or a view, whose values are elsewhere.
     pub offset_bytes: Option<usize>,
+    /// Its type, if it holds whole numbers.
+    pub integer: Option<Integer>,
 }
 
 #[derive(Default)]
@@ -103,7 +129,8 @@ impl Walk {
                 LARGE_BINARY if !is_dictionary => Some(8),
                 _ => None,
             };
-            self.leaves.push(Leaf { column, position, parents: self.parents.clone(), offset_bytes });
+            let integer = field.table(FIELD_TYPE).filter(|_| tag == INT && !is_dictionary).and_then(Integer::of);
+            self.leaves.push(Leaf { column, position, parents: self.parents.clone(), offset_bytes, integer });
             return Ok(());
         }
         self.parents.push(position);
