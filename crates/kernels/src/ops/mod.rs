@@ -20,6 +20,7 @@ pub mod patches;
 pub mod pick;
 pub mod pictures;
 pub mod project;
+pub(crate) mod rotary;
 pub mod shortlist;
 pub mod softmax;
 pub mod strided;
