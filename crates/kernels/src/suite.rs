@@ -7,7 +7,7 @@ use candle_core::{Shape, Tensor};
 use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
 use crate::ops::{
-    causal, checksum, decoder, distance, gelu_product, im2col, matrix, pictures, project, shortlist, strided,
+    causal, checksum, decoder, distance, experts, gelu_product, im2col, matrix, pictures, project, shortlist, strided,
     token_norm, windows,
 };
 use crate::{Backend, Error, Precision, Result, Rng};
@@ -45,11 +45,14 @@ pub const KERNELS: &[Kernel] = &[
     at_start_up("gemm checkers", gemm::reference::check_checkers),
     at_start_up("strided arithmetic", strided::reference::check),
     at_start_up("checksums", checksum::reference::check),
-    at_start_up("weight formats", matrix::reference::check),
+    at_start_up("weight formats", |trial| matrix::reference::check(trial, false)),
     at_start_up("decoder steps", decoder::reference::check),
     at_start_up("rotation", causal::reference::check_rotation),
     at_start_up("shortlist", shortlist::reference::check),
     on_first_use("direct products", project::reference::check),
+    on_first_use("block formats", |trial| matrix::reference::check(trial, true)),
+    on_first_use("expert routing", experts::reference::check_routing),
+    on_first_use("grouped products", experts::reference::check_products),
     on_first_use("causal attention", causal::reference::check_attention),
     on_first_use("gemm", gemm::reference::check),
     on_first_use("own gemm", gemm::reference::check_tensor_cores),

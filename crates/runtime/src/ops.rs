@@ -7,6 +7,7 @@ pub use sconce_kernels::ops::causal::{ForwardBatch, Heads, Rotation, Span};
 pub use sconce_kernels::ops::columns::Sink;
 pub use sconce_kernels::ops::decoder::RmsNorm;
 pub use sconce_kernels::ops::distance::FeatureDistance;
+pub use sconce_kernels::ops::experts::{Routes, Routing, Stack, Visit};
 pub use sconce_kernels::ops::gather::Gather;
 pub use sconce_kernels::ops::gelu::Gelu;
 pub use sconce_kernels::ops::im2col::{Axis, Convolution};
@@ -44,6 +45,10 @@ macro_rules! labelled_kernels {
     };
 }
 
+fn has_blocks(parts: &[Matrix]) -> bool {
+    parts.iter().any(|part| part.format().is_repacked())
+}
+
 labelled_kernels! {
     fn zeros(shape: impl Into<Shape>, precision: Precision) -> Tensor;
     fn address(tensor: &Tensor) -> usize;
@@ -71,7 +76,10 @@ labelled_kernels! {
     fn patch_loss(loss: PatchLoss) -> (Tensor, Option<Tensor>);
     fn add_noise(x: &Tensor, sigmas: &Tensor, seeds: &Tensor, precision: Precision) -> Tensor;
     fn quantise(matrix: &Matrix, format: Format) -> Matrix;
-    fn place(parts: Vec<Matrix>) -> Vec<Matrix>;
+    fn place(parts: Vec<Matrix>) -> Vec<Matrix> where has_blocks(&parts).then_some("block formats");
+    fn place_each(parts: Vec<Matrix>) -> Vec<Matrix> where has_blocks(&parts).then_some("block formats");
+    fn swiglu(both: &Tensor, precision: Precision) -> Tensor;
+    fn mix_experts(residual: &Tensor, outputs: &Tensor, routes: &Routes) -> Tensor;
     fn unpack(matrix: &Matrix, chosen: Option<&Tensor>, precision: Precision) -> Tensor;
     fn forward_batch(heads: Heads, tokens: &[u32], spans: Vec<Span>, earlier: Option<ForwardBatch>) -> ForwardBatch;
     fn rotate(qkv: &Tensor, rotation: Rotation, batch: &ForwardBatch, layer: usize) -> Tensor;

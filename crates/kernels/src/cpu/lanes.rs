@@ -5,12 +5,16 @@
 
 use std::array::from_fn;
 
+use crate::Simd;
+
 /// The operations of one instruction set. Name an implementation only through [`with_lanes`].
 pub(crate) trait Lanes: Copy {
     /// Sixteen integers.
     type Integers: Copy;
     /// Whether there are registers for 24 sums.
     const ROOMY: bool = false;
+    /// What code that uses it is compiled for.
+    const LEVEL: Simd = Simd::Baseline;
 
     fn splat(value: f32) -> Self;
     fn splat_f16(bytes: [u8; 2]) -> Self;

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::lanes::Lanes;
+use crate::Simd;
 
 macro_rules! intrinsics {
     ($($visibility:vis fn $name:ident $arguments:tt -> $output:ty $body:block)*) => {
@@ -46,6 +47,7 @@ impl Avx512 {
 impl Lanes for Avx512 {
     type Integers = __m512i;
     const ROOMY: bool = true;
+    const LEVEL: Simd = Simd::Avx512;
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -101,6 +103,7 @@ pub(crate) struct Avx2([__m256; 2]);
 
 impl Lanes for Avx2 {
     type Integers = [__m256i; 2];
+    const LEVEL: Simd = Simd::Avx2;
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self([_mm256_set1_ps(value); 2]) }

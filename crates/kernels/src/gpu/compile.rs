@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 15] = [
+const HEADERS: [(&CStr, &str); 17] = [
     (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
     (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
@@ -19,6 +19,8 @@ const HEADERS: [(&CStr, &str); 15] = [
     (c"wgmma.cuh", concat!(include_str!("wgmma.cuh"), "\0")),
     (c"matrix.cuh", concat!(include_str!("../ops/matrix/matrix.cuh"), "\0")),
     (c"operands.cuh", concat!(include_str!("../ops/project/operands.cuh"), "\0")),
+    (c"record.cuh", concat!(include_str!("../ops/matrix/record.cuh"), "\0")),
+    (c"line.cuh", concat!(include_str!("../ops/project/line.cuh"), "\0")),
     (c"share.cuh", concat!(include_str!("../ops/project/share.cuh"), "\0")),
     (c"fragment.cuh", concat!(include_str!("../ops/attention/fragment.cuh"), "\0")),
     (c"forward_batch.cuh", concat!(include_str!("../ops/causal/forward_batch.cuh"), "\0")),

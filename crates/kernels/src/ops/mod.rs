@@ -8,6 +8,7 @@ pub mod checksum;
 pub mod columns;
 pub mod decoder;
 pub mod distance;
+pub mod experts;
 pub mod gather;
 pub mod gelu;
 pub mod gelu_product;

@@ -1,7 +1,8 @@
 //! A plain product's way down the ladder: each route in its own type, then TF32, and then each in f32.
 
 use candle_core::Tensor;
-use sconce_kernels::ops::checksum::{LayerProduct, LineSums};
+use sconce_kernels::ops::checksum::LineSums;
+use sconce_kernels::ops::project::Projection;
 use sconce_kernels::ops::gemm::{Gemm, GemmSample, GemmShape};
 
 use super::rung::{Attempt, Call, Probe, Rung, SpotCheck};
@@ -26,7 +27,7 @@ impl Site {
         gemm: Gemm,
         varying: Varying,
         direction: Direction,
-        layer: Option<LayerProduct>,
+        layer: Option<Projection>,
     ) -> Result<()> {
         let shape = self.backend().gemm_shape(gemm)?;
         if shape.flops() == 0 {
@@ -87,7 +88,7 @@ struct Product<'a> {
     shape: GemmShape,
     varying: Varying,
     direction: Direction,
-    layer: Option<LayerProduct<'a>>,
+    layer: Option<Projection<'a>>,
     sample: Option<GemmSample>,
     addend: Option<LineSums>,
     /// The accumulator before the launch, in a careful pass. Any other pass is redone if the launch fails.
@@ -151,8 +152,8 @@ impl Rung for Product<'_> {
         let backend = self.site.backend();
         let operand_error = self.route.operand_error();
         if let Some(layer) = self.layer {
-            let layer = LayerProduct { operand_error: layer.operand_error + operand_error, ..layer };
-            return backend.checksum_layer(layer, flag, label);
+            let unpacking_error = layer.weights.unpacking_error(layer.precision);
+            return backend.checksum_layer(layer, unpacking_error + operand_error, flag, label);
         }
         if self.is_linear() && self.site.takes_checksums() {
             backend.checksum_gemm(self.gemm, self.addend.as_ref(), operand_error, flag, label)?;

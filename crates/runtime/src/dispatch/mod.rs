@@ -7,6 +7,7 @@
 
 pub(crate) mod attention;
 mod causal;
+mod experts;
 mod fused_attention;
 mod gelu;
 mod gemm;

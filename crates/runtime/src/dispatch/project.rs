@@ -4,16 +4,16 @@
 use std::cell::OnceCell;
 
 use candle_core::Tensor;
-use sconce_kernels::ops::checksum::LayerProduct;
 use sconce_kernels::ops::decoder::RmsNorm;
 use sconce_kernels::ops::gemm::Gemm;
-use sconce_kernels::ops::matrix::Matrix;
+use sconce_kernels::ops::matrix::{Format, Matrix};
 use sconce_kernels::ops::project::{Projection, ProjectionShape};
 
 use super::F16_MAX;
 use super::rung::{Call, Probe, Rung, SpotCheck};
 use crate::fault::Symptom;
 use crate::pass::Direction::Forward;
+use crate::pass::Watch;
 use crate::probe::Job;
 use crate::site::Site;
 use crate::{Error, Precision, Result};
@@ -28,7 +28,7 @@ pub enum Epilogue<'a> {
     For(Precision),
     /// The first half gates the second, as in SwiGLU, for a module that computes in this type.
     GatedFor(Precision),
-    /// They are added to the values of this f32 tensor.
+    /// They are added to the values of this f32 tensor, which an unchecked pass may overwrite.
     AddedTo(&'a Tensor),
 }
 
@@ -75,15 +75,27 @@ impl Site {
                 }
                 (Epilogue::AddedTo(residual), [whole]) => {
                     let y = self.unfilled((tokens, n), Precision::F32)?;
-                    if !self.directly(&input, whole, None, Some(residual), &y)? {
+                    if self.directly(&input, whole, None, Some(residual), &y)? {
+                        y
+                    } else if matches!(self.runtime.0.passes.watch(), Watch::Off) {
+                        self.by_library(&input, whole, Some(residual), residual)?;
+                        residual.clone()
+                    } else {
+                        // The checksum needs the residual as it was.
+                        backend.copy(residual, &y)?;
                         self.by_library(&input, whole, Some(residual), &y)?;
+                        y
                     }
-                    y
                 }
                 (Epilogue::AddedTo(_), _) => return Err(Error::input("a layer with a residual must be one matrix")),
             };
             self.observe(&y).map(|()| y)
         })
+    }
+
+    /// See [`sconce_kernels::Backend::placed_bytes`].
+    pub fn placed_bytes(&self, format: Format, shape: [usize; 2]) -> usize {
+        self.backend().placed_bytes(format, shape)
     }
 
     fn side_by_side(
@@ -127,33 +139,22 @@ impl Site {
         Ok(self.attempt_or_report(rung, ["direct products", "unpacked weights"])?.is_some())
     }
 
+    /// With a `residual`, `y` must have its values already.
     fn by_library(&self, input: &Input, weights: &Matrix, residual: Option<&Tensor>, y: &Tensor) -> Result<()> {
         let backend = self.backend();
         let precision = input.precision;
         let x = input.prepared(self)?;
-        if let Some(residual) = residual {
-            // The checksum needs the residual as it was.
-            backend.copy(residual, y)?;
-        }
         let multiply = |weights: &Matrix, values: &Tensor, first: usize| {
             let n = weights.shape()[0];
             let y = &y.narrow(1, first, n)?;
-            let residual = residual.map(|residual| backend.contiguous(&residual.narrow(1, first, n)?)).transpose()?;
+            let accumulate = residual.is_some();
+            let checked = residual.filter(|_| !matches!(self.runtime.0.passes.watch(), Watch::Off));
+            let residual = checked.map(|residual| backend.contiguous(&residual.narrow(1, first, n)?)).transpose()?;
             let residual = residual.as_ref();
-            let operand_error = weights.unpacking_error(precision);
-            let layer = LayerProduct {
-                x,
-                norm: None,
-                weights,
-                up: None,
-                residual,
-                y,
-                products: None,
-                precision,
-                operand_error,
-            };
+            let layer =
+                Projection { x, norm: None, weights, up: None, residual, y, products: None, precision, tf32: false };
             let values = values.t()?;
-            let gemm = Gemm { accumulate: residual.is_some(), ..Gemm::new(x, &values, y) };
+            let gemm = Gemm { accumulate, ..Gemm::new(x, &values, y) };
             self.gemm_of_layer(gemm, [true, false, false], Forward, Some(layer))
         };
         if let Some(values) = weights.as_tensor(precision) {

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use sconce_kernels::Backend;
 use sconce_kernels::ops::attention::{AttentionShape, probe_attention};
 use sconce_kernels::ops::causal::{Heads, probe_causal_attention};
+use sconce_kernels::ops::experts::{GroupedShape, probe_grouped_product};
 use sconce_kernels::ops::gelu_product::{GeluProductShape, probe_gelu_product};
 use sconce_kernels::ops::gemm::{GemmProbe, GemmShape, Pattern};
 use sconce_kernels::ops::project::{ProjectionShape, probe_projection};
@@ -56,6 +57,10 @@ pub(crate) enum Job {
     },
     Projection {
         shape: ProjectionShape,
+        symptom: Option<Symptom>,
+    },
+    GroupedProduct {
+        shape: GroupedShape,
         symptom: Option<Symptom>,
     },
     GeluProduct {
@@ -144,6 +149,10 @@ impl Job {
             Self::Projection { shape, symptom } => {
                 let strike = |output: &_| Symptom::strike(symptom, backend, output);
                 Ok(Passed { share: probe_projection(backend, shape, &strike)?, tflops: None })
+            }
+            Self::GroupedProduct { shape, symptom } => {
+                let strike = |output: &_| Symptom::strike(symptom, backend, output);
+                Ok(Passed { share: probe_grouped_product(backend, shape, &strike)?, tflops: None })
             }
             Self::GeluProduct { shape, symptom } => {
                 let strike = |output: &_| Symptom::strike(symptom, backend, output);

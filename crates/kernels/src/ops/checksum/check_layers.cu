@@ -4,16 +4,16 @@
 
 // The twin of `Check` in layer.rs.
 struct Check {
-    Buffer x, gain, residual, y, products, sums[2];
-    i64 tokens, n, k, pitch, first, count, label;
+    Buffer x, gain, residual, y, products, sums[2], experts;
+    i64 expert_pitch, fan_out, tokens, n, k, pitch, first, count, label;
     Element normed_as;
     Tolerance tolerance;
     float eps, weight_underflow, output_error, output_floor;
 };
-TWIN(Check, 264, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(sums, 120) &&
-     AT(tokens, 168) && AT(n, 176) && AT(k, 184) && AT(pitch, 192) && AT(first, 200) && AT(count, 208) &&
-     AT(label, 216) && AT(normed_as, 224) && AT(tolerance, 232) && AT(eps, 248) && AT(weight_underflow, 252) &&
-     AT(output_error, 256) && AT(output_floor, 260));
+TWIN(Check, 304, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(sums, 120) &&
+     AT(experts, 168) && AT(expert_pitch, 192) && AT(fan_out, 200) && AT(tokens, 208) && AT(n, 216) && AT(k, 224) &&
+     AT(pitch, 232) && AT(first, 240) && AT(count, 248) && AT(label, 256) && AT(normed_as, 264) && AT(tolerance, 272) &&
+     AT(eps, 288) && AT(weight_underflow, 292) && AT(output_error, 296) && AT(output_floor, 300));
 
 // Where the block's sums are: a signed sum and a sum of squares for each product, from its inputs and then from its
 // outputs, and the squares of the inputs before and after their gain.
@@ -21,6 +21,8 @@ enum { EXPECTED = 0, FOUND = 4, RAW_SQUARES = 8, INPUT_SQUARES, SUMS };
 
 INLINE void sum_inputs(const Check& check, i64 token, float (&sums)[SUMS]) {
     const int k = check.k;
+    i64 own = 0;
+    if (check.experts.data) own = ((const u32*)check.experts.data)[token] * check.expert_pitch, token = (u32)token / (u32)check.fan_out;
     for (int column = 8 * threadIdx.x; column < k; column += 8 * blockDim.x) {
         float inputs[8], signed_sums[8], squares[8];
         load_run(check.x, token, k, column, inputs);
@@ -36,7 +38,7 @@ INLINE void sum_inputs(const Check& check, i64 token, float (&sums)[SUMS]) {
         UNROLL for (int i = 0; i < 8; i++) sums[INPUT_SQUARES] += inputs[i] * inputs[i];
         UNROLL for (int half = 0; half < 2; half++) {
             if (!check.sums[half].data) break;
-            const Buffer rows = {check.sums[half].data, 0, F32};
+            const Buffer rows = {check.sums[half].data + 4 * own, 0, F32};
             load_run(rows, 0, k, column, signed_sums);
             load_run(rows, 1, k, column, squares);
             UNROLL for (int i = 0; i < 8; i++) {

@@ -9,36 +9,13 @@ use crate::flag::{CheckKind, FaultFlag};
 use crate::gpu::twin::twin;
 use crate::gpu::{Gpu, Launch, Source, cuda_source};
 use crate::memory::{Buffer, Element};
-use crate::ops::decoder::{RmsNorm, gate};
-use crate::ops::matrix::Matrix;
+use crate::ops::decoder::gate;
+use crate::ops::project::Projection;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("check_layers.cu");
 
-/// A layer that has been computed. None of its tensors may change until the flag has been read.
-#[derive(Clone, Copy)]
-pub struct LayerProduct<'a> {
-    /// `[tokens, k]`.
-    pub x: &'a Tensor,
-    /// A GPU's kernel multiplied `x` by this gain, rounded it to `precision`, and scaled the products afterwards.
-    pub norm: Option<RmsNorm<'a>>,
-    /// `[n, k]`.
-    pub weights: &'a Matrix,
-    /// With these, the result was `silu(x weightsᵀ) * x upᵀ`.
-    pub up: Option<&'a Matrix>,
-    /// The f32 `[tokens, n]` that was added.
-    pub residual: Option<&'a Tensor>,
-    /// The result, which may be some columns of a wider matrix.
-    pub y: &'a Tensor,
-    /// f32 `[1 or 2, tokens, n]` from before the gate, the residual and the rounding. A gate needs them.
-    pub products: Option<&'a Tensor>,
-    /// The type that was multiplied in.
-    pub precision: Precision,
-    /// The largest relative error that rounding the operands gave a term.
-    pub operand_error: f64,
-}
-
-/// One segment of a [`LayerProduct`]. Its twin is in `check_layers.cu`.
+/// One segment of a [`Projection`]. Its twin is in `check_layers.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Check<'a> {
@@ -47,8 +24,13 @@ struct Check<'a> {
     residual: Buffer<'a>,
     y: Buffer<'a>,
     products: Buffer<'a>,
-    /// `[2, k]` for the weights, and for `up`.
+    /// `[2, k]` for the weights, and for `up`. Those of each further expert come `expert_pitch` later.
     sums: [Buffer<'a>; 2],
+    /// Each token's expert, if there are any.
+    experts: Buffer<'a>,
+    expert_pitch: usize,
+    /// How many tokens in a row have the same row of `x`.
+    fan_out: usize,
     tokens: usize,
     n: usize,
     k: usize,
@@ -69,15 +51,34 @@ struct Check<'a> {
 }
 
 twin!(layout_is_cudas: struct Check as Check in "check_layers.cu" {
-    x, gain, residual, y, products, sums, tokens, n, k, pitch, first, count, label, normed_as, tolerance, eps,
-    weight_underflow, output_error, output_floor
+    x, gain, residual, y, products, sums, experts, expert_pitch, fan_out, tokens, n, k, pitch, first, count, label,
+    normed_as, tolerance, eps, weight_underflow, output_error, output_floor
 });
 
 impl Backend {
-    /// Raises `flag` with `label` if any output of `layer` is wrong. A GPU puts that off, to check many layers at once.
-    pub fn checksum_layer(&self, layer: LayerProduct, flag: &FaultFlag, label: usize) -> Result<()> {
+    /// Raises `flag` with `label` if any output of the computed `layer` is wrong. Rounding its operands gave a term a
+    /// relative error of up to `operand_error`.
+    ///
+    /// A GPU puts that off, to check many layers at once, so none of the tensors may change until the flag has been read.
+    pub fn checksum_layer(&self, layer: Projection, operand_error: f64, flag: &FaultFlag, label: usize) -> Result<()> {
+        let matrices = [layer.weights].into_iter().chain(layer.up);
+        let sums = matrices.map(|weights| self.weight_sums(weights)).collect::<Result<Vec<_>>>()?;
+        self.checksum_against(layer, &sums, None, operand_error, flag, label)
+    }
+
+    /// The same with the weights' `sums` given. If they are experts', `visits` has each row's expert and their fan-out.
+    pub(crate) fn checksum_against(
+        &self,
+        layer: Projection,
+        sums: &[Tensor],
+        visits: Option<(&Tensor, usize)>,
+        operand_error: f64,
+        flag: &FaultFlag,
+        label: usize,
+    ) -> Result<()> {
         let [n, k] = layer.weights.shape();
-        let tokens = layer.x.dims2()?.0;
+        let tokens = layer.y.dims2()?.0;
+        let (experts, fan_out) = visits.map_or((None, 1), |(experts, fan_out)| (Some(experts), fan_out));
         let y = self.view(layer.y)?;
         let is_checkable =
             (layer.up.is_none() || layer.products.is_some()) && (layer.norm.is_none() || self.gpu().is_some());
@@ -87,28 +88,29 @@ impl Backend {
         if tokens * k == 0 {
             return Ok(());
         }
-        let matrices = [layer.weights].into_iter().chain(layer.up);
-        let sums = matrices.map(|weights| self.weight_sums(weights)).collect::<Result<Vec<_>>>()?;
         let output = Precision::of(layer.y)?;
         let summed_as = if layer.products.is_some() { Precision::F32 } else { output };
         // On their way to TF32, quantised weights pass through f16.
         let narrowest = if layer.precision == Precision::Bf16 { layer.precision } else { Precision::F16 };
-        let underflow = if layer.operand_error > 0.0 { narrowest.underflow() } else { 0.0 };
+        let underflow = if operand_error > 0.0 { narrowest.underflow() } else { 0.0 };
 
         let mut checks = Vec::new();
         for (segment, first) in (0..n).step_by(SEGMENT).enumerate() {
             let count = SEGMENT.min(n - first);
             let of_segment = |half: usize| match sums.get(half) {
-                Some(sums) => Buffer::of(sums).map(|sums| sums.part(segment * 2 * k, 2 * k)),
+                Some(sums) => Buffer::of(sums).map(|sums| sums.part(segment * 2 * k, sums.len - segment * 2 * k)),
                 None => Ok(Buffer::ABSENT),
             };
             checks.push(Check {
-                x: self.optional(Some(layer.x), tokens * k)?,
+                x: self.optional(Some(layer.x), tokens / fan_out * k)?,
                 gain: self.optional_f32(layer.norm.map(|norm| norm.gain), k)?,
                 residual: self.optional_f32(layer.residual, tokens * n)?,
                 y: y.buffer,
                 products: self.optional_f32(layer.products, sums.len() * tokens * n)?,
                 sums: [of_segment(0)?, of_segment(1)?],
+                experts: experts.map_or(Ok(Buffer::ABSENT), |experts| self.indices(experts, tokens))?,
+                expert_pitch: n.div_ceil(SEGMENT) * 2 * k,
+                fan_out,
                 tokens,
                 n,
                 k,
@@ -117,7 +119,7 @@ impl Backend {
                 count,
                 label,
                 normed_as: layer.precision.into(),
-                tolerance: Tolerance::new(count, k, layer.operand_error, summed_as),
+                tolerance: Tolerance::new(count, k, operand_error, summed_as),
                 eps: layer.norm.map_or(0.0, |norm| norm.eps),
                 weight_underflow: (DEVIATIONS * underflow * (count as f64).sqrt()) as f32,
                 // With room for the exponential.
@@ -139,8 +141,8 @@ impl Backend {
                 Ok(())
             }
             Engine::Gpu(_) => {
-                let optional = [layer.norm.map(|norm| norm.gain), layer.residual, layer.products];
-                let tensors = [layer.x, layer.y].into_iter().chain(optional.into_iter().flatten()).chain(&sums);
+                let optional = [layer.norm.map(|norm| norm.gain), layer.residual, layer.products, experts];
+                let tensors = [layer.x, layer.y].into_iter().chain(optional.into_iter().flatten()).chain(sums);
                 // SAFETY: a `Check` has no padding, and points into these tensors only.
                 unsafe { flag.put_off(self, CheckKind::Layer, &checks, tokens, tensors.cloned().collect()) }
             }
@@ -159,13 +161,14 @@ impl Check<'_> {
     #[inline(always)]
     fn holds_for(&self, token: usize) -> bool {
         let Self { tokens, n, k, first, count, .. } = *self;
-        let inputs = self.x.values(token * k, k);
+        let inputs = self.x.values(token / self.fan_out * k, k);
+        let own = if self.experts.is_present() { self.experts.index(token) * self.expert_pitch } else { 0 };
         let squares: Vec<f32> = inputs.iter().map(|input| input * input).collect();
         let floor = self.tolerance.floor + self.weight_underflow * dot(&inputs, &inputs).sqrt();
         let tolerance = Tolerance { floor, ..self.tolerance };
         let mut expected = Vec::new();
         for sums in self.sums.iter().filter(|sums| sums.is_present()) {
-            expected.push([dot(&inputs, &sums.values(0, k)), dot(&squares, &sums.values(k, k))]);
+            expected.push([dot(&inputs, &sums.values(own, k)), dot(&squares, &sums.values(own + k, k))]);
         }
 
         let y = self.y.values(token * self.pitch + first, count);

@@ -12,7 +12,6 @@ mod weights;
 use std::sync::LazyLock;
 
 pub use gemm::LineSums;
-pub use layer::LayerProduct;
 pub(crate) use layer::launch_layer_checks;
 pub(crate) use weights::WeightSums;
 

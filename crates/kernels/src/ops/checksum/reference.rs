@@ -1,9 +1,10 @@
 use candle_core::Tensor;
 
-use super::{LayerProduct, SEGMENT};
+use super::SEGMENT;
 use crate::flag::FaultFlag;
 use crate::ops::gemm::Gemm;
 use crate::ops::matrix::reference::random;
+use crate::ops::project::Projection;
 use crate::suite::Trial;
 use crate::{Precision, Result};
 
@@ -63,7 +64,7 @@ fn check_layer(trial: &mut Trial) -> Result<()> {
     let weights = backend.place(vec![weights])?.remove(0);
     let rows: Vec<f64> = values.iter().copied().cycle().take(n * k).collect();
     let y = upload(trial, &product(&inputs, &rows, k), (tokens, n), precision)?;
-    let layer = LayerProduct {
+    let layer = Projection {
         x: &x,
         norm: None,
         weights: &weights,
@@ -72,9 +73,9 @@ fn check_layer(trial: &mut Trial) -> Result<()> {
         y: &y,
         products: None,
         precision,
-        operand_error: 0.0,
+        tf32: false,
     };
-    trial.expect_checksum("layer", &y, |flag| backend.checksum_layer(layer, flag, 0))
+    trial.expect_checksum("layer", &y, |flag| backend.checksum_layer(layer, 0.0, flag, 0))
 }
 
 impl Trial {

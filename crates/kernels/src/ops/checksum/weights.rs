@@ -27,23 +27,33 @@ pub(crate) struct WeightSums(Arc<Mutex<HashMap<Range<usize>, Tensor>>>);
 impl Backend {
     /// `[segments, 2, k]`: down each column of each segment of rows, the signed sum and the sum of squares.
     pub(super) fn weight_sums(&self, weights: &Matrix) -> Result<Tensor> {
-        let raw @ Raw { rows, columns, .. } = self.raw(weights)?;
+        let raw = self.raw(weights)?;
         let known = || weights.sums.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(sums) = known().get(&raw.stored_rows()) {
             return Ok(sums.clone());
         }
-        let shape = (rows.div_ceil(SEGMENT), 2, columns);
-        let sums = match &self.engine {
-            Engine::Cpu(simd) => self.upload(self.weight_sums_on_cpu(*simd, &raw), shape, Precision::F32)?,
+        let sums = self.sum_weights(std::slice::from_ref(weights), raw.rows)?;
+        Ok(known().entry(raw.stored_rows()).or_insert(sums).clone())
+    }
+
+    /// The same for each `height` rows, one after the other. The CPU has a matrix for each, and a GPU one for all.
+    pub(crate) fn sum_weights(&self, matrices: &[Matrix], height: usize) -> Result<Tensor> {
+        let raws = matrices.iter().map(|matrix| self.raw(matrix)).collect::<Result<Vec<_>>>()?;
+        let count = raws.iter().map(|raw| raw.rows).sum::<usize>() / height.max(1);
+        let shape = (count * height.div_ceil(SEGMENT), 2, raws[0].columns);
+        match &self.engine {
+            Engine::Cpu(simd) => {
+                let sums = raws.iter().flat_map(|raw| self.weight_sums_on_cpu(*simd, raw));
+                self.upload(sums.collect(), shape, Precision::F32)
+            }
             Engine::Gpu(gpu) => {
                 let sums = self.zeros(shape, Precision::F32)?;
-                let threads = rows.div_ceil(HEIGHT) * columns.div_ceil(8);
+                let threads = count * height.div_ceil(HEIGHT) * raws[0].columns.div_ceil(8);
                 let launch = Launch::new(&SOURCE, "weight_sums").threads_for(threads);
-                gpu.launch(&launch, &[&raw, &Buffer::of(&sums)?, &HEIGHT])?;
-                sums
+                gpu.launch(&launch, &[&raws[0], &Buffer::of(&sums)?, &HEIGHT, &height])?;
+                Ok(sums)
             }
-        };
-        Ok(known().entry(raw.stored_rows()).or_insert(sums).clone())
+        }
     }
 
     fn weight_sums_on_cpu(&self, simd: Simd, matrix: &Raw) -> Vec<f32> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::blocks::{Blocks, Levels, q4_k_numbers, with_blocks};
 use super::{Format, Raw};
 use crate::cpu::lanes::{Lanes, prefetch_past};
 
@@ -24,9 +25,17 @@ pub(crate) fn flat_mut(runs: &mut [Run]) -> &mut [f32] {
     unsafe { std::slice::from_raw_parts_mut(runs.as_mut_ptr().cast(), runs.len() * RUN) }
 }
 
-/// Replaces `runs` with `columns` of `rows`.
-#[inline(always)]
+/// Replaces `runs` with `columns` of `rows`. It is compiled once for each instruction set, since it holds every format.
+#[inline(never)]
 pub(crate) fn unpack_rows<V: Lanes>(matrix: &Raw, rows: Range<usize>, columns: Range<usize>, runs: &mut Vec<Run>) {
+    V::LEVEL.run(
+        #[inline(always)]
+        || fill_runs::<V>(matrix, rows, columns, runs),
+    );
+}
+
+#[inline(always)]
+fn fill_runs<V: Lanes>(matrix: &Raw, rows: Range<usize>, columns: Range<usize>, runs: &mut Vec<Run>) {
     let width = columns.len().div_ceil(RUN);
     runs.clear();
     runs.reserve(rows.len() * width);
@@ -98,10 +107,54 @@ pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, 
                 take([values.lookup(V::nibbles(at(block, 0))), values.lookup(V::nibbles(at(block, 8)))]);
             }
         }
+        Format::Fp8 => {
+            for (index, block) in bytes.as_chunks::<RUN>().0.iter().enumerate() {
+                prefetch_past(block);
+                let scale = V::splat(256.0 * matrix.scale(row, columns.start + RUN * index));
+                let halves: [[u8; 2]; RUN] = std::array::from_fn(|lane| e4m3_over_256(block[lane]).to_le_bytes());
+                let halves = halves.as_flattened();
+                take([V::from_f16(at(halves, 0)).mul(scale), V::from_f16(at(halves, 32)).mul(scale)]);
+            }
+        }
+        // The commonest types have faster ways of their own.
         Format::Q8 => each_block!(34, block => take(scaled_bytes(at(block, 2), V::splat_f16(*at(block, 0))))),
         Format::Q4K => scales_first!(144, q4_k_factors, q4_k),
         Format::Q6K => scales_first!(210, q6_k_factors, q6_k),
+        _ => with_blocks!(
+            format,
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q5K Iq4Nl Iq4Xs Int4By32 Int4By128 Int8By32],
+            BLOCKS => as_described(BLOCKS, V::load(&format.table()), bytes, &mut take),
+            unreachable!("{format} has no blocks")
+        ),
     }
+}
+
+/// The bits of an f16 that is 256 times smaller than the E4M3 `code`, which must be no NaN.
+#[inline(always)]
+fn e4m3_over_256(code: u8) -> u16 {
+    (i16::from(code.cast_signed()) << 7).cast_unsigned() & 0xbf80
+}
+
+#[inline(always)]
+fn as_described<V: Lanes>(blocks: Blocks, table: V, bytes: &[u8], take: &mut impl FnMut([V; 2])) {
+    blocks.for_each_strip(
+        bytes,
+        #[inline(always)]
+        |strip, columns| {
+            prefetch_past(strip);
+            let [scales, offsets] = blocks.factors::<V>(strip);
+            let (scales, offsets) = std::hint::black_box((scales.to_array(), offsets.to_array()));
+            for run in 0..(columns / RUN).min(8) {
+                let mut values = [table; 2];
+                for (sixteen, value) in (2 * run..).zip(&mut values) {
+                    let codes = V::bytes(&blocks.codes(strip, 16 * sixteen));
+                    let levels = if blocks.levels == Levels::Iq4 { table.lookup(codes) } else { V::from_integers(codes) };
+                    *value = levels.mul_add(V::splat(scales[sixteen]), V::splat(offsets[sixteen]));
+                }
+                take(values);
+            }
+        },
+    );
 }
 
 /// The scales and offsets of four K-quant blocks.
@@ -125,17 +178,6 @@ fn from_f32<V: Lanes>(bytes: &[u8; 64]) -> V {
 #[inline(always)]
 fn scaled_bytes<V: Lanes>(bytes: &[u8; 32], scale: V) -> [V; 2] {
     [V::from_i8(at(bytes, 0)).mul(scale), V::from_i8(at(bytes, 16)).mul(scale)]
-}
-
-/// A Q4_K block's eight scales and then its eight minima, a byte each.
-#[inline(always)]
-pub(crate) fn q4_k_numbers(block: &[u8; 144]) -> [u32; 4] {
-    const SIX_BITS: u32 = 0x3f3f_3f3f;
-    const FOUR_BITS: u32 = 0x0f0f_0f0f;
-    let word = |index: usize| u32::from_le_bytes(*at(block, 4 * index));
-    let (scales, minima, rest) = (word(1), word(2), word(3));
-    let last_four = |low: u32, high: u32| low & FOUR_BITS | high >> 2 & 0x3030_3030;
-    [scales & SIX_BITS, last_four(rest, scales), minima & SIX_BITS, last_four(rest >> 4, minima)]
 }
 
 #[inline(always)]

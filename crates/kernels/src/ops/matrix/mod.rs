@@ -1,11 +1,13 @@
-//! Weight matrices in the form that their files have, from f32 down to four bits.
+//! Weight matrices in the form that their files have, from f32 down to two bits.
 //!
-//! On the CPU a matrix is the file's own bytes, and on a GPU a copy of them. Kernels unpack it as they read, so a wider
-//! compute type costs no memory.
+//! On the CPU a matrix is the file's own bytes. A GPU has a copy of them, or the same codes and scales as records.
+//! Kernels unpack it as they read, so a wider compute type costs no memory.
 
+pub(crate) mod blocks;
 pub(crate) mod cpu;
 mod format;
 mod quantise;
+pub(crate) mod record;
 pub(crate) mod reference;
 
 use std::marker::PhantomData;
@@ -23,7 +25,7 @@ use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::ops::checksum::WeightSums;
-use crate::{Backend, Error, Precision, Result};
+use crate::{Backend, Error, Precision, Result, Simd};
 
 const SOURCE: Source = cuda_source!("unpack.cu");
 
@@ -57,12 +59,14 @@ pub(crate) struct Raw<'a> {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) row_bytes: usize,
+    /// The format, as a GPU knows it.
+    layout: usize,
     pub(crate) format: Format,
     owner: PhantomData<&'a Matrix>,
 }
 
 twin!(layout_is_cudas: struct Raw as Matrix in "matrix.cuh" {
-    codes, scales, table, first, rows, columns, row_bytes, format, owner as unused
+    codes, scales, table, first, rows, columns, row_bytes, layout as format, format as unused, owner as unused
 });
 
 impl Argument for Raw<'_> {}
@@ -70,7 +74,7 @@ impl Argument for Raw<'_> {}
 impl<'a> Raw<'a> {
     fn new(format: Format, [rows, columns]: [usize; 2], codes: usize, scales: usize) -> Self {
         let row_bytes = format.row_bytes(columns);
-        Self { codes, scales, table: 0, first: 0, rows, columns, row_bytes, format, owner: PhantomData }
+        Self { codes, scales, table: 0, first: 0, rows, columns, row_bytes, layout: format.layout(), format, owner: PhantomData }
     }
 
     /// Some whole rows of a floating-point buffer.
@@ -107,14 +111,18 @@ impl<'a> Raw<'a> {
     fn scale(&self, row: usize, column: usize) -> f32 {
         assert!(row < self.rows && column < self.columns && self.scales != 0, "a kernel left its matrix");
         let row = self.first + row;
-        let index = if self.format == Format::Int8 { row } else { (row * self.columns + column) / format::BLOCK };
+        let index = match self.format {
+            Format::Int8 => row,
+            Format::Fp8 => row * self.columns.div_ceil(format::FP8_BLOCK) + column / format::FP8_BLOCK,
+            _ => (row * self.columns + column) / format::BLOCK,
+        };
         // SAFETY: `Matrix::new` checked that there is a scale for every value.
         unsafe { (self.scales as *const f32).add(index).read() }
     }
 }
 
 impl Matrix {
-    /// A matrix on the host. `scales` has a factor for each row of int8, or for each 64 values of a 4-bit format.
+    /// A matrix on the host. `scales` has the factors of the formats that keep them apart: int8, NF4, FP4 and FP8.
     pub fn new(format: Format, shape @ [rows, columns]: [usize; 2], codes: Bytes, scales: Vec<f32>) -> Result<Self> {
         format.check_columns(columns)?;
         let (bytes, scales): (&[u8], Arc<[f32]>) = ((*codes).as_ref(), scales.into());
@@ -139,7 +147,7 @@ impl Matrix {
 
     /// The memory that its values take.
     pub fn bytes(&self) -> usize {
-        self.format().bytes(self.shape())
+        self.raw.rows * self.raw.row_bytes + if self.raw.scales == 0 { 0 } else { 4 * self.format().scales(self.shape()) }
     }
 
     /// The relative error of a value that [`Backend::unpack`] gives in `precision`.
@@ -152,6 +160,14 @@ impl Matrix {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let [start, end] = [rows.start, rows.end.max(rows.start)].map(|row| row.min(self.raw.rows));
         Self { raw: Raw { first: self.raw.first + start, rows: end - start, ..self.raw }, ..self.clone() }
+    }
+
+    /// It and `next` as one matrix, if that is how a GPU has them.
+    pub(crate) fn joined_to(&self, next: &Self) -> Option<Self> {
+        let is_on_device = matches!(self.storage, Storage::Device { .. });
+        let follows = (next.raw.codes, next.raw.first) == (self.raw.codes, self.raw.stored_rows().end);
+        let raw = Raw { rows: self.raw.rows + next.raw.rows, ..self.raw };
+        (is_on_device && follows).then(|| Self { raw, ..self.clone() })
     }
 
     /// The values as a tensor, if they are one already.
@@ -179,6 +195,14 @@ impl Matrix {
 }
 
 impl Backend {
+    /// The memory that a matrix of `format` and `shape` takes on this device.
+    pub fn placed_bytes(&self, format: Format, shape @ [rows, columns]: [usize; 2]) -> usize {
+        match format.record() {
+            Some(record) if self.gpu().is_some() => rows * record.row_bytes(columns),
+            _ => format.bytes(shape),
+        }
+    }
+
     /// Puts `parts`, which are rows of one layer, on this device. A GPU joins neighbours, to multiply them at once.
     pub fn place(&self, parts: Vec<Matrix>) -> Result<Vec<Matrix>> {
         let Engine::Gpu(gpu) = &self.engine else { return Ok(parts) };
@@ -187,6 +211,7 @@ impl Backend {
         };
         let upload = |parts: &[Matrix]| {
             let Raw { format, columns, row_bytes, .. } = parts[0].raw;
+            let row_bytes = format.record().map_or(row_bytes, |record| record.row_bytes(columns));
             let rows: usize = parts.iter().map(|part| part.raw.rows).sum();
             let (dtype, width) = format.precision().map_or((DType::U8, row_bytes), |dense| (dense.dtype(), columns));
             // SAFETY: every bit pattern is valid in these types, and the copies below fill all rows.
@@ -194,16 +219,38 @@ impl Backend {
             let (mut numbers, mut row) = (format.table().to_vec(), 0);
             for part in parts {
                 let (bytes, scales) = part.host_parts()?;
-                gpu.copy_from_host(bytes, Buffer::of(&codes.narrow(0, row, part.raw.rows)?)?)?;
-                numbers.extend(scales);
+                let target = codes.narrow(0, row, part.raw.rows)?;
+                if let Some(record) = format.record() {
+                    gpu.copy_from_host(&record.pack(Simd::detect(), &part.raw), Buffer::of(&target)?)?;
+                } else {
+                    gpu.copy_from_host(bytes, Buffer::of(&target)?)?;
+                    numbers.extend(scales);
+                }
                 row += part.raw.rows;
             }
             let numbers = Tensor::new(numbers, self.device())?;
             let (address, table) = (Buffer::of(&codes)?.address, Buffer::of(&numbers)?.address);
-            let raw = Raw { table, ..Raw::new(format, [rows, columns], address, table + size_of_val(&format.table())) };
+            let scales = if format.is_repacked() { 0 } else { table + size_of_val(&format.table()) };
+            let raw = Raw { table, row_bytes, ..Raw::new(format, [rows, columns], address, scales) };
             Ok(Matrix { storage: Storage::Device { codes, _scales: numbers }, raw, sums: WeightSums::default() })
         };
         parts.chunk_by(joins).map(upload).collect()
+    }
+
+    /// As [`Self::place`], but gives each part on its own. Those that a GPU has joined still follow each other.
+    pub fn place_each(&self, parts: Vec<Matrix>) -> Result<Vec<Matrix>> {
+        let mut heights = parts.iter().map(|part| part.raw.rows).collect::<Vec<_>>().into_iter();
+        let mut placed = Vec::new();
+        for joined in self.place(parts)? {
+            let mut first = 0;
+            while first < joined.raw.rows
+                && let Some(height) = heights.next()
+            {
+                placed.push(joined.rows(first..first + height));
+                first += height;
+            }
+        }
+        Ok(placed)
     }
 
     pub(crate) fn raw<'a>(&self, matrix: &'a Matrix) -> Result<Raw<'a>> {
@@ -239,8 +286,9 @@ impl Backend {
                 });
             }
             Engine::Gpu(gpu) => {
-                let launch = Launch::new(&SOURCE, "unpack_rows").threads_for(count * columns.div_ceil(8));
-                gpu.launch(&launch, &[&raw, &chosen, &result, &count])?;
+                let layout = if raw.format.is_repacked() { raw.layout } else { 0 };
+                let launch = Launch::new(&SOURCE, "unpack_rows").constant("FORMAT", layout);
+                gpu.launch(&launch.threads_for(count * columns.div_ceil(8)), &[&raw, &chosen, &result, &count])?;
             }
         }
         Ok(output)

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
+use super::blocks::{Blocks, IQ4_LEVELS, Levels, Scales};
 use super::{Format, Matrix, Raw};
 use crate::suite::Trial;
 use crate::{Precision, Result, Rng};
@@ -22,21 +23,58 @@ pub(crate) fn value(matrix: &Raw, row: usize, column: usize) -> f64 {
             let code = block[i / 2] >> (4 - i % 2 * 4) & 15;
             f64::from(matrix.format.table()[usize::from(code)]) * f64::from(matrix.scale(row, column))
         }
-        Format::Q8 => half(0) * signed(2 + i),
-        Format::Q4K => {
-            let (group, packed) = (i / 32, &block[4..16]);
-            let six_bits = |which: usize| match group {
-                0..4 => packed[4 * which + group] & 63,
-                _ => packed[4 + group] >> (4 * which) & 15 | packed[4 * which + group - 4] >> 6 << 4,
-            };
-            let code = block[16 + group / 2 * 32 + i % 32] >> (group % 2 * 4) & 15;
-            half(0) * f64::from(six_bits(0)) * f64::from(code) - half(2) * f64::from(six_bits(1))
+        Format::Fp8 => e4m3(block[i]) * f64::from(matrix.scale(row, column)),
+        format => format.blocks().map_or(f64::NAN, |blocks| value_in_block(blocks, block, i)),
+    }
+}
+
+fn e4m3(code: u8) -> f64 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let size = if exponent == 0 { fraction * 2f64.powi(-6) } else { (1.0 + fraction) * 2f64.powi(exponent - 7) };
+    if code < 0x80 { size } else { -size }
+}
+
+fn value_in_block(blocks: Blocks, block: &[u8], index: usize) -> f64 {
+    let half = |bytes: &[u8]| f16::from_le_bytes([bytes[0], bytes[1]]).to_f64();
+    let code = blocks.low.get(block, index) | blocks.high.map_or(0, |high| high.get(block, index) << blocks.low.bits);
+    let level = match blocks.levels {
+        Levels::Unsigned | Levels::Centred => f64::from(code) - f64::from(blocks.centre()),
+        Levels::Signed => code.cast_signed().into(),
+        Levels::Iq4 => IQ4_LEVELS[usize::from(code)].into(),
+    };
+    match (blocks.scales.multiples(block), blocks.scales) {
+        (Some(multiples), _) => {
+            let [scale, minimum] = [multiples.scales, multiples.minima].map(|numbers| numbers[index / 16].cast_signed());
+            half(&multiples.units[0]) * f64::from(scale) * level - half(&multiples.units[1]) * f64::from(minimum)
         }
-        Format::Q6K => {
-            let low = block[i / 128 * 64 + i % 64] >> (i % 128 / 64 * 4) & 15;
-            let high = block[128 + i / 128 * 32 + i % 32] >> (i % 128 / 32 * 2) & 3;
-            half(208) * signed(192 + i / 16) * (f64::from(high << 4 | low) - 32.0)
+        (None, Scales::ZeroPoint) => {
+            f64::from(f32::from_le_bytes([0, block[1], block[2], block[3]])) * (level - f64::from(block[0]))
         }
+        (None, Scales::HalfAndOffset) => half(block) * level + half(&block[2..]),
+        (None, _) => half(block) * level,
+    }
+}
+
+/// Gives a block of random bytes scales under which its values are of about `size`.
+fn tame(blocks: Blocks, block: &mut [u8], size: f32, rng: &mut Rng) {
+    let bits = blocks.low.bits + blocks.high_bits();
+    let range = if blocks.levels == Levels::Iq4 { 256.0 } else { f32::from(1u16 << bits) };
+    let mut about = |typical: f32| size / typical * (0.5 + rng.uniform() as f32);
+    let halves: &[(usize, f32)] = match blocks.scales {
+        Scales::Half => &[(0, range / 4.0)],
+        Scales::HalfAndOffset => &[(0, range / 4.0), (2, -0.5)],
+        Scales::Q2K => &[(80, 12.0), (82, 8.0)],
+        Scales::Q3K => &[(108, 32.0)],
+        Scales::Q4K => &[(0, 16.0 * range), (2, 32.0)],
+        Scales::Q6K => &[(208, 1024.0)],
+        Scales::Iq4Xs => &[(0, 1024.0)],
+        Scales::ZeroPoint => {
+            block[0] &= blocks.low.mask();
+            return block[1..4].copy_from_slice(&about(range / 2.0).to_le_bytes()[1..]);
+        }
+    };
+    for &(at, typical) in halves {
+        block[at..][..2].copy_from_slice(&f16::from_f32(about(typical)).to_le_bytes());
     }
 }
 
@@ -59,18 +97,14 @@ pub(crate) fn random(
             Format::F16 => codes.extend(f16::from_f32(size * rng.normal()).to_le_bytes()),
             _ => codes.extend((0..unit_bytes).map(|_| rng.bits() as u8)),
         }
-        let scales: &[(usize, f32)] = match format {
-            Format::Q8 => &[(0, 64.0)],
-            Format::Q4K => &[(0, 256.0), (2, 32.0)],
-            Format::Q6K => &[(208, 1024.0)],
-            _ => &[],
-        };
-        for (at, typical) in scales {
-            let scale = f16::from_f32(size / typical * (0.5 + rng.uniform() as f32));
-            codes[start + at..][..2].copy_from_slice(&scale.to_le_bytes());
+        if let Some(blocks) = format.blocks() {
+            tame(blocks, &mut codes[start..], size, rng);
         }
     }
-    let scale = if format == Format::Int8 { size / 64.0 } else { 2.0 * size };
+    if format == Format::Fp8 {
+        codes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|nan| *nan -= 1);
+    }
+    let scale = if matches!(format, Format::Int8 | Format::Fp8) { size / 64.0 } else { 2.0 * size };
     let scales: Vec<f32> =
         (0..format.scales([PERIOD, columns])).map(|_| scale * (0.5 + rng.uniform() as f32)).collect();
     let repeats = rows.div_ceil(PERIOD).max(1);
@@ -80,8 +114,9 @@ pub(crate) fn random(
     Ok((matrix.rows(0..rows), values))
 }
 
-pub(crate) fn check(trial: &mut Trial) -> Result<()> {
-    for format in Format::ALL {
+/// Checks the formats that a GPU repacks, or the others.
+pub(crate) fn check(trial: &mut Trial, repacked: bool) -> Result<()> {
+    for format in Format::ALL.into_iter().filter(|format| format.is_repacked() == repacked) {
         let (rows, columns) = (trial.rows.min(40) / 2 + 1, trial.width.next_multiple_of(format.unit()[0]));
         let (host, values) = random(format, [rows + 1, columns], 1.0, &mut trial.rng)?;
         let matrix = trial.backend.place(vec![host])?[0].rows(1..rows + 1);

@@ -9,6 +9,7 @@ pub(crate) mod cpu;
 mod k_quants;
 pub(crate) mod reference;
 mod tensor_cores;
+mod tiled;
 
 use std::fmt;
 
@@ -16,13 +17,13 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 pub use reference::probe_projection;
+pub(crate) use tiled::tallest_tile;
 
 use crate::backend::Engine;
 use crate::flag::FaultFlag;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
-use crate::ops::checksum::LayerProduct;
 use crate::ops::decoder::RmsNorm;
 use crate::ops::matrix::{Format, Matrix, Raw};
 use crate::precision::TF32_ERROR;
@@ -66,13 +67,13 @@ pub struct ProjectionShape {
     pub n: usize,
     /// The inner dimension.
     pub k: usize,
-    format: Format,
-    precision: Precision,
-    tf32: bool,
-    output: Precision,
-    norm: bool,
-    gated: bool,
-    residual: bool,
+    pub(crate) format: Format,
+    pub(crate) precision: Precision,
+    pub(crate) tf32: bool,
+    pub(crate) output: Precision,
+    pub(crate) norm: bool,
+    pub(crate) gated: bool,
+    pub(crate) residual: bool,
 }
 
 impl Projection<'_> {
@@ -80,7 +81,7 @@ impl Projection<'_> {
     pub fn shape(&self) -> Result<ProjectionShape> {
         let [n, k] = self.weights.shape();
         Ok(ProjectionShape {
-            tokens: self.x.dims2()?.0,
+            tokens: self.y.dims2()?.0,
             n,
             k,
             format: self.weights.format(),
@@ -101,7 +102,12 @@ impl ProjectionShape {
         [2 + 2 * usize::from(self.gated), self.tokens, self.n, self.k].iter().map(|factor| *factor as u64).product()
     }
 
-    fn suits_tensor_cores(&self, gpu: &Gpu) -> bool {
+    /// The same with so many tokens and rows.
+    pub(crate) fn resized(self, tokens: usize, n: usize) -> Self {
+        Self { tokens, n, ..self }
+    }
+
+    pub(crate) fn suits_tensor_cores(&self, gpu: &Gpu) -> bool {
         gpu.info().has_bf16() && (self.precision != Precision::F32 || self.tf32) && self.k.is_multiple_of(UNIT)
     }
 
@@ -111,7 +117,7 @@ impl ProjectionShape {
     }
 
     /// The relative error that rounding the weights, and TF32, add to a term.
-    fn operand_error(&self, on_gpu: bool) -> f64 {
+    pub(crate) fn operand_error(&self, on_gpu: bool) -> f64 {
         let exact_weights = !on_gpu || self.has_native_weights() || self.format == Format::Int8;
         let [input, weights] = if self.tf32 { [TF32_ERROR; 2] } else { [0.0, self.precision.roundoff()] };
         if exact_weights { input } else { input + weights }
@@ -127,7 +133,7 @@ impl fmt::Display for ProjectionShape {
 /// A [`Projection`] whose shapes and types agree. Its twin is in `operands.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Operands<'a> {
+pub(crate) struct Operands<'a> {
     x: Buffer<'a>,
     gain: Buffer<'a>,
     residual: Buffer<'a>,
@@ -152,9 +158,13 @@ impl Backend {
     /// Whether [`Self::project`] takes `shape`. With more tokens, a GPU's matrix library is faster.
     pub fn projects(&self, shape: &ProjectionShape) -> bool {
         let tensor_cores = self.gpu().is_some_and(|gpu| shape.suits_tensor_cores(gpu));
+        let in_tiles = self.gpu().is_some_and(|gpu| shape.suits_tiles(gpu));
         if shape.norm {
             // The input is rounded before it is scaled, which needs the range of bf16.
-            return tensor_cores && shape.precision != Precision::F16 && shape.stages_input();
+            return tensor_cores && !in_tiles && shape.precision != Precision::F16 && shape.stages_input();
+        }
+        if in_tiles {
+            return shape.tokens <= tiled::MAX_TOKENS;
         }
         let beats_library =
             shape.format != shape.precision.into() || self.gpu().is_some_and(|gpu| shape.suits_clusters(gpu));
@@ -165,20 +175,18 @@ impl Backend {
     pub fn projection_to_probe(&self, shape: ProjectionShape) -> ProjectionShape {
         let [tokens, rows] = match self.gpu() {
             Some(gpu) if shape.suits_clusters(gpu) => [32, tensor_cores::rows_for_lone_blocks(gpu)],
+            Some(gpu) if shape.suits_tiles(gpu) => [128, tensor_cores::rows_for_lone_blocks(gpu)],
             Some(_) => [32, 8192],
             None => [64, 64],
         };
-        ProjectionShape {
-            tokens: shape.tokens.next_power_of_two().min(tokens),
-            n: shape.n.min(rows + shape.n % 16),
-            ..shape
-        }
+        shape.resized(shape.tokens.next_power_of_two().min(tokens), shape.n.min(rows + shape.n % 16))
     }
 
-    fn projection_operands<'a>(&self, projection: Projection<'a>) -> Result<Operands<'a>> {
+    /// `fan_out` rows of `y` in a row have the same row of `x`.
+    pub(crate) fn projection_operands<'a>(&self, projection: Projection<'a>, fan_out: usize) -> Result<Operands<'a>> {
         let Projection { x, norm, weights, up, residual, y, .. } = projection;
         let (ProjectionShape { tokens, n, k, .. }, y) = (projection.shape()?, self.view(y)?);
-        let (up, x) = (up.unwrap_or(weights), self.optional(Some(x), tokens * k)?);
+        let (up, x) = (up.unwrap_or(weights), self.optional(Some(x), tokens / fan_out * k)?);
         let gain = self.optional_f32(norm.map(|norm| norm.gain), k)?;
         let aligned = self.gpu().is_none() || !k.is_multiple_of(8) || x.allows_lanes(8) && gain.allows_lanes(4);
         if (up.shape(), up.format(), y.dims) != ([n, k], weights.format(), [1, 1, tokens, n])
@@ -204,15 +212,12 @@ impl Backend {
 
     /// Raises `flag` with `label` if any output of `projection` is wrong. With a gate, it must have kept its `products`.
     pub fn checksum_projection(&self, projection: Projection, flag: &FaultFlag, label: usize) -> Result<()> {
-        let Projection { x, norm, weights, up, residual, y, products, precision, .. } = projection;
-        let operand_error = projection.shape()?.operand_error(self.gpu().is_some());
-        let layer = LayerProduct { x, norm, weights, up, residual, y, products, precision, operand_error };
-        self.checksum_layer(layer, flag, label)
+        self.checksum_layer(projection, projection.shape()?.operand_error(self.gpu().is_some()), flag, label)
     }
 
     /// Computes `projection`, unchecked.
     pub fn project(&self, projection: Projection) -> Result<()> {
-        let (shape, operands) = (projection.shape()?, self.projection_operands(projection)?);
+        let (shape, operands) = (projection.shape()?, self.projection_operands(projection, 1)?);
         let input = if shape.norm { Precision::F32 } else { shape.precision };
         if !self.projects(&shape) || Precision::of(projection.x)? != input {
             return Err(Error::input(format!("the direct kernels cannot compute {shape} on these tensors")));
@@ -223,6 +228,7 @@ impl Backend {
                 cpu::project(&self.team, *simd, &operands);
                 Ok(())
             }
+            Engine::Gpu(gpu) if shape.suits_tiles(gpu) => self.launch_tiles(gpu, shape, &operands, None),
             Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => shape.launch_on_tensor_cores(gpu, &operands),
             Engine::Gpu(gpu) => gpu.launch(&Launch::new(&PLAIN, "project_plainly").warps_for(shape.n), &[&operands]),
         }

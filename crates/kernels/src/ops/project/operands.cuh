@@ -20,5 +20,5 @@ struct Operands {
         set(y, token * pitch + row, (gated ? silu(product) * up : product) + added);
     }
 };
-TWIN(Operands, 280, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(weights, 120) &&
-     AT(tokens, 248) && AT(pitch, 256) && AT(gated, 264) && AT(eps, 272));
+TWIN(Operands, 296, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(weights, 120) &&
+     AT(tokens, 264) && AT(pitch, 272) && AT(gated, 280) && AT(eps, 288));

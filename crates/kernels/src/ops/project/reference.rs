@@ -2,13 +2,22 @@ use candle_core::Tensor;
 use rayon::prelude::*;
 
 use super::tensor_cores::rows_for_lone_blocks;
-use super::{Projection, ProjectionShape};
+use super::{Projection, ProjectionShape, UNIT};
 use crate::ops::decoder::RmsNorm;
 use crate::ops::decoder::reference::{EPS, rms_norm};
 use crate::ops::matrix::Format;
 use crate::ops::matrix::reference::random;
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
+
+impl ProjectionShape {
+    /// The error that its arithmetic may add to an output, relative to a typical one.
+    pub(crate) fn slack(&self, on_gpu: bool) -> f64 {
+        let rounding = self.operand_error(on_gpu) + if self.norm { self.precision.roundoff() } else { 0.0 };
+        // A gate multiplies one product's error by the other product.
+        (4.0 * rounding + self.k as f64 * 2e-8) * if self.gated { 4.0 } else { 1.0 }
+    }
+}
 
 fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -> Result<()>) -> Result<()> {
     let ProjectionShape { tokens, n, k, format, precision, .. } = shape;
@@ -48,9 +57,7 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
     };
     backend.project(projection)?;
     tamper(projection.y)?;
-    // A gate multiplies one product's error by the other product.
-    let rounding = shape.operand_error(backend.gpu().is_some()) + if shape.norm { precision.roundoff() } else { 0.0 };
-    let slack = (4.0 * rounding + k as f64 * 2e-8) * if shape.gated { 4.0 } else { 1.0 };
+    let slack = shape.slack(backend.gpu().is_some());
     trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, 2, n)?, &expected, slack)?;
 
     trial.expect_checksum("projection", projection.y, |flag| backend.checksum_projection(projection, flag, 0))
@@ -72,11 +79,15 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     // The largest size has more tiles than a GPU has blocks, and several steps for each warp.
     let (n, k) = if rows > 1000 { (if backend.gpu().is_some() { 3 * rows } else { 70 }, 2304) } else { (rows, width) };
     let cases = [(1, true, true), (1, false, false), (3, true, false), (7, false, true), (27, false, false)];
-    // A CPU has tiles for each number of sixteens.
-    let many = [40, 70, 90].map(|tokens| (tokens, false, false));
-    let cases = [&cases[..], if backend.gpu().is_none() && rows == Size::RAGGED.rows { &many } else { &[] }].concat();
+    // A CPU has tiles for each number of sixteens, and a GPU takes more than 64 tokens in several.
+    let many = [40, 70, 90].map(|tokens| (tokens, false, tokens == 70 && backend.gpu().is_some()));
+    let many = if backend.gpu().is_some() { &many[1..2] } else { &many };
+    let cases = [&cases[..], if rows == Size::RAGGED.rows { many } else { &[] }].concat();
     let check = |format: Format| {
-        let (mut trial, k) = (Trial::new(backend, precision, Size::RAGGED, seed), k.next_multiple_of(format.unit()[0]));
+        // Tensor cores need whole units, and the odd size keeps to the kernel that does not.
+        let unit = if format.precision().is_none() && rows == Size::RAGGED.rows { UNIT } else { 1 };
+        let k = k.next_multiple_of(format.unit()[0].max(unit));
+        let mut trial = Trial::new(backend, precision, Size::RAGGED, seed);
         let has_tf32 = backend.gpu().is_some() && precision == Precision::F32 && format != precision.into();
         let modes = if has_tf32 { &[false, true][..] } else { &[false] };
         for (&tf32, (tokens, norm, gated)) in modes.iter().flat_map(|tf32| cases.iter().map(move |case| (tf32, *case)))
@@ -84,7 +95,7 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
             let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
             let shape = ProjectionShape { tokens, n, k, format, precision, tf32, output, norm, gated, residual };
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
-            if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000) {
+            if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000 || backend.gpu().is_some_and(|gpu| shape.suits_tiles(gpu))) {
                 compare(&mut trial, shape, &|_| Ok(()))?;
             }
             // A model's tallest matrices get clusters of one block, which are compiled apart.

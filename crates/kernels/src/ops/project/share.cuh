@@ -3,14 +3,10 @@
 // That operand has sixteen lines, so a tile with a gate is eight rows of each matrix. The order of a sum's terms is free,
 // so a lane takes neighbouring bytes of its rows and the same columns of its token, with no shuffle between.
 #pragma once
-#include "mma.cuh"
-#include "operands.cuh"
+#include "line.cuh"
 
-// The 16-bit type that weights are in on their way. TF32 holds either exactly, and f16 has as many digits as it.
-constexpr Element PACKED = !TF32 ? (Element)ELEMENT : (i64)FORMAT == BF16 ? BF16 : F16;
-constexpr bool NATIVE = (i64)FORMAT == PACKED, BYTES = (i64)FORMAT == INT8, NIBBLES = (i64)FORMAT == NF4 || (i64)FORMAT == FP4;
-// Columns in a unit and in a step, and the 16-byte pieces of a row's step.
-constexpr int UNIT = 64, STEP = UNIT * UNITS, PIECES = UNITS * (NIBBLES ? 2 : BYTES ? 4 : 8);
+// Columns in a unit and in a step, and the 16-byte pieces of a row's step. A step of records is one record.
+constexpr int UNIT = 64, STEP = UNIT * UNITS, PIECES = REPACKED ? LAYOUT.bytes() / 16 : UNITS * (NIBBLES ? 2 : BYTES ? 4 : 8);
 
 // A block's rows, in tiles of even height. So only the first `lines` of each half of a tile may be in use.
 struct Slab {
@@ -50,7 +46,7 @@ struct alignas(16) Stage {
     Words<UNITS> scales[NIBBLES ? 16 : 1];
 
     // Lines are shuffled so that the lanes which read together meet different banks.
-    static INLINE int place(int line, int piece) { return PIECES < 8 ? piece : piece ^ (NIBBLES ? line % 4 * 2 : line % 2 * 4); }
+    static INLINE int place(int line, int piece) { return PIECES < 8 || REPACKED ? piece : piece ^ (NIBBLES ? line % 4 * 2 : line % 2 * 4); }
 };
 
 // `SIZE` bytes that one lane copies in every step. All that can be is worked out once, or addressing would take more
@@ -72,15 +68,16 @@ template <int SIZE> struct Copy {
 
 // Fills a warp's stages with its steps in turn.
 struct Fetcher {
-    Copy<16> pieces[PIECES / 2];
+    Copy<16> pieces[(PIECES + 1) / 2];
     Copy<4 * UNITS> scales;
     Cursor next;
 
     INLINE Fetcher(const Operands& p, const Slab& slab) {
-        const int lane = threadIdx.x % 32, piece = lane % PIECES;
-        UNROLL for (int i = 0; i < PIECES / 2; i++) {
-            int line = (32 * i + lane) / PIECES, row = slab.row(0, line);
+        const int lane = threadIdx.x % 32;
+        UNROLL for (int i = 0; i < (PIECES + 1) / 2; i++) {
+            int line = (32 * i + lane) / PIECES, piece = (32 * i + lane) % PIECES, row = slab.row(0, line);
             pieces[i] = {(line < 8 ? p.weights[0].row(row) : p.weights[1].row(row)) + 16 * piece, 16u * (line * PIECES + Stage::place(line, piece)), slab.tiles_with(line)};
+            if (PIECES % 2 && line >= 16) pieces[i].tiles = 0;
             pieces[i].settle();
         }
         if (!NIBBLES) return;
@@ -136,7 +133,7 @@ struct Share {
         }
     }
 
-    // For the formats that have no fast way: straight from memory, through f32.
+    // For floats that are not of the compute type: straight from memory, through f32.
     INLINE void unpack(const Matrix& matrix, int row, int start) {
         UNROLL for (int run = 0; run < 2 * UNITS; run++) {
             float values[8];
@@ -159,3 +156,6 @@ struct Share {
         }
     }
 };
+
+INLINE void read(Share& share, const Stage& stage, int half) { share.read(stage, half); }
+INLINE void read(Line& line, const Stage& stage, int half) { line.read((const u8*)stage.pieces[8 * half + threadIdx.x % 32 / 4]); }

@@ -5,8 +5,11 @@
 // variant: ELEMENT=BF16 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=5 STAGED=1
 // variant: ELEMENT=BF16 FORMAT=NF4 TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1
 // variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=1 UNITS=2 WARPS=8 DEPTH=4 STAGED=1
-// variant: ELEMENT=F16 FORMAT=FP4 TOKEN_TILES=4 UNITS=1 WARPS=1 DEPTH=8 STAGED=0
-// variant: ELEMENT=F16 FORMAT=Q6_K TOKEN_TILES=2 UNITS=2 WARPS=16 DEPTH=0 STAGED=0
+// variant: ELEMENT=F16 FORMAT=FP4 TOKEN_TILES=1 UNITS=1 WARPS=1 DEPTH=8 STAGED=0
+// variant: ELEMENT=F16 FORMAT=F32 TOKEN_TILES=2 UNITS=2 WARPS=16 DEPTH=0 STAGED=0
+// variant: ELEMENT=BF16 FORMAT=records(4,0,UNSIGNED,SIX_BITS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=4 STAGED=1
+// variant: ELEMENT=BF16 FORMAT=records(8,0,E4M3,FLOATS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1
+// variant: ELEMENT=F32 FORMAT=records(4,0,TABLE,SIGNED_BYTES) TOKEN_TILES=1 UNITS=4 WARPS=3 DEPTH=8 STAGED=0
 // variant: ELEMENT=F32 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=4 STAGED=1
 #include "share.cuh"
 
@@ -51,22 +54,6 @@ template <typename Visit> INLINE void for_each_output(const Operands& p, const S
     }
 }
 
-// sums += four pairs of weights from each half of a tile, times a run of eight inputs
-INLINE void multiply_run(float (&sums)[4], const u32 (*weights)[2], const u16* inputs) {
-    uint4 b = *(const uint4*)inputs;
-    mma16(sums, weights[0], weights[1], b.x, b.y);
-    mma16(sums, weights[2], weights[3], b.z, b.w);
-}
-
-INLINE void multiply_run(float (&sums)[4], const u32 (*weights)[2], const float* inputs) {
-    float b[8];
-    load({(char*)inputs, 8, F32}, F32, 0, b);
-    UNROLL for (int i = 0; i < 4; i++) {
-        const float2 a[2] = {unpack(PACKED, weights[i][0]), unpack(PACKED, weights[i][1])};
-        mma8(sums, a, float2{b[2 * i], b[2 * i + 1]});
-    }
-}
-
 INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Share (&shares)[2], const Value* const (&inputs)[TOKEN_TILES], int step) {
     UNROLL for (int unit = 0; unit < UNITS; unit++) {
         u32 a[8][2];
@@ -77,6 +64,14 @@ INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Share (&shares)[2], co
                 multiply_run(NIBBLES ? unscaled : sums[t], a + 4 * run, inputs[t] + step * STEP + unit * UNIT + run_column(run));
             if (NIBBLES) UNROLL for (int i = 0; i < 4; i++) sums[t][i] += unscaled[i] * __uint_as_float(shares[i / 2].scales.at[unit]);
         }
+    }
+}
+
+INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Line (&lines)[2], const Value* const (&inputs)[TOKEN_TILES], int step) {
+    UNROLL for (int run = 0; run < RUNS; run++) {
+        u32 a[4][2];
+        unpack_run(lines, run, (const float*)&shared->table, a);
+        UNROLL for (int t = 0; t < TOKEN_TILES; t++) multiply_run(sums[t], a, inputs[t] + step * RECORD + Line::column(run));
     }
 }
 
@@ -93,6 +88,7 @@ KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const O
     UNROLL for (int stage = 0; stage < DEPTH; stage++) fetcher.refill(ring[stage], slab);
     if (p.gain.data && 8 * thread_index() < columns) prefetch(p.gain.data + 32 * thread_index());
     if (NIBBLES) shared->table.fill(p.weights[0].table);
+    if (REPACKED && LAYOUT.meaning == TABLE && threadIdx.x < 16) ((float*)&shared->table)[threadIdx.x] = p.weights[0].table[threadIdx.x];
     if (BYTES) for (int index = threadIdx.x; index < 16 * slab.tiles; index += THREADS) {
         const Matrix& matrix = p.weights[0];
         const float* scales = index % 16 < 8 ? matrix.scales + matrix.first : p.weights[1].scales + p.weights[1].first;
@@ -121,16 +117,16 @@ KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const O
     for (Cursor at; at.tile < slab.tiles;) {
         float sums[TOKEN_TILES][4] = {}, *own = warp_sums + warp * outputs + 16 * at.tile * tokens;
         do {
-            Share shares[2];
+            Either<REPACKED, Line, Share>::Type shares[2];
             if constexpr (DEPTH > 0) {
                 asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
                 __syncwarp();
-                UNROLL for (int half = 0; half < 2; half++) shares[half].read(*stage, half);
+                UNROLL for (int half = 0; half < 2; half++) read(shares[half], *stage, half);
                 __syncwarp();
                 fetcher.refill(*stage, slab);
                 stage = stage + 1 == ring + DEPTH ? ring : stage + 1;
             } else UNROLL for (int half = 0; half < 2; half++) {
-                shares[half].unpack(p.weights[half], min(slab.row(at.tile, 8 * half + lane / 4), slab.end - 1), at.step * STEP);
+                ((Share*)shares)[half].unpack(p.weights[half], min(slab.row(at.tile, 8 * half + lane / 4), slab.end - 1), at.step * STEP);
             }
             multiply(sums, shares, inputs, at.step);
         } while (!at.advance(slab));

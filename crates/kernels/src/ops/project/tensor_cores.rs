@@ -4,6 +4,7 @@ use super::{Operands, ProjectionShape, TOKEN_TILE, UNIT};
 use crate::Result;
 use crate::gpu::{Gpu, Launch, Source, cuda_source};
 use crate::ops::matrix::Format;
+use crate::ops::matrix::blocks::STRIP;
 
 const FEW: Source = cuda_source!("tensor_cores.cu");
 const BATCHED: Source = cuda_source!("batched.cu");
@@ -44,9 +45,12 @@ impl ProjectionShape {
         gpu.runs_hopper_kernels() && as_stored && !self.norm && self.token_room() > 4
     }
 
-    /// The units in a step, and the size of its `Stage`. Formats without one are unpacked straight from memory.
+    /// The units in a step, and the size of its `Stage`. Floats without one are unpacked straight from memory.
     fn step(&self) -> (usize, Option<usize>) {
         let units = |wanted: usize| if self.k.is_multiple_of(wanted * UNIT) { wanted } else { 1 };
+        if let Some(record) = self.format.record() {
+            return (STRIP / UNIT, Some(16 * record.bytes() + 16));
+        }
         match self.format {
             Format::Nf4 | Format::Fp4 => (units(4), Some(16 * units(4) * (UNIT / 2 + 4))),
             Format::Int8 => (units(2), Some(16 * units(2) * UNIT + 16)),
@@ -77,7 +81,7 @@ impl ProjectionShape {
         let alone = gpu.runs_hopper_kernels() && blocks <= gpu.info().multiprocessors;
 
         let launch = Launch::new(&FEW, "project").constant("ELEMENT", Format::from(self.precision) as usize);
-        let launch = launch.constant("FORMAT", format as usize).constant("UNITS", units).constant("DEPTH", depth);
+        let launch = launch.constant("FORMAT", format.layout()).constant("UNITS", units).constant("DEPTH", depth);
         let launch = launch.constant("TOKEN_TILES", self.token_room().div_ceil(TOKEN_TILE)).constant("WARPS", warps);
         let launch = launch.constant("STAGED", self.stages_input().into()).grid(blocks, 32 * warps);
         gpu.launch(&launch.shared_bytes(if alone { ALONE_BYTES } else { bytes }).overlapping(), &[operands, &lines])

@@ -7,7 +7,7 @@ use super::Block;
 use crate::cpu::lanes::prefetch_past;
 use crate::cpu::x86::sum_8;
 use crate::ops::matrix::Format;
-use crate::ops::matrix::cpu::q4_k_numbers;
+use crate::ops::matrix::blocks::q4_k_numbers;
 
 /// The column that the kernel for `format` meets as number `group` of four.
 #[inline(always)]

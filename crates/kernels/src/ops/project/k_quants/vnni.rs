@@ -8,7 +8,7 @@ use std::mem::transmute;
 use super::Block;
 use crate::cpu::lanes::prefetch_past;
 use crate::ops::matrix::Format;
-use crate::ops::matrix::cpu::q4_k_numbers;
+use crate::ops::matrix::blocks::q4_k_numbers;
 
 /// The column that the kernel meets as number `group` of four.
 #[inline(always)]

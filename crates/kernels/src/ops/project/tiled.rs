@@ -1,0 +1,94 @@
+//! How the kernel for tiles of tokens shares a projection out.
+
+use super::{Operands, ProjectionShape, TOKEN_TILE};
+use crate::gpu::twin::twin;
+use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
+use crate::memory::Buffer;
+use crate::ops::experts::Routes;
+use crate::ops::matrix::Format;
+use crate::ops::matrix::blocks::STRIP;
+use crate::{Backend, Precision, Result};
+
+const SOURCE: Source = cuda_source!("tiled.cu");
+/// `THREADS` and `ROWS` there.
+const THREADS: usize = 256;
+const ROWS: usize = 128;
+/// Each tile of tokens unpacks the weights anew. Past this many tokens, it is cheaper to do that once, to memory.
+pub(super) const MAX_TOKENS: usize = 256;
+
+/// What a block needs to find its work. Its twin is in `tiled.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Tiling<'a> {
+    /// Those of [`Routes`], if the weights are experts'.
+    tiles: Buffer<'a>,
+    order: Buffer<'a>,
+    /// `[splits, 1 or 2, tokens, n]`, if the columns are split.
+    partials: Buffer<'a>,
+    splits: usize,
+    /// How many outputs in a row have the same input.
+    fan_out: usize,
+}
+
+twin!(layout_is_cudas: struct Tiling as Tiling in "tiled.cu" { tiles, order, partials, splits, fan_out });
+
+impl Argument for Tiling<'_> {}
+
+/// The most tokens in a tile. Two steps of their inputs fit the shared memory of any GPU.
+pub(crate) fn tallest_tile(precision: Precision) -> usize {
+    if precision == Precision::F32 { 32 } else { 64 }
+}
+
+impl ProjectionShape {
+    /// Whether this kernel is the one for it. The other tensor-core kernel is faster for the fewest tokens.
+    pub(super) fn suits_tiles(&self, gpu: &Gpu) -> bool {
+        let is_past_few = match self.format {
+            Format::F32 | Format::Bf16 | Format::F16 => false,
+            Format::Int8 | Format::Nf4 | Format::Fp4 => self.tokens > TOKEN_TILE,
+            _ => self.tokens > 4 || !self.k.is_multiple_of(STRIP),
+        };
+        self.suits_tensor_cores(gpu) && is_past_few
+    }
+}
+
+impl Backend {
+    /// With `routes`, the weights of `operands` are the first expert's, and the others' follow them.
+    pub(crate) fn launch_tiles(
+        &self,
+        gpu: &Gpu,
+        shape: ProjectionShape,
+        operands: &Operands,
+        routes: Option<&Routes>,
+    ) -> Result<()> {
+        let ProjectionShape { tokens, n, k, precision, .. } = shape;
+        let matrices = 1 + usize::from(shape.gated);
+        let slabs = n.div_ceil(ROWS / matrices);
+        let mut tiling =
+            Tiling { tiles: Buffer::ABSENT, order: Buffer::ABSENT, partials: Buffer::ABSENT, splits: 1, fan_out: 1 };
+        let (height, tiles);
+        if let Some(routes) = routes {
+            (height, tiles) = (routes.height, routes.tiles.dim(0)?);
+            tiling.tiles = Buffer::of(&routes.tiles)?;
+            tiling.order = Buffer::of(&routes.order)?;
+            tiling.fan_out = tokens * k / operands.x.len;
+        } else {
+            height = tokens.next_power_of_two().clamp(TOKEN_TILE, tallest_tile(precision));
+            tiles = tokens.div_ceil(height);
+            // Two blocks fit a multiprocessor. No more splits are made than shorten the longest.
+            let (steps, room) = (k.div_ceil(STRIP), 2 * gpu.info().multiprocessors / (slabs * tiles));
+            tiling.splits = steps.div_ceil(steps.div_ceil(room.max(1)));
+        }
+        let is_split = tiling.splits > 1;
+        let partials = is_split.then(|| self.output((tiling.splits, matrices, tokens, n), Precision::F32)).transpose()?;
+        tiling.partials = partials.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
+
+        let launch = |name| {
+            let launch = Launch::new(&SOURCE, name).element("ELEMENT", precision.into()).overlapping();
+            launch.constant("FORMAT", shape.format.layout()).constant("TOKEN_TILES", height / TOKEN_TILE)
+        };
+        let token_bytes = if precision == Precision::F32 { 4 * (STRIP + 4) } else { 2 * (STRIP + 32) };
+        let multiply = launch("project_tiles").grid(slabs * tiling.splits * tiles, THREADS);
+        gpu.launch(&multiply.shared_bytes(height * (2 * token_bytes + 4) + 64), &[operands, &tiling])?;
+        if is_split { gpu.launch(&launch("add_splits").threads_for(tokens * n), &[operands, &tiling]) } else { Ok(()) }
+    }
+}
