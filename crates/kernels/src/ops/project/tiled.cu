@@ -18,7 +18,8 @@ constexpr int THREADS = 256, ROWS = 128, TOKENS = 8 * TOKEN_TILES, AHEAD = 4;
 struct Shared {
     Value inputs[2][TOKENS][RECORD + (TF32 ? 4 : 32)];
     float table[16];
-    u32 tokens[TOKENS];
+    // Each token's row of the input, and of the output.
+    u32 sources[TOKENS], targets[TOKENS];
 };
 
 extern __shared__ __align__(128) Shared shared[];
@@ -56,7 +57,7 @@ INLINE void stage_inputs(const Operands& p, int count, int step) {
     UNROLL for (int first = 0; first < TOKENS; first += THREADS / COPIES) {
         const int token = first + threadIdx.x / COPIES;
         if (token >= count) break;
-        const Value* source = (const Value*)p.x.data + (i64)shared->tokens[token] * columns + (column < columns ? column : 0);
+        const Value* source = (const Value*)p.x.data + (i64)shared->sources[token] * columns + (column < columns ? column : 0);
         copy_async(&shared->inputs[step % 2][token][8 * (4 * run + lane) + within % 8], source, column < columns);
     }
 }
@@ -85,7 +86,10 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
     Line next[2];
     UNROLL for (int half = 0; half < 2; half++) own[half].fetch(next[half], begin, columns);
     UNROLL for (int step = 1; step < AHEAD; step++) ask_for(begin + step);
-    if (threadIdx.x < count) shared->tokens[threadIdx.x] = order ? order[first + threadIdx.x] / (u32)tiling.fan_out : first + threadIdx.x;
+    if (threadIdx.x < count) {
+        const u32 target = order ? order[first + threadIdx.x] : first + threadIdx.x;
+        shared->sources[threadIdx.x] = target / (u32)tiling.fan_out, shared->targets[threadIdx.x] = target;
+    }
     __syncthreads();
     wait_for_earlier_kernels();
     stage_inputs(p, count, begin);
@@ -110,18 +114,24 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
     }
 
     const float scales[2] = {BYTES ? *own[0].scales : 1, BYTES ? *own[1].scales : 1};
+    auto token_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
+    // All at once, since no load may pass a store.
+    float added[2 * TOKEN_TILES][2] = {};
+    if (p.residual.data && splits == 1) UNROLL for (int i = 0; i < 2 * TOKEN_TILES; i++) {
+        const int token = shared->targets[min(token_of(i), count - 1)];
+        added[i][0] = p.added(token, min(upper_row, rows - 1)), added[i][1] = p.added(token, min(lower_row, rows - 1));
+    }
     UNROLL for (int i = 0; i < 2 * TOKEN_TILES; i++) {
-        const int index = i / 2 * 8 + lane % 4 * 2 + i % 2;
-        if (index >= count || upper_row >= rows) continue;
-        const int token = order ? order[first + index] : first + index;
+        if (token_of(i) >= count || upper_row >= rows) continue;
+        const int token = shared->targets[token_of(i)];
         const float upper = scales[0] * sums[i / 2][i % 2], lower = scales[1] * sums[i / 2][2 + i % 2];
         if (splits > 1) {
             float* partials = (float*)tiling.partials.data + (split * (1 + p.gated) * p.tokens + token) * rows;
             partials[upper_row] = upper;
             if (lower_row < rows) partials[p.gated * p.tokens * rows + lower_row] = lower;
         } else {
-            p.finish(token, upper_row, upper, lower, p.added(token, upper_row));
-            if (!p.gated && lower_row < rows) p.finish(token, lower_row, lower, 0, p.added(token, lower_row));
+            p.finish(token, upper_row, upper, lower, added[i][0]);
+            if (!p.gated && lower_row < rows) p.finish(token, lower_row, lower, 0, added[i][1]);
         }
     }
 }

@@ -88,7 +88,7 @@ impl Backend {
         };
         let token_bytes = if precision == Precision::F32 { 4 * (STRIP + 4) } else { 2 * (STRIP + 32) };
         let multiply = launch("project_tiles").grid(slabs * tiling.splits * tiles, THREADS);
-        gpu.launch(&multiply.shared_bytes(height * (2 * token_bytes + 4) + 64), &[operands, &tiling])?;
+        gpu.launch(&multiply.shared_bytes(height * (2 * token_bytes + 8) + 64), &[operands, &tiling])?;
         if is_split { gpu.launch(&launch("add_splits").threads_for(tokens * n), &[operands, &tiling]) } else { Ok(()) }
     }
 }
