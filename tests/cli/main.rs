@@ -16,6 +16,7 @@ mod models;
 mod protection;
 mod qwen3;
 mod qwen3_folders;
+mod qwen3_formats;
 mod ranks;
 mod recipe;
 mod recovery;

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use sconce::Result;
 use sconce::generate::Bench;
 use sconce::models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
+use sconce::runtime::ops::Format;
 use sconce_formats::text::expand_home;
 use serde_json::json;
 
@@ -12,12 +13,15 @@ use crate::console::{Console, table, with_runtime};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sconce bench qwen3 --size 4B --quant nf4")]
 pub struct Args {
-    /// 0.6B or 4B [default: 4B on a GPU, 0.6B on the CPU]
+    /// 0.6B, 1.7B, 4B, 8B, 14B, 32B, 30B-A3B or 235B-A22B [default: 4B on a GPU, 0.6B on the CPU]
     #[arg(long)]
     size: Option<String>,
     /// Time this file's weights instead of random bf16 ones
     #[arg(long, value_name = "FILE", conflicts_with = "size")]
     gguf: Option<PathBuf>,
+    /// Random weights in this format in the blocks' linear layers, such as fp8, int4-g128 for AWQ and GPTQ, or Q5_K
+    #[arg(long, value_name = "FORMAT", conflicts_with_all = ["gguf", "quant"])]
+    weights: Option<Format>,
     /// Quantise the weights first: nf4 or int8
     #[arg(long, value_name = "TO")]
     quant: Option<Quantisation>,
@@ -40,7 +44,10 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let (usual_size, usual_tokens) = if runtime.device().is_cpu() { ("0.6B", 64) } else { ("4B", 128) };
     let (name, checkpoint) = match (&args.gguf, args.size.as_deref().unwrap_or(usual_size)) {
         (Some(path), _) => (path.display().to_string(), Checkpoint::from_gguf(expand_home(path))?),
-        (None, size) => (size.into(), Checkpoint::random(Qwen3Config::preset(size)?, common.seed.unwrap_or_default())),
+        (None, size) => {
+            let (format, seed) = (args.weights.unwrap_or(Format::Bf16), common.seed.unwrap_or_default());
+            (size.into(), Checkpoint::random_in(format, Qwen3Config::preset(size)?, seed))
+        }
     };
     let mut bench = Bench::default();
     (bench.batch, bench.prompt_tokens) = (args.batch, args.prompt_tokens);
@@ -51,7 +58,8 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let profile: Vec<_> =
         kernels.into_iter().map(|(name, calls, time)| (name, calls, 1e3 * time.as_secs_f64())).collect();
 
-    let (device, quant) = (runtime.device_name(), args.quant.map(|quant| quant.to_string()));
+    let quant = args.quant.map(|quant| quant.to_string()).or(args.weights.map(|format| format.to_string()));
+    let device = runtime.device_name();
     let peak_gib = runtime.peak_bytes().map(|bytes| bytes as f64 / f64::from(1 << 30));
     let mut value = with_runtime(speed, &runtime);
     (value["job"], value["size"], value["device"]) = (json!("qwen3"), json!(name), json!(device));

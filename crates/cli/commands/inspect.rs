@@ -5,24 +5,37 @@ use sconce::runtime::placement::{Topology, place};
 use sconce::runtime::weights::{LeftOut, WeightFile, shard_names};
 use sconce::train::checkpoint::open_weights;
 use sconce::{Error, Result};
+use sconce_formats::gguf::{self, Gguf};
+use sconce_formats::source::find_gguf;
 use sconce_formats::text::expand_home;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::common::Common;
 use crate::console::{Console, table};
 
-/// How many of the things left out are named on the terminal.
+/// How many of the things left out, or of the items of a list, are named.
 const MAX_NAMED: usize = 20;
+const MAX_SHOWN_CHARACTERS: usize = 80;
 const WEIGHT_EXTENSIONS: [&str; 6] = ["safetensors", "bin", "pt", "pth", "ckpt", "gguf"];
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sconce inspect model.pt --device-map cuda:1=cpu")]
 pub struct Args {
-    /// A safetensors or PyTorch file, a model folder, or one of Sconce's checkpoints
+    /// A safetensors, PyTorch or GGUF file, a model folder, or one of Sconce's checkpoints
     checkpoint: PathBuf,
 }
 
 pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
+    if common.dtype.is_some_and(|dtype| dtype.0.is_some()) {
+        console.notice("--dtype has no effect here: the types listed are the stored ones");
+    }
+    let path = expand_home(&args.checkpoint);
+    // Nothing is downloaded to be inspected.
+    if let Some(name) = path.to_str().filter(|_| path.exists())
+        && let Some(path) = find_gguf(name, &common.hub(console))?
+    {
+        return inspect_gguf(&Gguf::open(path)?, common, console);
+    }
     let (file, map, topology) = (open_weights(&args.checkpoint)?, common.device_map()?, Topology::detect());
     let mut devices = BTreeMap::new();
     for saved in file.tensors().iter().map(|tensor| tensor.saved_on.as_deref()) {
@@ -50,11 +63,66 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
     let text = format!("{}\n{}, {} tensors", table([header].into_iter().chain(rows)), file.format(), tensors.len());
     let left_out = left_out(&args.checkpoint, &file)?;
     name_left_out(&left_out, console);
-    if common.dtype.is_some_and(|dtype| dtype.0.is_some()) {
-        console.notice("--dtype has no effect here: the types listed are the stored ones");
-    }
     console.result(json!({ "format": file.format(), "tensors": tensors, "left_out": left_out }), text);
     Ok(0)
+}
+
+fn inspect_gguf(file: &Gguf, common: &Common, console: &Console) -> Result<u8> {
+    let device = place(None, common.device, &common.device_map()?, &Topology::detect())?.device;
+    let metadata: Map<String, Value> = file.metadata().map(|(key, value)| (key.into(), summary(value))).collect();
+    let keys = metadata.iter().map(|(key, value)| [key.escape_debug().to_string(), shortened(value)]);
+
+    let mut tensors = Vec::new();
+    let mut rows = vec![["name", "dtype", "shape"].map(String::from)];
+    let mut totals: BTreeMap<String, (usize, usize)> = BTreeMap::new();
+    for tensor in file.tensors() {
+        let dtype = tensor.ggml_type.to_string();
+        tensors.push(
+            json!({ "name": tensor.name, "dtype": dtype, "shape": tensor.shape, "saved_on": null, "loads_on": device }),
+        );
+        rows.push([tensor.name.escape_debug().to_string(), dtype.clone(), format!("{:?}", tensor.shape)]);
+        let (count, bytes) = totals.entry(dtype).or_default();
+        *count += 1;
+        *bytes += tensor.bytes.len();
+    }
+    let total = |(dtype, (count, bytes)): (&String, &(usize, usize))| {
+        format!(", {count} in {dtype} ({:.1} MiB)", *bytes as f64 / f64::from(1 << 20))
+    };
+    let totals: String = totals.iter().map(total).collect();
+    let text = format!("{}\n\n{}\ngguf, {} tensors{totals}", table(keys), table(rows), tensors.len());
+    console.result(json!({ "format": "gguf", "metadata": metadata, "tensors": tensors, "left_out": [] }), text);
+    Ok(0)
+}
+
+/// A list as long as a vocabulary is given by its length.
+fn summary(value: gguf::Value) -> Value {
+    match value {
+        gguf::Value::Integer(number) => json!(number),
+        gguf::Value::Float(number) => json!(number),
+        gguf::Value::Bool(flag) => json!(flag),
+        gguf::Value::String(text) => json!(text),
+        gguf::Value::Array(items) => match items.count() {
+            0..=MAX_NAMED => items
+                .map(|item| {
+                    if let gguf::Value::Array(inner) = item {
+                        json!({ "length": inner.count() })
+                    } else {
+                        summary(item)
+                    }
+                })
+                .collect(),
+            length => json!({ "length": length }),
+        },
+        _ => Value::Null,
+    }
+}
+
+/// The start of a value, on one line.
+fn shortened(value: &Value) -> String {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let shown: String = text.chars().take(MAX_SHOWN_CHARACTERS).collect();
+    let escaped: String = shown.split('"').map(|part| part.escape_debug().to_string()).collect::<Vec<_>>().join("\"");
+    if shown.len() < text.len() { escaped + "..." } else { escaped }
 }
 
 /// What `file` leaves out and, if the user named a folder, the weight files beside it.

@@ -2,13 +2,12 @@
 //!
 //! Opening and loading are separate, so that a bad prompt is refused before any weight is read.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use sconce_formats::text::expand_home;
-use sconce_models::qwen3::{Checkpoint, Quantisation, Qwen3, Qwen3Config};
-use sconce_models::source::{Hub, ModelSource};
+use sconce_models::qwen3::{Adapter, Checkpoint, Quantisation, Qwen3, Qwen3Config};
+use sconce_models::source::{Hub, ModelSource, find_gguf};
 use sconce_runtime::gguf::Gguf;
-use sconce_runtime::{Error, Result, Runtime};
+use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
 use crate::generation::check_prompt;
 use crate::tokenizer::TokenizerConfig;
@@ -19,7 +18,7 @@ use crate::{
 /// The model to use when none is named.
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-4B-Instruct-2507";
 
-/// Everything of a model but its weights, which are neither downloaded nor read yet.
+/// Everything of a model but its weights, which are not read yet. Only a GGUF file's have been downloaded.
 #[derive(Clone, Debug)]
 pub struct ModelFiles {
     origin: Origin,
@@ -27,6 +26,7 @@ pub struct ModelFiles {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     defaults: GenerationDefaults,
+    adapter: Option<Adapter>,
     notices: Vec<String>,
 }
 
@@ -37,12 +37,20 @@ enum Origin {
 }
 
 impl ModelFiles {
-    /// Opens a Hub id, a folder or a GGUF file.
+    /// Opens a Hub id, a folder or a GGUF file. A GGUF on the Hub is `owner/name:Q4_K_M` or `owner/name/file.gguf`.
     pub fn open(name: &str, hub: &Hub) -> Result<Self> {
-        let files = if Self::is_gguf(name) {
-            Self::from_gguf(&Gguf::open(expand_home(Path::new(name)))?)?
-        } else {
-            Self::from_source(ModelSource::resolve(name, hub)?)?
+        let files = match find_gguf(name, hub)? {
+            Some(path) => Self::from_gguf(&Gguf::open(path)?)?,
+            None => {
+                let source = ModelSource::resolve(name, hub)?;
+                match Self::from_source(source.clone()) {
+                    // Only now, since listing a repository costs a request.
+                    Err(error) if error.kind() == ErrorKind::Input => {
+                        Self::from_gguf(&Gguf::open(source.lone_gguf()?.ok_or(error)?)?)?
+                    }
+                    files => files?,
+                }
+            }
         };
         let (tokens, embeddings) = (files.tokenizer.vocab_size(), files.config.vocab_size);
         if tokens > embeddings {
@@ -53,13 +61,26 @@ impl ModelFiles {
         Ok(files)
     }
 
+    /// The same model under the PEFT LoRA adapter in the folder or Hub repository `name`.
+    pub fn with_adapter(self, name: &str, hub: &Hub) -> Result<Self> {
+        Ok(Self { adapter: Some(Adapter::from_source(&ModelSource::resolve(name, hub)?)?), ..self })
+    }
+
     fn from_gguf(file: &Gguf) -> Result<Self> {
         let mut notices = Vec::new();
         let config = Qwen3Config::from_gguf(file)?;
         let tokenizer = Tokenizer::from_gguf(file)?;
         let template = ChatTemplate::from_gguf(file)?;
         let defaults = GenerationDefaults::from_gguf(file, &tokenizer, &mut notices)?;
-        Ok(Self { origin: Origin::Gguf(file.path().into()), config, tokenizer, template, defaults, notices })
+        Ok(Self {
+            origin: Origin::Gguf(file.path().into()),
+            config,
+            tokenizer,
+            template,
+            defaults,
+            adapter: None,
+            notices,
+        })
     }
 
     fn from_source(source: ModelSource) -> Result<Self> {
@@ -70,21 +91,17 @@ impl ModelFiles {
         let template = ChatTemplate::from_source(&source, &tokenizer_config)?;
         let eos_token = tokenizer_config.token("eos_token").and_then(|token| tokenizer.token_id(token));
         let defaults = GenerationDefaults::from_source(&source, &mut notices)?.ending_also_at(eos_token);
-        Ok(Self { origin: Origin::Folder(source), config, tokenizer, template, defaults, notices })
+        Ok(Self { origin: Origin::Folder(source), config, tokenizer, template, defaults, adapter: None, notices })
     }
 
     /// Whether `name` is a language model that [`Self::open`] is meant for, rather than some other kind of model.
     #[doc(hidden)]
     pub fn recognises(name: &str, hub: &Hub) -> bool {
-        let config = || ModelSource::resolve(name, hub)?.json("config.json");
-        Self::is_gguf(name) || config().is_ok_and(|config| config.get("vocab_size").is_some())
-    }
-
-    fn is_gguf(name: &str) -> bool {
-        let path = expand_home(Path::new(name));
-        let begins_so =
-            |file| std::io::Read::bytes(std::io::BufReader::new(file)).map_while(Result::ok).take(4).eq(*b"GGUF");
-        path.is_file() && (name.ends_with(".gguf") || std::fs::File::open(path).is_ok_and(begins_so))
+        let is_language_model = |source: ModelSource| match source.json("config.json") {
+            Ok(config) => config.get("vocab_size").is_some(),
+            Err(_) => !matches!(source.lone_gguf(), Ok(None)),
+        };
+        !matches!(find_gguf(name, hub), Ok(None)) || ModelSource::resolve(name, hub).is_ok_and(is_language_model)
     }
 
     /// The model's shape.
@@ -155,10 +172,13 @@ impl ModelFiles {
 
     /// Puts the weights on the runtime's device, downloading them if need be.
     pub fn load(&self, runtime: &Runtime, quantisation: Option<Quantisation>) -> Result<LanguageModel> {
-        let checkpoint = match &self.origin {
+        let mut checkpoint = match &self.origin {
             Origin::Folder(source) => Checkpoint::from_source(source)?,
             Origin::Gguf(path) => Checkpoint::from_gguf(path)?,
         };
+        if let Some(adapter) = &self.adapter {
+            checkpoint = checkpoint.with_adapter(adapter.clone());
+        }
         Ok(LanguageModel { network: Qwen3::load(runtime, &checkpoint, quantisation)?, files: self.clone() })
     }
 }

@@ -1,5 +1,6 @@
 //! Downloads, from a mock of the Hub.
 
+mod gguf;
 mod mock;
 
 use std::fs::{self, File};

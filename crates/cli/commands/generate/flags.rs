@@ -16,17 +16,24 @@ use crate::console::Console;
 /// A language model on the command line.
 #[derive(clap::Args)]
 pub struct Model {
-    /// A Hub id, a model folder or a GGUF file
+    /// A Hub id, a model folder, a GGUF file, or a GGUF on the Hub as owner/name:Q4_K_M
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// Quantise the weights while loading: nf4 or int8
     #[arg(long, value_name = "TO")]
     quant: Option<Quantisation>,
+    /// A PEFT LoRA adapter to apply: its folder or its Hub id
+    #[arg(long, value_name = "DIR|ID")]
+    adapter: Option<String>,
 }
 
 impl Model {
     pub fn open(&self, common: &Common, console: &Console) -> Result<ModelFiles> {
-        let files = ModelFiles::open(&self.model, &common.hub(console))?;
+        let hub = common.hub(console);
+        let mut files = ModelFiles::open(&self.model, &hub)?;
+        if let Some(adapter) = &self.adapter {
+            files = files.with_adapter(adapter, &hub).map_err(|error| error.within("--adapter"))?;
+        }
         for notice in files.notices() {
             console.notice(notice);
         }

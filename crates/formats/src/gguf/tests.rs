@@ -130,7 +130,7 @@ proptest! {
         match open(&bytes) {
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Input),
             Ok(gguf) => {
-                prop_assert_eq!(gguf.metadata().count(), gguf.header.metadata.len());
+                prop_assert_eq!(gguf.metadata().count(), gguf.parts[0].header.metadata.len());
                 for Tensor { ggml_type, shape, bytes, .. } in gguf.tensors() {
                     let blocks = shape.iter().product::<usize>() / ggml_type.block_len();
                     prop_assert_eq!(bytes.len(), blocks * ggml_type.block_bytes());

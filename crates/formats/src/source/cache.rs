@@ -1,8 +1,8 @@
 //! One repository's folder in the cache. The layout is `huggingface_hub`'s.
 //!
 //! In `models--OWNER--NAME`, `refs/REVISION` holds a commit's hash, `snapshots/COMMIT/` links its files to `blobs/ETAG`,
-//! `.no_exist/COMMIT/` marks those it lacks, and `trees/COMMIT.json` may list them. Every change is one rename, so
-//! readers need no lock.
+//! `.no_exist/COMMIT/` marks those it lacks, and `trees/COMMIT.json` may list them. Our own listings are in
+//! `.listings/COMMIT.json`. Every change is one rename, so readers need no lock.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -79,11 +79,18 @@ impl Cache {
         fs::write(mark, "")
     }
 
-    /// The names in Python's listing of the commit. It only saves requests, so an unreadable one is the same as none.
+    /// The names in our listing of the commit, or Python's. It only saves requests, so an unreadable one is the same as none.
     pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        if let Ok(names) = crate::text::read_json(&self.own_listing(commit)) {
+            return serde_json::from_value(names).ok();
+        }
         let path = self.folder().join("trees").join(format!("{commit}.json"));
         let listing = crate::text::read_json(&path).ok().filter(|listing| listing["format_version"] == 1)?;
         Some(listing["files"].as_object()?.keys().cloned().collect())
+    }
+
+    fn own_listing(&self, commit: &str) -> PathBuf {
+        self.folder().join(".listings").join(format!("{commit}.json"))
     }
 }
 
@@ -105,6 +112,12 @@ impl Cache {
             return Ok(());
         }
         write_whole(&self.folder(), &self.folder().join("refs").join(revision), commit)
+    }
+
+    pub fn set_listing(&self, revision: &str, commit: &str, names: &[String]) -> io::Result<()> {
+        fs::create_dir_all(self.snapshot(commit, ""))?;
+        write_whole(&self.folder(), &self.own_listing(commit), &serde_json::to_string(names)?)?;
+        self.set_commit(revision, commit)
     }
 
     /// Makes the blob the commit's file `name`.

@@ -16,6 +16,7 @@ mod cache;
 mod checksum;
 #[cfg(feature = "hub")]
 mod download;
+mod gguf;
 mod hub;
 mod repository;
 #[cfg(test)]
@@ -27,6 +28,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::weights::WeightFile;
 use crate::{Error, Result};
 
+pub use self::gguf::find_gguf;
 pub use self::hub::{Download, Hub};
 use self::repository::{Repository, RepositoryId};
 use crate::text::{self, expand_home};
@@ -53,15 +55,7 @@ impl ModelSource {
         if path.exists() {
             return Err(Error::input(format!("{name} is a file, not a model. Give the model's folder or its Hub id")));
         }
-        let missing = Error::input(format!("the path {name:?} does not exist"));
-        let Some(id) = RepositoryId::parse(name) else {
-            return Err(missing.advise("Give a model's folder, or a Hub id such as facebook/vit-mae-base"));
-        };
-        let beside_a_folder = !name.contains('@') && path.parent().is_some_and(Path::is_dir);
-        if beside_a_folder && id.cached_commit(hub).is_none() {
-            return Err(missing.advise(format!("If the model on the Hub is meant, write {name}@main")));
-        }
-        Ok(Self(Location::Hub(Box::new(Repository::open(id, hub)?))))
+        Ok(Self(Location::Hub(Box::new(Repository::open(hub_id(name, hub)?, hub)?))))
     }
 
     /// Whether the files are in a local folder, so that looking for one downloads nothing.
@@ -121,6 +115,19 @@ impl fmt::Display for ModelSource {
             Location::Hub(repository) => repository.id.fmt(f),
         }
     }
+}
+
+/// The repository that `name` means, given that it is no existing path.
+fn hub_id(name: &str, hub: &Hub) -> Result<RepositoryId> {
+    let missing = Error::input(format!("the path {name:?} does not exist"));
+    let Some(id) = RepositoryId::parse(name) else {
+        return Err(missing.advise("Give a model's folder, or a Hub id such as facebook/vit-mae-base"));
+    };
+    let beside_a_folder = !name.contains('@') && Path::new(name).parent().is_some_and(Path::is_dir);
+    if beside_a_folder && id.cached_commit(hub).is_none() {
+        return Err(missing.advise(format!("If the model on the Hub is meant, write {name}@main")));
+    }
+    Ok(id)
 }
 
 /// File names can come from a downloaded config, which must not reach outside the model.

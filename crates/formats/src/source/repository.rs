@@ -76,7 +76,7 @@ pub(super) struct Repository {
     hub: Hub,
     cache: Cache,
     commit: String,
-    /// The names in Python's listing of the commit, if it cached one.
+    /// The names of the commit's files, if the cache has a listing.
     listing: Option<Arc<[String]>>,
     /// Whether the first answer was a file. If the Hub gave none, it is not waited for again over optional files.
     reachable: Arc<OnceLock<bool>>,
@@ -89,6 +89,8 @@ impl Repository {
             // Either answer records the revision's commit in the cache, if the repository exists.
             match ask(hub, &id, &id.revision, "config.json", Wait::Full)? {
                 Answer::Found(_) => _ = reachable.set(true),
+                // A mirror's 404 may name no commit, and a repository of GGUF files has no config.
+                Answer::Absent if id.cached_commit(hub).is_none() => _ = list(hub, &id, &id.revision),
                 Answer::Absent => {}
                 Answer::Unknown(error) => return Err(error),
             }
@@ -196,6 +198,24 @@ impl Repository {
         }
     }
 
+    /// The names of the commit's files. If the Hub cannot be asked, those of the GGUF files in the cache.
+    pub fn files(&self) -> Result<Vec<String>> {
+        if let Some(listing) = &self.listing {
+            return Ok(listing.to_vec());
+        }
+        list(&self.hub, &self.id, &self.commit).or_else(|error| {
+            let cached = super::gguf::files_in(&self.cache.snapshot(&self.commit, "")).unwrap_or_default();
+            if error.kind() == ErrorKind::Cancelled || !cached.iter().any(|name| name.ends_with(".gguf")) {
+                return Err(error);
+            }
+            if self.hub.can_download() {
+                self.hub
+                    .notify(format!("the Hub did not list the files of {}, so only its cached ones are used", self.id));
+            }
+            Ok(cached)
+        })
+    }
+
     fn cached_weights(&self) -> Option<&'static str> {
         FOLDER_FILES.iter().copied().find(|name| self.cached(name).is_some())
     }
@@ -221,11 +241,24 @@ fn ask(hub: &Hub, id: &RepositoryId, revision: &str, name: &str, wait: Wait) -> 
     if !hub.offline {
         return super::download::download(hub, id, revision, name, wait);
     }
+    Ok(Answer::Unknown(not_cached(hub, id, name)))
+}
+
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn list(hub: &Hub, id: &RepositoryId, revision: &str) -> Result<Vec<String>> {
+    #[cfg(feature = "hub")]
+    if !hub.offline {
+        return super::download::listing::list(hub, id, revision);
+    }
+    Err(not_cached(hub, id, "the list of files"))
+}
+
+fn not_cached(hub: &Hub, id: &RepositoryId, name: &str) -> Error {
     let (why, cure) = if cfg!(feature = "hub") {
         ("offline mode is on", "Run once online, without HF_HUB_OFFLINE")
     } else {
         ("this build cannot download", "Turn on the `hub` feature of sconce or sconce-models")
     };
     let missing = format!("{name} of {id} is not in the cache at {}, and {why}", hub.cache.display());
-    Ok(Answer::Unknown(Error::input(format!("{missing}. {cure}, or give a folder that holds the model"))))
+    Error::input(format!("{missing}. {cure}, or give a folder that holds the model"))
 }

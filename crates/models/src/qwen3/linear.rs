@@ -7,7 +7,8 @@ use candle_core::Tensor;
 use sconce_runtime::ops::{Epilogue, Format, Matrix, RmsNorm, Site};
 use sconce_runtime::{Error, Precision, Result};
 
-use super::Checkpoint;
+use super::adapter::Update;
+use super::checkpoint::Unread;
 
 /// A narrower form for the blocks' weights, made while loading. Activations are never quantised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,47 +48,53 @@ impl FromStr for Quantisation {
 #[derive(Clone)]
 pub(super) struct Linear {
     pub(super) site: Site,
+    /// Empty until it is loaded, as `unread` is afterwards.
     pub(super) parts: Vec<Matrix>,
-    /// What [`Self::load`] makes of the parts.
+    unread: Vec<Unread>,
+    /// What loading makes of them.
     quantisation: Option<Quantisation>,
+    pub(super) update: Option<Update>,
 }
 
 impl Linear {
-    /// Finds `modules`, each with its number of rows, without reading them.
-    pub(super) fn open(
-        site: Site,
-        checkpoint: &Checkpoint,
-        modules: &[(String, usize)],
-        columns: usize,
-        quantisation: Option<Quantisation>,
-    ) -> Result<Self> {
-        let open = |(module, rows): &(String, usize)| {
-            let part = checkpoint.matrix(module, [*rows, columns])?;
-            if let Some(asked) = quantisation.filter(|_| part.format().precision().is_none()) {
-                let error =
-                    Error::input(format!("cannot quantise {module} to {asked}: it is {} already", part.format()));
-                return Err(error.advise("Load it as it is, or start from unquantised weights"));
-            }
-            Ok(part)
-        };
-        Ok(Self { site, parts: modules.iter().map(open).collect::<Result<_>>()?, quantisation })
-    }
-
-    /// The memory that it takes once loaded.
-    pub(super) fn bytes(&self) -> usize {
-        self.parts
-            .iter()
-            .map(|part| self.quantisation.map_or(part.format(), Quantisation::format).bytes(part.shape()))
-            .sum()
-    }
-
-    /// Quantises it if that was asked for, and puts it on the device.
-    pub(super) fn load(&mut self) -> Result<()> {
-        let mut parts = std::mem::take(&mut self.parts);
-        if let Some(quantisation) = self.quantisation.take() {
-            parts = parts.iter().map(|part| self.site.quantise(part, quantisation.format())).collect::<Result<_>>()?;
+    pub(super) fn new(site: Site, unread: Vec<Unread>, quantisation: Option<Quantisation>) -> Result<Self> {
+        if let Some((asked, part)) = quantisation.zip(unread.iter().find(|part| part.format.precision().is_none())) {
+            let error =
+                Error::input(format!("cannot quantise {} to {asked}: it is {} already", site.path(), part.format));
+            return Err(error.advise("Load it as it is, or start from unquantised weights"));
         }
-        self.parts = self.site.place(parts)?;
+        Ok(Self { site, parts: Vec::new(), unread, quantisation, update: None })
+    }
+
+    /// The memory that it will take once loaded.
+    pub(super) fn bytes(&self) -> usize {
+        let format_of = |part: &Unread| self.quantisation.map_or(part.format, Quantisation::format);
+        let weights = self.unread.iter().map(|part| self.site.placed_bytes(format_of(part), part.shape));
+        weights.chain(self.update.iter().map(Update::bytes)).sum()
+    }
+
+    /// One of its parts on the host, quantised if that was asked for.
+    pub(super) fn read(&self, part: usize) -> Result<Matrix> {
+        let stored = self.unread[part].read()?;
+        match self.quantisation {
+            Some(quantisation) => self.site.quantise(&stored, quantisation.format()),
+            None => Ok(stored),
+        }
+    }
+
+    /// Puts it on the device.
+    pub(super) fn load(&mut self) -> Result<()> {
+        let parts = (0..self.unread.len()).map(|part| self.read(part)).collect::<Result<_>>()?;
+        self.load_as(self.site.place(parts)?)
+    }
+
+    /// The same, where its `parts` have been read and placed.
+    pub(super) fn load_as(&mut self, parts: Vec<Matrix>) -> Result<()> {
+        self.parts = parts;
+        self.unread.clear();
+        if let Some(Update { down, up }) = self.update.take() {
+            self.update = Some(Update { down: self.site.place(down)?, up: self.site.place(up)? });
+        }
         Ok(())
     }
 
@@ -96,6 +103,17 @@ impl Linear {
     }
 
     pub(super) fn forward(&self, x: &Tensor, norm: Option<RmsNorm>, epilogue: Epilogue) -> Result<Tensor> {
-        self.site.project(x, norm, &self.parts, epilogue)
+        let site = &self.site;
+        let Some(Update { down, up }) = &self.update else { return site.project(x, norm, &self.parts, epilogue) };
+        let ranks = site.project(x, norm, down, Epilogue::For(site.precision()))?;
+        // A gate and the rounding come after the update.
+        let in_f32 = if let Epilogue::AddedTo(_) = epilogue { epilogue } else { Epilogue::For(Precision::F32) };
+        let base = site.project(x, norm, &self.parts, in_f32)?;
+        let sum = site.project(&ranks, None, up, Epilogue::AddedTo(&base))?;
+        match epilogue {
+            Epilogue::For(consumer) => site.cast(&sum, site.output_for(consumer)),
+            Epilogue::GatedFor(consumer) => site.swiglu(&sum, site.output_for(consumer)),
+            Epilogue::AddedTo(_) => Ok(sum),
+        }
     }
 }

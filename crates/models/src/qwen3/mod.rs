@@ -28,6 +28,7 @@ mod model;
 mod rope;
 mod session;
 
+pub use adapter::Adapter;
 pub use cache::Cache;
 pub use checkpoint::Checkpoint;
 pub use config::{MoeConfig, Qwen3Config};

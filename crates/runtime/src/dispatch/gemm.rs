@@ -2,8 +2,8 @@
 
 use candle_core::Tensor;
 use sconce_kernels::ops::checksum::LineSums;
-use sconce_kernels::ops::project::Projection;
 use sconce_kernels::ops::gemm::{Gemm, GemmSample, GemmShape};
+use sconce_kernels::ops::project::Projection;
 
 use super::rung::{Attempt, Call, Probe, Rung, SpotCheck};
 use super::{F16_MAX, F32_LIMIT};

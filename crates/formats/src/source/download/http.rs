@@ -53,6 +53,12 @@ impl Client {
         format!("{endpoint}/{}/{}/resolve/{}/{}", id.owner, id.name, encode(revision), name.join("/"))
     }
 
+    /// The address of a revision's commit and the names of its files.
+    pub fn listing_address(&self, id: &RepositoryId, revision: &str) -> String {
+        let (endpoint, revision) = (self.hub.endpoint.trim_end_matches('/'), utf8_percent_encode(revision, RESERVED));
+        format!("{endpoint}/api/models/{}/{}/revision/{revision}", id.owner, id.name)
+    }
+
     /// Follows redirects only until one describes the file. Each may take `limit`.
     pub fn head(&self, address: &str, limit: Duration) -> Result<Response, Failure> {
         let describes = |response: &Response| {

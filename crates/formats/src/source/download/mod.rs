@@ -4,6 +4,7 @@
 
 mod describe;
 mod http;
+pub(super) mod listing;
 mod lock;
 mod retry;
 mod transfer;

@@ -122,8 +122,18 @@ pub(crate) fn check_products(trial: &mut Trial) -> Result<()> {
         let tf32 = precision == Precision::F32 && backend.gpu().is_some();
         for (height, gated) in [(8, true), (tallest_tile(precision), false)] {
             let output = if gated { precision } else { Precision::F32 };
-            let each =
-                ProjectionShape { tokens: 0, n, k, format, precision, tf32, output, norm: false, gated, residual: false };
+            let each = ProjectionShape {
+                tokens: 0,
+                n,
+                k,
+                format,
+                precision,
+                tf32,
+                output,
+                norm: false,
+                gated,
+                residual: false,
+            };
             let shape = GroupedShape { each, height, fans_out: gated };
             if n > 0 && backend.projects_grouped(&shape) {
                 compare(&mut trial, shape, &|_| Ok(()))?;

@@ -108,7 +108,8 @@ impl Backend {
             top,
             experts,
         };
-        let [choices, shares, order, tiles] = [&routes.choices, &routes.shares, &routes.order, &routes.tiles].map(Buffer::of);
+        let [choices, shares, order, tiles] =
+            [&routes.choices, &routes.shares, &routes.order, &routes.tiles].map(Buffer::of);
         let launch = Launch::new(&SOURCE, "route").grid(1, 32 * tokens.clamp(4, 32)).overlapping();
         let renormalise = usize::from(routing.renormalise);
         gpu.launch(&launch, &[&logits, &choices?, &shares?, &order?, &tiles?, &experts, &top, &renormalise, &height])?;
@@ -162,7 +163,9 @@ impl Backend {
                 let mut sums = residual.values(token * width, width);
                 for visit in token * top..(token + 1) * top {
                     let share = shares.get(visit);
-                    sums.iter_mut().zip(outputs.values(visit * width, width)).for_each(|(sum, value)| *sum += share * value);
+                    sums.iter_mut()
+                        .zip(outputs.values(visit * width, width))
+                        .for_each(|(sum, value)| *sum += share * value);
                 }
                 y.write(token * width, &sums);
             }),

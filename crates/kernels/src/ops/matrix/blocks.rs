@@ -267,17 +267,20 @@ impl Blocks {
         [scales, offsets.unwrap_or(scales.mul(V::splat(-f32::from(self.centre()))))]
     }
 
-    /// Gives `take` each strip of `bytes`, and how many columns it has. The last is filled up with zeros.
+    /// The strips of `bytes`. A short one at the end is filled up with zeros in `padded`.
     #[inline(always)]
-    pub(crate) fn for_each_strip(self, bytes: &[u8], mut take: impl FnMut(&[u8], usize)) {
-        let mut padded = [0; MAX_STRIP_BYTES];
-        for mut strip in bytes.chunks(self.strip_bytes()) {
-            let columns = strip.len() / self.bytes * self.len;
-            if self.len < STRIP && columns < STRIP {
-                padded[..strip.len()].copy_from_slice(strip);
-                strip = &padded;
-            }
-            take(&strip[..self.strip_bytes()], columns);
+    pub(crate) fn strips<'a>(
+        self,
+        bytes: &'a [u8],
+        padded: &'a mut Option<[u8; MAX_STRIP_BYTES]>,
+    ) -> impl Iterator<Item = &'a [u8]> {
+        let mut whole = bytes.chunks_exact(self.strip_bytes());
+        let (rest, mut last) = (whole.remainder(), None);
+        if self.len < STRIP && !rest.is_empty() {
+            let padded = padded.insert([0; MAX_STRIP_BYTES]);
+            padded[..rest.len()].copy_from_slice(rest);
+            last = Some(&padded[..self.strip_bytes()]);
         }
+        std::iter::from_fn(move || whole.next().or_else(|| last.take()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::blocks::{Blocks, Levels, q4_k_numbers, with_blocks};
+use super::blocks::{Blocks, Levels, STRIP, q4_k_numbers, with_blocks};
 use super::{Format, Raw};
 use crate::cpu::lanes::{Lanes, prefetch_past};
 
@@ -137,24 +137,26 @@ fn e4m3_over_256(code: u8) -> u16 {
 
 #[inline(always)]
 fn as_described<V: Lanes>(blocks: Blocks, table: V, bytes: &[u8], take: &mut impl FnMut([V; 2])) {
-    blocks.for_each_strip(
-        bytes,
-        #[inline(always)]
-        |strip, columns| {
-            prefetch_past(strip);
-            let [scales, offsets] = blocks.factors::<V>(strip);
-            let (scales, offsets) = std::hint::black_box((scales.to_array(), offsets.to_array()));
-            for run in 0..(columns / RUN).min(8) {
-                let mut values = [table; 2];
-                for (sixteen, value) in (2 * run..).zip(&mut values) {
-                    let codes = V::bytes(&blocks.codes(strip, 16 * sixteen));
-                    let levels = if blocks.levels == Levels::Iq4 { table.lookup(codes) } else { V::from_integers(codes) };
-                    *value = levels.mul_add(V::splat(scales[sixteen]), V::splat(offsets[sixteen]));
-                }
-                take(values);
+    let (mut padded, mut runs_left) = (None, bytes.len() / blocks.bytes * blocks.len / RUN);
+    for strip in blocks.strips(bytes, &mut padded) {
+        let strip = &strip[..blocks.strip_bytes()];
+        prefetch_past(strip);
+        let [scales, offsets] = blocks.factors::<V>(strip);
+        let (scales, offsets) = std::hint::black_box((scales.to_array(), offsets.to_array()));
+        for run in 0..STRIP / RUN {
+            if blocks.len < STRIP && runs_left == 0 {
+                return;
             }
-        },
-    );
+            runs_left -= 1;
+            let mut values = [table; 2];
+            for (sixteen, value) in (2 * run..).zip(&mut values) {
+                let codes = V::bytes(&blocks.codes(strip, 16 * sixteen));
+                let levels = if blocks.levels == Levels::Iq4 { table.lookup(codes) } else { V::from_integers(codes) };
+                *value = levels.mul_add(V::splat(scales[sixteen]), V::splat(offsets[sixteen]));
+            }
+            take(values);
+        }
+    }
 }
 
 /// The scales and offsets of four K-quant blocks.

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -138,7 +139,8 @@ impl Format {
         !matches!(self, Self::Nf4 | Self::Fp4) || (rows * columns).is_multiple_of(BLOCK)
     }
 
-    pub(super) fn check_columns(self, columns: usize) -> Result<()> {
+    /// Fails unless it can have rows of this length.
+    pub fn check_columns(self, columns: usize) -> Result<()> {
         match self.unit() {
             [unit, _] if columns > 0 && columns.is_multiple_of(unit) => Ok(()),
             [unit, _] => Err(Error::input(format!("{self} needs rows of a multiple of {unit} values, not {columns}"))),
@@ -153,6 +155,17 @@ impl From<Precision> for Format {
             Precision::Bf16 => Self::Bf16,
             Precision::F16 => Self::F16,
         }
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|format| format.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            let known = Self::ALL.map(|format| format.to_string()).join(", ");
+            Error::input(format!("unknown format {text:?}: use one of {known}"))
+        })
     }
 }
 

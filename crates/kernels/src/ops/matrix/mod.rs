@@ -74,7 +74,18 @@ impl Argument for Raw<'_> {}
 impl<'a> Raw<'a> {
     fn new(format: Format, [rows, columns]: [usize; 2], codes: usize, scales: usize) -> Self {
         let row_bytes = format.row_bytes(columns);
-        Self { codes, scales, table: 0, first: 0, rows, columns, row_bytes, layout: format.layout(), format, owner: PhantomData }
+        Self {
+            codes,
+            scales,
+            table: 0,
+            first: 0,
+            rows,
+            columns,
+            row_bytes,
+            layout: format.layout(),
+            format,
+            owner: PhantomData,
+        }
     }
 
     /// Some whole rows of a floating-point buffer.
@@ -135,6 +146,12 @@ impl Matrix {
         Ok(Self { storage: Storage::Host { _codes: codes, scales }, raw, sums: WeightSums::default() })
     }
 
+    /// A matrix on the host with values of about 0.02, for timing.
+    pub fn random(format: Format, shape: [usize; 2]) -> Result<Self> {
+        format.check_columns(shape[1])?;
+        Ok(reference::random(format, shape, 0.02, &mut crate::Rng::new(shape[0] as u64))?.0)
+    }
+
     /// How its values are stored.
     pub fn format(&self) -> Format {
         self.raw.format
@@ -147,7 +164,8 @@ impl Matrix {
 
     /// The memory that its values take.
     pub fn bytes(&self) -> usize {
-        self.raw.rows * self.raw.row_bytes + if self.raw.scales == 0 { 0 } else { 4 * self.format().scales(self.shape()) }
+        self.raw.rows * self.raw.row_bytes
+            + if self.raw.scales == 0 { 0 } else { 4 * self.format().scales(self.shape()) }
     }
 
     /// The relative error of a value that [`Backend::unpack`] gives in `precision`.

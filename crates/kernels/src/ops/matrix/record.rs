@@ -6,6 +6,8 @@
 
 use std::array::from_fn;
 
+use rayon::prelude::*;
+
 use super::blocks::{Blocks, Levels, STRIP, Scales, with_blocks};
 use super::cpu::at;
 use super::format::FP8_BLOCK;
@@ -70,7 +72,9 @@ impl Format {
     /// `None` if a GPU keeps it as it is.
     pub(crate) const fn record(self) -> Option<Record> {
         match (self, self.blocks()) {
-            (Self::Fp8, _) => Some(Record { low_bits: 8, high_bits: 0, meaning: Meaning::E4M3, header: Header::Floats }),
+            (Self::Fp8, _) => {
+                Some(Record { low_bits: 8, high_bits: 0, meaning: Meaning::E4M3, header: Header::Floats })
+            }
             (_, Some(blocks)) => Some(Record::of(blocks)),
             (_, None) => None,
         }
@@ -119,7 +123,6 @@ impl Record {
 
     /// The records of a matrix on the host. Past the end of a row they hold zeros.
     pub(crate) fn pack(self, simd: Simd, matrix: &Raw) -> Vec<u8> {
-        use rayon::prelude::*;
         let row_bytes = self.row_bytes(matrix.columns);
         let mut packed = vec![0; matrix.rows * row_bytes];
         packed.par_chunks_mut(GRAIN * row_bytes).enumerate().for_each(|(task, rows)| {
@@ -157,22 +160,16 @@ impl Record {
 #[inline(always)]
 fn pack_blocks(blocks: Blocks, row: &[u8], records: &mut [u8]) {
     let layout = Record::of(blocks);
-    let mut records = records.chunks_mut(layout.bytes());
-    blocks.for_each_strip(
-        row,
-        #[inline(always)]
-        |strip, _| {
-            let Some(record) = records.next() else { return };
-            let mut codes = [[0; 16]; 16];
-            for (index, codes) in codes.iter_mut().enumerate() {
-                *codes = blocks.codes(strip, 16 * index);
-            }
-            let codes = at(codes.as_flattened(), 0);
-            write_plane(codes, 0, layout.low_bits, record);
-            write_plane(codes, layout.low_bits, layout.high_bits, &mut record[STRIP / 8 * layout.low_bits..]);
-            write_header(blocks, layout.header, strip, &mut record[layout.header_start()..]);
-        },
-    );
+    for (strip, record) in blocks.strips(row, &mut None).zip(records.chunks_mut(layout.bytes())) {
+        let mut codes = [[0; 16]; 16];
+        for (index, codes) in codes.iter_mut().enumerate() {
+            *codes = blocks.codes(strip, 16 * index);
+        }
+        let codes = at(codes.as_flattened(), 0);
+        write_plane(codes, 0, layout.low_bits, record);
+        write_plane(codes, layout.low_bits, layout.high_bits, &mut record[STRIP / 8 * layout.low_bits..]);
+        write_header(blocks, layout.header, strip, &mut record[layout.header_start()..]);
+    }
 }
 
 /// Writes `bits` of each code, from bit `lowest` on. A lane's codes go four at a time into the bytes of a word, above

@@ -44,7 +44,8 @@ fn value_in_block(blocks: Blocks, block: &[u8], index: usize) -> f64 {
     };
     match (blocks.scales.multiples(block), blocks.scales) {
         (Some(multiples), _) => {
-            let [scale, minimum] = [multiples.scales, multiples.minima].map(|numbers| numbers[index / 16].cast_signed());
+            let [scale, minimum] =
+                [multiples.scales, multiples.minima].map(|numbers| numbers[index / 16].cast_signed());
             half(&multiples.units[0]) * f64::from(scale) * level - half(&multiples.units[1]) * f64::from(minimum)
         }
         (None, Scales::ZeroPoint) => {

@@ -23,7 +23,7 @@ enum Input {
     Rows(Vec<Run>),
     Columns(Columns),
     #[cfg(target_arch = "x86_64")]
-    ForKQuants(super::k_quants::Token),
+    Integers(super::integers::Token),
 }
 
 impl Input {
@@ -39,9 +39,9 @@ impl Input {
         }
         #[cfg(target_arch = "x86_64")]
         if tokens == 1
-            && let Some(token) = super::k_quants::Token::new(simd, weights.format, crate::ops::matrix::cpu::flat(&rows))
+            && let Some(token) = super::integers::Token::new(simd, weights.format, crate::ops::matrix::cpu::flat(&rows))
         {
-            return Self::ForKQuants(token);
+            return Self::Integers(token);
         }
         Self::Rows(rows)
     }
@@ -51,7 +51,7 @@ impl Input {
             Self::Rows(inputs) => products(simd, matrix, rows, inputs),
             Self::Columns(columns) => columns.products(simd, matrix, rows),
             #[cfg(target_arch = "x86_64")]
-            Self::ForKQuants(token) => token.products(matrix, rows),
+            Self::Integers(token) => token.products(matrix, rows),
         }
     }
 }

@@ -6,7 +6,7 @@
 mod columns;
 pub(crate) mod cpu;
 #[cfg(target_arch = "x86_64")]
-mod k_quants;
+mod integers;
 pub(crate) mod reference;
 mod tensor_cores;
 mod tiled;

@@ -95,7 +95,10 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
             let (residual, output) = if norm || gated { (false, precision) } else { (true, Precision::F32) };
             let shape = ProjectionShape { tokens, n, k, format, precision, tf32, output, norm, gated, residual };
             let shape = ProjectionShape { norm: norm && backend.projects(&shape), ..shape };
-            if n > 0 && backend.projects(&shape) && (tokens < 27 || n < 1000 || backend.gpu().is_some_and(|gpu| shape.suits_tiles(gpu))) {
+            if n > 0
+                && backend.projects(&shape)
+                && (tokens < 27 || n < 1000 || backend.gpu().is_some_and(|gpu| shape.suits_tiles(gpu)))
+            {
                 compare(&mut trial, shape, &|_| Ok(()))?;
             }
             // A model's tallest matrices get clusters of one block, which are compiled apart.

@@ -79,7 +79,8 @@ impl Backend {
             tiling.splits = steps.div_ceil(steps.div_ceil(room.max(1)));
         }
         let is_split = tiling.splits > 1;
-        let partials = is_split.then(|| self.output((tiling.splits, matrices, tokens, n), Precision::F32)).transpose()?;
+        let partials =
+            is_split.then(|| self.output((tiling.splits, matrices, tokens, n), Precision::F32)).transpose()?;
         tiling.partials = partials.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
 
         let launch = |name| {

@@ -7,9 +7,11 @@ use sconce_runtime::ops::Matrix;
 use sconce_runtime::weights::{WeightFile, shard_names};
 use serde_json::Value;
 
-use super::bitsandbytes;
 use super::tensors::Tensors;
-use crate::qwen3::{Qwen3Config, adapter};
+use super::{Unread, bitsandbytes, fp8, zero_point};
+use crate::qwen3::Qwen3Config;
+use crate::qwen3::adapter::misplaced;
+use crate::qwen3::config::Method;
 use crate::source::ModelSource;
 
 const EMBEDDING: &str = "model.embed_tokens";
@@ -20,26 +22,31 @@ pub(super) struct Folder {
     /// Each tensor that holds a projection of all of a layer's experts, one expert after the other.
     fused: HashMap<String, Matrix>,
     num_experts: usize,
+    method: Option<Method>,
 }
 
 impl Folder {
     /// `json` is the `config.json` that `config` was read from.
     pub fn open(source: &ModelSource, json: &Value, config: &Qwen3Config) -> Result<Self> {
-        adapter::refuse_files(source)?;
+        misplaced::refuse_files(source)?;
         let file = match json["transformers_weights"].as_str() {
             Some(name) => named_weights(source, name)?,
             None => source.weights()?,
         };
-        adapter::refuse_tensors(&file)?;
+        misplaced::refuse_tensors(&file)?;
         let tensors = Tensors::new(file)?;
         let fused = fused_experts(&tensors, config)?;
-        Ok(Self { tensors, fused, num_experts: config.moe.as_ref().map_or(0, |moe| moe.num_experts) })
+        let num_experts = config.moe.as_ref().map_or(0, |moe| moe.num_experts);
+        Ok(Self { tensors, fused, num_experts, method: config.quantised_by })
     }
 
     /// Whether the head is the embedding, and a notice if the config's `tie_word_embeddings` does not say that.
     pub fn is_tied(&self, stated: Option<bool>) -> Result<(bool, Option<String>)> {
         let embedding = format!("{EMBEDDING}.weight");
         let head = format!("{HEAD}.weight");
+        if self.tensors.has(&format!("{HEAD}.qweight")) {
+            return Ok((false, None));
+        }
         let (stored, missing) = match (self.tensors.has(&embedding), self.tensors.has(&head)) {
             (true, false) => (embedding, head),
             (false, true) => (head, embedding),
@@ -101,15 +108,20 @@ impl Folder {
         self.fused.contains_key(&name).then_some((name, part))
     }
 
-    pub fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Matrix> {
+    pub fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Unread> {
         if let Some((name, part)) = self.fused_part(module) {
             let [rows, _] = shape;
-            return Ok(self.fused[&name].rows(part * rows..(part + 1) * rows));
+            return Ok(self.fused[&name].rows(part * rows..(part + 1) * rows).into());
         }
         let module = self.stored_as(module);
-        match bitsandbytes::matrix(&self.tensors, module, shape)? {
+        let quantised = match self.method {
+            Some(Method::Fp8(block)) => fp8::matrix(&self.tensors, module, shape, block)?,
+            Some(Method::ZeroPoint(packing)) => zero_point::matrix(&self.tensors, module, shape, packing)?,
+            Some(Method::Bitsandbytes) | None => bitsandbytes::matrix(&self.tensors, module, shape)?.map(Unread::from),
+        };
+        match quantised {
             Some(quantised) => Ok(quantised),
-            None => self.tensors.matrix(&format!("{module}.weight"), &shape),
+            None => self.tensors.matrix(&format!("{module}.weight"), &shape).map(Unread::from),
         }
     }
 
@@ -124,7 +136,12 @@ impl Folder {
         if let Some((name, _)) = self.fused_part(module) {
             return vec![name];
         }
-        let mut names = bitsandbytes::state_tensors(self.stored_as(module));
+        let stored = self.stored_as(module);
+        let mut names = match self.method {
+            Some(Method::Fp8(_)) => fp8::state_tensors(&self.tensors, stored),
+            Some(Method::ZeroPoint(_)) => zero_point::state_tensors(&self.tensors, stored),
+            Some(Method::Bitsandbytes) | None => bitsandbytes::state_tensors(stored),
+        };
         names.push(format!("{module}.weight"));
         if module == EMBEDDING {
             // It is either the same matrix, or read as the head.

@@ -47,20 +47,31 @@ fn shaped<'a>(file: &'a Gguf, name: &str, shape: &[usize]) -> Result<Tensor<'a>>
         .map_err(|cause| Error::reading(file.path(), cause))
 }
 
+const FORMATS: [(GgmlType, Format); 15] = [
+    (GgmlType::F32, Format::F32),
+    (GgmlType::BF16, Format::Bf16),
+    (GgmlType::F16, Format::F16),
+    (GgmlType::Q8_0, Format::Q8),
+    (GgmlType::Q6_K, Format::Q6K),
+    (GgmlType::Q5_K, Format::Q5K),
+    (GgmlType::Q5_1, Format::Q5_1),
+    (GgmlType::Q5_0, Format::Q5_0),
+    (GgmlType::Q4_K, Format::Q4K),
+    (GgmlType::Q4_1, Format::Q4_1),
+    (GgmlType::Q4_0, Format::Q4_0),
+    (GgmlType::IQ4_NL, Format::Iq4Nl),
+    (GgmlType::IQ4_XS, Format::Iq4Xs),
+    (GgmlType::Q3_K, Format::Q3K),
+    (GgmlType::Q2_K, Format::Q2K),
+];
+
 fn format_of(file: &Gguf, tensor: Tensor) -> Result<Format> {
-    Ok(match tensor.ggml_type {
-        GgmlType::F32 => Format::F32,
-        GgmlType::BF16 => Format::Bf16,
-        GgmlType::F16 => Format::F16,
-        GgmlType::Q8_0 => Format::Q8,
-        GgmlType::Q4_K => Format::Q4K,
-        GgmlType::Q6_K => Format::Q6K,
-        other => {
-            let error = Error::reading(file.path(), format!("{} is {other}, which is not supported", tensor.name));
-            return Err(
-                error.advise("Use a file of F32, F16, BF16, Q8_0, Q6_K and Q4_K tensors, such as Qwen3's Q4_K_M")
-            );
-        }
+    let found = FORMATS.into_iter().find(|(stored, _)| *stored == tensor.ggml_type);
+    found.map(|(_, format)| format).ok_or_else(|| {
+        let cause = format!("{} is {}, which is not supported", tensor.name, tensor.ggml_type);
+        let supported = FORMATS.map(|(stored, _)| stored.to_string()).join(", ");
+        Error::reading(file.path(), cause)
+            .advise(format!("Use a file, such as a Q4_K_M, whose tensors are {supported}"))
     })
 }
 

@@ -1,27 +1,33 @@
 //! A model's weights, wherever they are, under the names that transformers gives its modules.
 //!
-//! A matrix is a view of the mapped file. So every name and shape is checked before any weight is read.
+//! A matrix is a view of the mapped file, or is converted when it is loaded. So every name and shape is checked before any weight is read.
 
 mod bitsandbytes;
 mod folder;
+mod fp8;
 mod gguf;
 mod names;
 mod random;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod unread;
 mod unused;
+mod zero_point;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use sconce_runtime::Result;
 use sconce_runtime::gguf::Gguf;
-use sconce_runtime::ops::Matrix;
+use sconce_runtime::ops::{Format, Matrix};
 
 use self::folder::Folder;
-use super::Qwen3Config;
+pub(super) use self::names::without_wrappers;
+pub(super) use self::tensors::Tensors;
+pub(super) use self::unread::Unread;
 use super::config::{gguf_notices, json_notices};
+use super::{Adapter, Qwen3Config};
 use crate::source::ModelSource;
 
 /// A config and its weights, opened but not yet read.
@@ -29,6 +35,7 @@ use crate::source::ModelSource;
 pub struct Checkpoint {
     config: Qwen3Config,
     store: Store,
+    pub(super) adapter: Option<Adapter>,
     /// What the files state and the model does otherwise. Loading reports it.
     pub(super) notices: Vec<String>,
 }
@@ -37,7 +44,8 @@ pub struct Checkpoint {
 enum Store {
     Folder(Arc<Folder>),
     Gguf(Arc<Gguf>),
-    Random(Arc<random::Pool>),
+    /// With the format of the blocks' linear layers.
+    Random(Arc<random::Pool>, Format),
 }
 
 impl Checkpoint {
@@ -52,19 +60,34 @@ impl Checkpoint {
         config.tie_word_embeddings = is_tied;
         let mut notices = json_notices(&json, &config);
         notices.extend(notice);
-        Ok(Self { config, store: Store::Folder(Arc::new(folder)), notices })
+        notices.extend(zero_point::order_notice(&folder.tensors));
+        Ok(Self { config, store: Store::Folder(Arc::new(folder)), adapter: None, notices })
     }
 
-    /// Opens the model in a GGUF file.
+    /// Opens the model in a GGUF file, or in all the parts that it is one of.
     pub fn from_gguf(path: impl AsRef<Path>) -> Result<Self> {
         let file = Arc::new(Gguf::open(path)?);
-        Ok(Self { config: Qwen3Config::from_gguf(&file)?, notices: gguf_notices(&file), store: Store::Gguf(file) })
+        let (config, notices) = (Qwen3Config::from_gguf(&file)?, gguf_notices(&file));
+        Ok(Self { config, store: Store::Gguf(file), adapter: None, notices })
     }
 
     /// Random bf16 weights, for timing.
     #[doc(hidden)]
     pub fn random(config: Qwen3Config, seed: u64) -> Self {
-        Self { store: Store::Random(Arc::new(random::Pool::new(&config, seed))), config, notices: Vec::new() }
+        Self::random_in(Format::Bf16, config, seed)
+    }
+
+    /// The same, with the blocks' linear layers in `format`.
+    #[doc(hidden)]
+    pub fn random_in(format: Format, config: Qwen3Config, seed: u64) -> Self {
+        let store = Store::Random(Arc::new(random::Pool::new(&config, seed)), format);
+        Self { config, store, adapter: None, notices: Vec::new() }
+    }
+
+    /// The model that `adapter` makes of this one. It takes the place of any earlier adapter.
+    #[must_use]
+    pub fn with_adapter(self, adapter: Adapter) -> Self {
+        Self { adapter: Some(adapter), ..self }
     }
 
     /// The model's shape.
@@ -73,11 +96,14 @@ impl Checkpoint {
     }
 
     /// The weights of the linear layer or embedding `module`.
-    pub(super) fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Matrix> {
+    pub(super) fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Unread> {
         match &self.store {
             Store::Folder(folder) => folder.matrix(module, shape),
-            Store::Gguf(file) => gguf::matrix(file, module, shape),
-            Store::Random(pool) => pool.matrix(shape),
+            Store::Gguf(file) => gguf::matrix(file, module, shape).map(Unread::from),
+            &Store::Random(_, format) if format != Format::Bf16 && module.ends_with("_proj") => {
+                Ok(Unread::new(format, shape, move || Matrix::random(format, shape)))
+            }
+            Store::Random(pool, _) => pool.matrix(shape).map(Unread::from),
         }
     }
 
@@ -86,7 +112,7 @@ impl Checkpoint {
         match &self.store {
             Store::Folder(folder) => folder.gains(module, len),
             Store::Gguf(file) => gguf::gains(file, module, len),
-            Store::Random(_) => Ok(vec![1.0; len]),
+            Store::Random(..) => Ok(vec![1.0; len]),
         }
     }
 }

@@ -27,7 +27,7 @@ pub(super) fn resolve(stored: &[&str]) -> Result<HashMap<String, String>> {
     Ok(names)
 }
 
-fn without_wrappers(name: &str) -> String {
+pub(in crate::qwen3) fn without_wrappers(name: &str) -> String {
     let parts: Vec<&str> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
     parts.join(".")
 }

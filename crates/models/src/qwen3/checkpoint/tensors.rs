@@ -11,7 +11,7 @@ use sconce_runtime::{Error, Result};
 
 use super::{expect_shape, names};
 
-pub(super) struct Tensors {
+pub(in crate::qwen3) struct Tensors {
     pub file: WeightFile,
     /// The stored name of each.
     names: HashMap<String, String>,
@@ -24,10 +24,18 @@ impl Tensors {
         Ok(Self { file, names })
     }
 
-    #[cfg(test)]
-    pub fn with_stored_names(file: WeightFile) -> Self {
-        let names = file.tensors().iter().map(|tensor| (tensor.name.clone(), tensor.name.clone())).collect();
-        Self { file, names }
+    /// With each tensor under the name that `rename` gives it.
+    pub fn renamed(file: WeightFile, rename: impl Fn(&str) -> String) -> Result<Self> {
+        let mut names = HashMap::new();
+        for stored in file.tensors().iter().map(|tensor| &tensor.name) {
+            if let Some(other) = names.insert(rename(stored), stored.clone()) {
+                return Err(Error::reading(
+                    file.path(),
+                    format!("{other:?} and {stored:?} are two names for one tensor"),
+                ));
+            }
+        }
+        Ok(Self { file, names })
     }
 
     /// Every tensor's stored name in the file's order, with transformers' name if it is part of the model.
@@ -81,7 +89,10 @@ impl Tensors {
             StoredType::F32 => Format::F32,
             StoredType::BF16 => Format::Bf16,
             StoredType::F16 => Format::F16,
-            other => return Err(self.error(format!("{name} is {other}, and must be f32, bf16 or f16"))),
+            other => {
+                let error = self.error(format!("{name} is {other}, and must be f32, bf16 or f16"));
+                return Err(error.advise("If it is quantised, config.json must say how, in quantization_config"));
+            }
         };
         let (columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         Matrix::new(format, [outer.iter().product(), *columns], self.mapped(name)?, Vec::new())

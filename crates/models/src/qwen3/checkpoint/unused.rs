@@ -40,7 +40,7 @@ impl Checkpoint {
                 let names: Vec<_> = file.tensors().map(|tensor| (tensor.name, Some(tensor.name))).collect();
                 check(file.path(), &names, &used, &GGUF, layers)
             }
-            Store::Random(_) => Ok(Vec::new()),
+            Store::Random(..) => Ok(Vec::new()),
         }
     }
 }

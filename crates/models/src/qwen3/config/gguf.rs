@@ -39,7 +39,9 @@ impl Qwen3Config {
         }
         if gguf.optional("general.type", Value::string)? == Some("adapter") {
             let error = Error::input("it is a LoRA adapter (general.type), which is not supported");
-            return Err(keys.in_file(error.advise("Merge it into its model with `llama-export-lora`")));
+            return Err(
+                keys.in_file(error.advise("Give PEFT's own files to --adapter, or merge it with `llama-export-lora`"))
+            );
         }
         let hidden_size = keys.size("embedding_length")?;
         let num_attention_heads = keys.size("attention.head_count")?;
@@ -68,7 +70,7 @@ impl Qwen3Config {
             rope,
             interleaved_qk: architecture == "llama",
             moe: (architecture == "qwen3moe").then(|| keys.moe()).transpose()?,
-            bitsandbytes: false,
+            quantised_by: None,
         }
         .validated()
         .map_err(|error| keys.in_file(error))
@@ -99,10 +101,6 @@ impl<'a> Keys<'a> {
     }
 
     fn refuse_unimplemented(&self, head_dim: usize) -> Result<()> {
-        if let Some(parts @ 2..) = self.gguf.optional("split.count", Value::integer::<u32>)? {
-            let error = Error::input(format!("the model is split into {parts} files (split.count)"));
-            return Err(self.in_file(error.advise("Join them with `llama-gguf-split --merge`")));
-        }
         if self.optional("attention.causal", Value::bool)? == Some(false) {
             return Err(self.in_file(unsupported(&self.full("attention.causal"), false, "causal attention")));
         }

@@ -6,8 +6,8 @@ use sconce_runtime::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{MoeConfig, Qwen3Config, unsupported};
-use crate::qwen3::adapter;
+use super::{Method, MoeConfig, Qwen3Config, unsupported};
+use crate::qwen3::adapter::misplaced;
 use crate::qwen3::rope::{Rope, Yarn};
 use crate::source::ModelSource;
 
@@ -15,7 +15,7 @@ impl Qwen3Config {
     /// Reads a model's `config.json`.
     pub fn from_source(source: &ModelSource) -> Result<Self> {
         if source.optional_file("config.json")?.is_none() {
-            adapter::refuse_files(source)?;
+            misplaced::refuse_files(source)?;
         }
         Self::from_json(&source.json("config.json")?).map_err(|error| error.within("config.json").within(source))
     }
@@ -48,13 +48,13 @@ impl Qwen3Config {
             rope,
             interleaved_qk: false,
             moe: if model_type == "qwen3_moe" { moe(config)? } else { None },
-            bitsandbytes: is_bitsandbytes(config)?,
+            quantised_by: Method::of(config)?,
         }
         .validated()
     }
 }
 
-fn optional<T: DeserializeOwned>(object: &Value, key: &str) -> Result<Option<T>> {
+pub(super) fn optional<T: DeserializeOwned>(object: &Value, key: &str) -> Result<Option<T>> {
     serde::Deserialize::deserialize(&object[key]).map_err(|cause| Error::input(cause).within(key))
 }
 
@@ -175,18 +175,4 @@ fn moe(config: &Value) -> Result<Option<MoeConfig>> {
         decoder_sparse_step: optional(config, "decoder_sparse_step")?.unwrap_or(1),
         mlp_only_layers: optional(config, "mlp_only_layers")?.unwrap_or_default(),
     }))
-}
-
-fn is_bitsandbytes(config: &Value) -> Result<bool> {
-    let settings = &config["quantization_config"];
-    // Early bitsandbytes checkpoints name no method, and MLX's never do.
-    let is_early = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
-    let (name, value) = match settings.get("quant_method") {
-        None if settings.is_null() => return Ok(false),
-        None if is_early => return Ok(true),
-        Some(method) if method == "bitsandbytes" => return Ok(true),
-        Some(method) => ("quantization_config.quant_method", method),
-        None => ("quantization_config", settings),
-    };
-    Err(unsupported(name, value, "unquantised, bitsandbytes or GGUF weights"))
 }

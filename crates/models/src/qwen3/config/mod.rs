@@ -2,6 +2,8 @@
 
 mod gguf;
 mod json;
+mod presets;
+mod quantisation;
 #[cfg(test)]
 mod tests;
 mod unread;
@@ -10,6 +12,7 @@ use std::fmt::Display;
 
 use sconce_runtime::{Error, Result};
 
+pub(super) use self::quantisation::{FP8_COLUMNS, Method, Packing};
 pub(super) use self::unread::{gguf_notices, json_notices};
 use super::Rope;
 
@@ -51,8 +54,8 @@ pub struct Qwen3Config {
     pub(super) interleaved_qk: bool,
     /// The experts, if the model has any.
     pub moe: Option<MoeConfig>,
-    /// Whether the checkpoint was quantised by bitsandbytes. Each layer's keys say if and how it is.
-    pub(super) bitsandbytes: bool,
+    /// What quantised a transformers checkpoint.
+    pub(super) quantised_by: Option<Method>,
 }
 
 /// The mixture-of-experts MLPs.
@@ -72,31 +75,13 @@ pub struct MoeConfig {
 }
 
 impl Qwen3Config {
-    /// The shape of Qwen3-0.6B or Qwen3-4B, for `size` `"0.6B"` or `"4B"`.
-    #[doc(hidden)]
-    pub fn preset(size: &str) -> Result<Self> {
-        let (hidden_size, intermediate_size, num_attention_heads, num_hidden_layers) = match size {
-            "0.6B" => (1024, 3072, 16, 28),
-            "4B" => (2560, 9728, 32, 36),
-            _ => return Err(Error::input(format!("unknown Qwen3 size {size:?}")).advise("Use 0.6B or 4B")),
-        };
-        Ok(Self {
-            vocab_size: 151_936,
-            hidden_size,
-            intermediate_size,
-            num_hidden_layers,
-            num_attention_heads,
-            num_key_value_heads: 8,
-            head_dim: 128,
-            max_position_embeddings: 40_960,
-            rms_norm_eps: 1e-6,
-            tie_word_embeddings: true,
-            qk_norm: true,
-            rope: Rope { theta: 1e6, yarn: None },
-            interleaved_qk: false,
-            moe: None,
-            bitsandbytes: false,
-        })
+    /// Where the checkpoint keeps the row that transformers has as number `row` of `module`.
+    pub(super) fn stored_row(&self, module: &str, row: usize) -> usize {
+        if !self.interleaved_qk || !(module.ends_with("q_proj") || module.ends_with("k_proj")) {
+            return row;
+        }
+        let (within, half) = (row % self.head_dim, self.head_dim / 2);
+        row - within + 2 * (within % half) + within / half
     }
 
     /// The experts of block `layer`, or `None` if its MLP is dense.

@@ -58,7 +58,7 @@ fn transformers_5_configs_are_read() {
     assert_eq!(saved("yarn").rope.yarn, Some(crate::qwen3::rope::Yarn::new(4.0, 128)));
     assert_eq!([0, 1].map(|layer| saved("moe").experts_in(layer).map(|moe| moe.num_experts)), [None, Some(4)]);
     for name in ["nf4", "fp4", "int8"] {
-        assert_eq!(saved(name), Qwen3Config { bitsandbytes: true, ..tied.clone() });
+        assert_eq!(saved(name), Qwen3Config { quantised_by: Some(Method::Bitsandbytes), ..tied.clone() });
     }
 }
 
@@ -120,7 +120,12 @@ fn unimplemented_and_impossible_settings_are_refused_by_name() {
         (json!({"rope_scaling": {"factor": 4.0}}), "no rope_type"),
         (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "compressed-tensors"}}), "compressed-tensors"),
+        (json!({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}), "GEMV"),
+        (json!({"quantization_config": {"quant_method": "gptq", "bits": 3}}), "bits = 3"),
+        (json!({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}), "marlin"),
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "weight_block_size"),
+        (json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}}), "weight_block_size"),
         (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         (json!({"rope_theta": 0}), "rope_theta"),
         (json!({"hidden_size": null}), "hidden_size"),
@@ -181,8 +186,12 @@ fn gguf_settings_are_read_or_refused_by_name() -> Result<()> {
 #[test]
 fn presets_have_the_published_sizes() -> Result<()> {
     let counts = read(fixture("text/parameter_counts.json"));
-    for size in ["0.6B", "4B"] {
+    for size in ["0.6B", "1.7B", "4B", "8B", "32B", "30B-A3B"] {
         assert_eq!(Qwen3Config::preset(size)?.parameter_count(), counts[format!("Qwen3-{size}")]);
+    }
+    // As the Hub shows them, in tenths of a billion.
+    for (size, tenths) in [("14B", 148), ("235B-A22B", 2351)] {
+        assert_eq!((Qwen3Config::preset(size)?.parameter_count() + 50_000_000) / 100_000_000, tenths);
     }
     assert_refused(Qwen3Config::preset("5B"), "5B");
     Ok(())
@@ -202,7 +211,7 @@ fn published_configs_have_transformers_parameter_counts() -> Result<()> {
     for name in counts.as_object().unwrap().keys() {
         assert_eq!(json_notices(&read(shared.join(name).join("config.json")), &published(name)?), [""; 0]);
     }
-    for size in ["0.6B", "4B"] {
+    for size in ["0.6B", "1.7B", "4B", "8B", "32B", "30B-A3B"] {
         assert_eq!(Qwen3Config::preset(size)?, published(&format!("Qwen3-{size}"))?);
     }
     Ok(())

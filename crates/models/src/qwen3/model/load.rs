@@ -8,9 +8,13 @@ use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
 use super::{Attention, Block, FeedForward, Mlp, Qwen3};
+use crate::qwen3::checkpoint::Tensors;
 use crate::qwen3::experts::Experts;
 use crate::qwen3::linear::Linear;
 use crate::qwen3::{Checkpoint, Quantisation, Qwen3Config};
+
+const EMBEDDING: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
 
 /// Finds a model's parts in a checkpoint.
 struct Builder<'a> {
@@ -20,24 +24,60 @@ struct Builder<'a> {
     quantisation: Option<Quantisation>,
     /// The checkpoint's modules that have been asked for.
     modules: RefCell<Vec<String>>,
+    /// Those that an adapter may update, and those that it may replace.
+    layers: RefCell<Vec<String>>,
+    replaceable: RefCell<Vec<String>>,
 }
 
 impl Builder<'_> {
-    fn gains(&self, module: &str, len: usize) -> Result<Tensor> {
-        self.modules.borrow_mut().push(module.into());
-        Ok(Tensor::new(self.checkpoint.gains(module, len)?, self.runtime.device())?)
+    /// The adapter's tensors and the name in them, if it has weights of its own for `module`.
+    fn replacement(&self, module: &str) -> Option<(&Tensors, String)> {
+        self.replaceable.borrow_mut().push(module.into());
+        self.checkpoint.adapter.as_ref()?.replacement(module)
     }
 
-    /// A matrix with a row for each token or expert. As in transformers, these are never quantised.
-    fn table(&self, site: Site, module: &str, rows: usize) -> Result<Linear> {
+    fn gains(&self, module: &str, len: usize) -> Result<Tensor> {
         self.modules.borrow_mut().push(module.into());
-        Linear::open(site, self.checkpoint, &[(module.into(), rows)], self.config.hidden_size, None)
+        let gains = match self.replacement(module) {
+            Some((tensors, name)) => tensors.shaped(&name, &[len]).and_then(|_| tensors.floats(&name))?,
+            None => self.checkpoint.gains(module, len)?,
+        };
+        Ok(Tensor::new(gains, self.runtime.device())?)
+    }
+
+    /// A matrix with a row for each token or expert, which the checkpoint has as `stored`. As in transformers, these are
+    /// never quantised.
+    fn table(&self, site: Site, module: &str, stored: &str, rows: usize) -> Result<Linear> {
+        self.modules.borrow_mut().push(stored.into());
+        let shape = [rows, self.config.hidden_size];
+        let weights = match self.replacement(module) {
+            Some((tensors, name)) => tensors.matrix(&name, &shape)?.into(),
+            None => self.checkpoint.matrix(stored, shape)?,
+        };
+        Linear::new(site, vec![weights], None)
+    }
+
+    /// `layer`, with the adapter's update of its `modules`.
+    fn adapted(&self, mut layer: Linear, modules: &[(String, usize)], columns: usize) -> Result<Linear> {
+        if let Some(adapter) = &self.checkpoint.adapter {
+            self.layers.borrow_mut().extend(modules.iter().map(|(module, _)| module.clone()));
+            layer.update = adapter.update(self.config, modules, columns)?;
+        }
+        Ok(layer)
+    }
+
+    /// A [`Self::table`] that is multiplied.
+    fn classifier(&self, module: &str, stored: &str, rows: usize) -> Result<Linear> {
+        let table = self.table(self.runtime.site(module), module, stored, rows)?;
+        self.adapted(table, &[(module.into(), rows)], self.config.hidden_size)
     }
 
     fn linear(&self, path: String, inside: &str, parts: &[(&str, usize)], columns: usize) -> Result<Linear> {
         let modules: Vec<_> = parts.iter().map(|(name, rows)| (format!("{inside}.{name}"), *rows)).collect();
         self.modules.borrow_mut().extend(modules.iter().map(|(module, _)| module.clone()));
-        Linear::open(self.runtime.site(&path), self.checkpoint, &modules, columns, self.quantisation)
+        let unread = modules.iter().map(|(module, rows)| self.checkpoint.matrix(module, [*rows, columns]));
+        let layer = Linear::new(self.runtime.site(&path), unread.collect::<Result<_>>()?, self.quantisation)?;
+        self.adapted(layer, &modules, columns)
     }
 
     /// The MLP stored under `module`. All experts of a layer have one `path`.
@@ -78,8 +118,8 @@ impl Builder<'_> {
                 let expert = |index| self.mlp(&path, &format!("{path}.{index}"), moe.moe_intermediate_size);
                 let experts = (0..moe.num_experts).map(expert).collect::<Result<_>>()?;
                 let gate = inside("mlp.gate");
-                let router = self.table(self.runtime.site(&gate), &gate, moe.num_experts)?;
-                FeedForward::Sparse(Experts { router, experts, config: moe.clone() })
+                let router = self.classifier(&gate, &gate, moe.num_experts)?;
+                FeedForward::Sparse(Experts::new(router, experts, moe.clone()))
             }
         };
         let norm = |name| self.gains(&inside(name), self.config.hidden_size);
@@ -93,13 +133,21 @@ impl Builder<'_> {
 }
 
 impl Block {
-    fn linears(&mut self) -> Vec<&mut Linear> {
-        let (router, mlps) = match &mut self.mlp {
-            FeedForward::Dense(mlp) => (None, std::slice::from_mut(mlp)),
-            FeedForward::Sparse(Experts { router, experts, .. }) => (Some(router), &mut experts[..]),
+    fn bytes(&self) -> usize {
+        let mlp = match &self.mlp {
+            FeedForward::Dense(mlp) => mlp.gate_up.bytes() + mlp.down.bytes(),
+            FeedForward::Sparse(experts) => experts.bytes(),
         };
-        let mlps = mlps.iter_mut().flat_map(|mlp| [&mut mlp.gate_up, &mut mlp.down]);
-        [&mut self.attention.qkv, &mut self.attention.out].into_iter().chain(router).chain(mlps).collect()
+        self.attention.qkv.bytes() + self.attention.out.bytes() + mlp
+    }
+
+    fn load(&mut self) -> Result<()> {
+        self.attention.qkv.load()?;
+        self.attention.out.load()?;
+        match &mut self.mlp {
+            FeedForward::Dense(mlp) => mlp.gate_up.load().and_then(|()| mlp.down.load()),
+            FeedForward::Sparse(experts) => experts.load(),
+        }
     }
 }
 
@@ -109,30 +157,37 @@ impl Qwen3 {
     /// Settings and tensors that are not used are named to the runtime's handler of notices.
     pub fn load(runtime: &Runtime, checkpoint: &Checkpoint, quantisation: Option<Quantisation>) -> Result<Self> {
         let config = checkpoint.config();
-        let builder = Builder { runtime, checkpoint, config, quantisation, modules: RefCell::default() };
-        let name = "model.embed_tokens";
-        let mut embedding = builder.table(runtime.unlisted_site(name), name, config.vocab_size)?;
-        let mut head = None;
-        if !config.tie_word_embeddings {
-            head = Some(builder.table(runtime.site("lm_head"), "lm_head", config.vocab_size)?);
-        }
+        let [modules, layers, replaceable] = Default::default();
+        let builder = Builder { runtime, checkpoint, config, quantisation, modules, layers, replaceable };
+        let mut embedding = builder.table(runtime.unlisted_site(EMBEDDING), EMBEDDING, EMBEDDING, config.vocab_size)?;
+        let stored_head = if config.tie_word_embeddings { EMBEDDING } else { HEAD };
+        let mut head = builder.classifier(HEAD, stored_head, config.vocab_size)?;
+        let is_replaced = |module| builder.replacement(module).is_some();
+        let is_tied = config.tie_word_embeddings && !is_replaced(EMBEDDING) && !is_replaced(HEAD);
         let mut blocks = (0..config.num_hidden_layers).map(|layer| builder.block(layer)).collect::<Result<Vec<_>>>()?;
-        let (norm, head_site) = (builder.gains("model.norm", config.hidden_size)?, runtime.site("lm_head"));
+        let norm = builder.gains("model.norm", config.hidden_size)?;
         runtime.check_pins()?;
-        let unused = checkpoint.check_unused(&builder.modules.borrow())?;
-        for notice in checkpoint.notices.iter().chain(&unused) {
+        let mut notices = checkpoint.check_unused(&builder.modules.borrow())?;
+        if let Some(adapter) = &checkpoint.adapter {
+            adapter.check_unused(&builder.layers.borrow(), &builder.replaceable.borrow())?;
+            notices.extend_from_slice(&adapter.notices);
+        }
+        for notice in checkpoint.notices.iter().chain(&notices) {
             runtime.notify(notice);
         }
 
-        let linears: Vec<_> =
-            blocks.iter_mut().flat_map(Block::linears).chain([&mut embedding]).chain(&mut head).collect();
-        let weight_bytes = linears.iter().map(|linear| linear.bytes()).sum();
+        let tables = head.bytes() + if is_tied { 0 } else { embedding.bytes() };
+        let weight_bytes = tables + blocks.iter().map(Block::bytes).sum::<usize>();
         require_memory(runtime, "the model's weights", weight_bytes)
             .map_err(|error| error.advise("Quantise it to nf4 or int8, or use a smaller model or another device"))?;
-        linears.into_iter().try_for_each(Linear::load)?;
+        blocks.iter_mut().try_for_each(Block::load)?;
+        head.load()?;
+        if is_tied {
+            embedding.load_as(head.parts.clone())?;
+        } else {
+            embedding.load()?;
+        }
 
-        let mut head = head.unwrap_or_else(|| embedding.clone());
-        head.site = head_site;
         let frequencies = Tensor::new(config.rope.inverse_frequencies(config.head_dim), runtime.device())?;
         Ok(Self {
             config: config.clone(),

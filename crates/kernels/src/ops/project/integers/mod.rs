@@ -1,16 +1,34 @@
-//! One token by Q4_K and Q6_K weights, on x86-64.
+//! One token by blocks of up to six bits, on x86-64.
 //!
 //! Widening codes to f32 takes longer than reading them from memory, so they stay bytes. Each 256 values of the input
 //! become 24-bit integers on one scale, which is as fine as an f32 sum that holds the largest of them. The three bytes
 //! of those integers are multiplied by the codes one after another, without rounding.
 
+/// Defines functions that become part of their caller, which must have the instructions that they use.
+macro_rules! intrinsics {
+    ($($(#[$doc:meta])* fn $name:ident $arguments:tt -> $output:ty $body:block)*) => {
+        $(
+            $(#[$doc])*
+            #[inline(always)]
+            unsafe fn $name $arguments -> $output {
+                // SAFETY: the caller's promise. Every load is unaligned and as long as the slice that it reads.
+                unsafe { $body }
+            }
+        )*
+    };
+}
+
 mod avx2;
+mod avx2_k_quants;
 mod vnni;
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use crate::Simd;
 use crate::cpu::math::{max_of, sum_of};
+use crate::ops::matrix::blocks::{Blocks, Field, STRIP};
+use crate::ops::matrix::cpu::at;
 use crate::ops::matrix::{Format, Raw};
 
 /// The largest number whose three signed bytes are all in range, less room for rounding.
@@ -21,7 +39,7 @@ const WIDEST_RANGE: u32 = 13;
 
 /// 256 values of the input.
 #[repr(C, align(64))]
-struct Block {
+struct Strip {
     /// The low, middle and high bytes, in the order that the kernel meets their codes.
     digits: [[i8; 256]; 3],
     /// The sums of the values that share an offset.
@@ -30,22 +48,84 @@ struct Block {
     unit: f32,
 }
 
-/// A token, prepared for one of the two formats and one of the two kernels.
-pub(super) struct Token {
-    blocks: Vec<Block>,
-    /// Whether that is the kernel for AVX-512.
-    wide: bool,
+/// A row's product with a token.
+type Dot = unsafe fn(&[u8], &[Strip]) -> f32;
+
+/// The order in which a kernel meets the columns.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Vnni,
+    Avx2,
+    Avx2KQuants,
 }
 
-impl Block {
+/// A token, prepared for one kernel.
+pub(super) struct Token {
+    strips: Vec<Strip>,
+    dot: Dot,
+}
+
+/// The kernel for `format`, if this processor has one.
+fn kernel(simd: Simd, format: Format) -> Option<(Order, Dot)> {
+    macro_rules! among {
+        ($module:ident: $($name:ident)+) => {
+            match format {
+                $(Format::$name => Some($module::dot::<{ Format::$name as usize }> as Dot),)+
+                _ => None,
+            }
+        };
+    }
+    if simd == Simd::Avx512 && is_x86_feature_detected!("avx512vnni") {
+        let dot = among!(vnni: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Int4By32 Int4By128);
+        dot.map(|dot| (Order::Vnni, dot))
+    } else if simd == Simd::Avx2 {
+        let dot = among!(avx2: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q5K Int4By32 Int4By128).map(|dot| (Order::Avx2, dot));
+        dot.or(among!(avx2_k_quants: Q4K Q6K).map(|dot| (Order::Avx2KQuants, dot)))
+    } else {
+        None
+    }
+}
+
+const fn described(format: usize) -> Blocks {
+    Format::ALL[format].blocks().unwrap()
+}
+
+/// Where a strip has number `index` of the field's pieces of 16 bytes.
+#[inline(always)]
+fn piece(blocks: Blocks, field: Field, index: usize) -> usize {
+    let in_a_block = blocks.len * field.bits / 128;
+    index / in_a_block * blocks.bytes + field.start + index % in_a_block * 16
+}
+
+/// With the pieces side by side: the first 32-bit word of the codes from `16 lane` on, and their place in its bytes.
+#[inline(always)]
+fn word_and_shift(field: Field, lane: usize) -> (usize, usize) {
+    let (byte, shift) = Field { start: 0, ..field }.place(16 * lane);
+    (byte / 4, shift)
+}
+
+/// A field that has one bit of each code, in the order of the columns.
+#[inline(always)]
+fn one_bit_each(blocks: Blocks, field: Field, strip: &[u8]) -> [u32; 8] {
+    from_fn(
+        #[inline(always)]
+        |index| u32::from_le_bytes(*at(blocks.block(strip, 32 * index), field.start)),
+    )
+}
+
+impl Strip {
     #[inline(always)]
-    fn new(format: Format, wide: bool, x: &[f32; 256]) -> Self {
+    fn new(format: Format, order: Order, x: &[f32; STRIP]) -> Self {
         let unit = (max_of(x, f32::abs) / LARGEST).max(f32::MIN_POSITIVE);
         let (mut whole, mut digits, mut sums) = ([0; 256], [[0; 256]; 3], [[0.0; 8]; 2]);
         let mut x = *x;
         x.iter_mut().for_each(|x| *x = (*x / unit).round_ties_even());
         for (group, whole) in whole.chunks_mut(4).enumerate() {
-            let first = if wide { vnni::column(group) } else { avx2::column(format, group) };
+            let first = match order {
+                Order::Vnni => vnni::column(group),
+                Order::Avx2 => avx2::column(group),
+                Order::Avx2KQuants => avx2_k_quants::column(format, group),
+            };
             for (whole, x) in whole.iter_mut().zip(&x[first..][..4]) {
                 // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
                 *whole = unsafe { x.to_int_unchecked::<i32>() };
@@ -56,7 +136,7 @@ impl Block {
                 (*digit, *whole) = (*whole as i8, (*whole + 128) >> 8);
             }
         }
-        let summed = if format == Format::Q4K && !wide { 32 } else { 16 };
+        let summed = if format == Format::Q4K && order == Order::Avx2KQuants { 32 } else { 16 };
         for (sum, x) in sums.as_flattened_mut().iter_mut().zip(x.chunks(summed)) {
             // Of the rounded values, so that the share of their error that the offsets carry cancels.
             *sum = unit * sum_of(x, |x| x);
@@ -68,38 +148,37 @@ impl Block {
 impl Token {
     /// `None` for any other format or processor, and for an input that is not finite or whose values are too far apart.
     pub(super) fn new(simd: Simd, format: Format, input: &[f32]) -> Option<Self> {
-        let wide = simd == Simd::Avx512 && is_x86_feature_detected!("avx512vnni");
-        if !matches!(format, Format::Q4K | Format::Q6K) || !(wide || simd == Simd::Avx2) {
-            return None;
-        }
-        simd.run(
+        let (order, dot) = kernel(simd, format)?;
+        let strips = simd.run(
             #[inline(always)]
-            || Self::prepare(format, wide, input),
-        )
+            || Self::prepare(format, order, input),
+        )?;
+        Some(Self { strips, dot })
     }
 
     #[inline(always)]
-    fn prepare(format: Format, wide: bool, input: &[f32]) -> Option<Self> {
+    fn prepare(format: Format, order: Order, input: &[f32]) -> Option<Vec<Strip>> {
         let exponents = || input.iter().map(|x| x.to_bits() >> 23 & 0xff);
         let (largest, typical) = (exponents().max()?, exponents().sum::<u32>() / input.len() as u32);
         let outweighs_the_rest = 2.0 * max_of(input, f32::abs) > sum_of(input, f32::abs);
         if largest == 0xff || largest > typical + WIDEST_RANGE || outweighs_the_rest {
             return None;
         }
-        let mut blocks = Vec::with_capacity(input.len() / 256);
-        for x in input.as_chunks().0 {
-            blocks.push(Block::new(format, wide, x));
+        let mut strips = Vec::with_capacity(input.len().div_ceil(STRIP));
+        for x in input.chunks(STRIP) {
+            let mut padded = [0.0; STRIP];
+            padded[..x.len()].copy_from_slice(x);
+            strips.push(Strip::new(format, order, &padded));
         }
-        Some(Self { blocks, wide })
+        Some(strips)
     }
 
     /// The dot product with each of `rows`, which have the format that the token was prepared for.
     pub(super) fn products(&self, matrix: &Raw, rows: Range<usize>) -> Vec<f32> {
         let mut results = vec![0.0; rows.len()];
         for (result, row) in results.iter_mut().zip(rows) {
-            let dot = if self.wide { vnni::dot } else { avx2::dot };
             // SAFETY: `new` has found the kernel's instructions.
-            *result = unsafe { dot(matrix.format, matrix.row(row), &self.blocks) };
+            *result = unsafe { (self.dot)(matrix.row(row), &self.strips) };
         }
         results
     }
@@ -113,10 +192,9 @@ mod tests {
 
     #[test]
     fn an_input_with_an_outlier_is_as_exact_as_in_f32_or_is_refused() {
-        let has_kernel =
-            |simd: &Simd| *simd == Simd::Avx2 || *simd > Simd::Avx2 && is_x86_feature_detected!("avx512vnni");
-        let (levels, mut rng) = (Simd::detect().and_below().filter(has_kernel), Rng::new(0));
-        for (simd, format) in levels.flat_map(|simd| [(simd, Format::Q4K), (simd, Format::Q6K)].repeat(20)) {
+        let mut rng = Rng::new(0);
+        let cases = Simd::detect().and_below().flat_map(|simd| Format::ALL.map(|format| (simd, format)).repeat(20));
+        for (simd, format) in cases.filter(|&(simd, format)| kernel(simd, format).is_some()) {
             let backend = Backend::cpu(simd);
             let (matrix, weights) = random(format, [8, 512], 1.0, &mut rng).unwrap();
             let mut input: Vec<f32> = (0..512).map(|_| rng.normal()).collect();

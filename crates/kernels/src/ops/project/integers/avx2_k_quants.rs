@@ -1,9 +1,9 @@
-//! Bytes are multiplied into 16-bit sums, which the scales then widen.
+//! Q4_K and Q6_K, which most files consist of. Bytes are multiplied into 16-bit sums, which the scales then widen.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
 
-use super::Block;
+use super::Strip;
 use crate::cpu::lanes::prefetch_past;
 use crate::cpu::x86::sum_8;
 use crate::ops::matrix::Format;
@@ -21,9 +21,9 @@ pub(super) fn column(format: Format, group: usize) -> usize {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn dot(format: Format, row: &[u8], input: &[Block]) -> f32 {
+pub(super) fn dot<const FORMAT: usize>(row: &[u8], input: &[Strip]) -> f32 {
     let mut sum = _mm256_setzero_ps();
-    if format == Format::Q4K {
+    if FORMAT == Format::Q4K as usize {
         for (weights, input) in row.as_chunks().0.iter().zip(input) {
             sum = _mm256_add_ps(sum, q4_k(weights, input));
         }
@@ -76,7 +76,7 @@ avx2! {
 
     /// Adds the products of `codes` with the input from `start` on to the total of each digit. The codes in one lane of
     /// all `N` registers share a scale, and `N` is small enough for their sum to fit 16 bits.
-    fn add_products<const N: usize>(totals: &mut [__m256i; 3], codes: [__m256i; N], scales: __m256i, input: &Block, start: usize) {
+    fn add_products<const N: usize>(totals: &mut [__m256i; 3], codes: [__m256i; N], scales: __m256i, input: &Strip, start: usize) {
         for (total, digits) in totals.iter_mut().zip(&input.digits) {
             let mut sum = _mm256_setzero_si256();
             for (index, codes) in codes.iter().enumerate() {
@@ -92,7 +92,7 @@ avx2! {
         _mm256_fmadd_ps(upper, _mm256_set1_ps(256.0), _mm256_cvtepi32_ps(low))
     }
 
-    fn q4_k(block: &[u8; 144], input: &Block) -> __m256 {
+    fn q4_k(block: &[u8; 144], input: &Strip) -> __m256 {
         prefetch_past(block);
         let [first, second, third, fourth] = q4_k_numbers(block).map(i64::from);
         let (scales, mut totals) = (_mm256_set1_epi64x(first | second << 32), [_mm256_setzero_si256(); 3]);
@@ -112,7 +112,7 @@ avx2! {
         _mm256_fmsub_ps(join(totals), _mm256_mul_ps(splat_f16(block), _mm256_set1_ps(input.unit)), minima)
     }
 
-    fn q6_k(block: &[u8; 210], input: &Block) -> __m256 {
+    fn q6_k(block: &[u8; 210], input: &Strip) -> __m256 {
         prefetch_past(block);
         let (mut totals, mut middles) = ([_mm256_setzero_si256(); 3], _mm256_setzero_ps());
         for half in 0..2 {
