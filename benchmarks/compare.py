@@ -6,6 +6,8 @@ compare.py --sconce target/release/sconce --images FOLDER    # training from fil
 compare.py --sconce target/release/sconce --qwen3            # Qwen3-4B on a GPU, beside transformers
 compare.py --sconce target/release/sconce --faults           # each rung of the ladder on a GPU
 compare.py --sconce target/release/sconce --gguf FILE...     # Qwen3 on the CPU, beside llama.cpp
+compare.py --sconce target/release/sconce --formats          # Qwen3-4B on a GPU in FP8, AWQ and NF4, beside bf16
+compare.py --sconce target/release/sconce --gpu-gguf FILE... # Qwen3 on a GPU, beside llama-batched-bench
 """
 
 import argparse
@@ -42,6 +44,10 @@ QWEN3_JOBS = {
     "--prompt-tokens 4096": "--mode sdpa --prompt-tokens 4096",
     "--prompt-tokens 8192 --new-tokens 64": None,
 }
+# The flags that give Qwen3-4B each kind of weights.
+FORMATS = {"bf16": "", "FP8": "--weights fp8", "AWQ, GPTQ": "--weights int4-g128", "NF4": "--quant nf4"}
+# Streams, and the tokens of each one's prompt and reply.
+GGUF_LOADS = [(1, 512, 128), (32, 128, 64)]
 
 # What is broken: the faults to inject, and whether the kernels that only Hopper has are left out.
 BROKEN = {
@@ -52,7 +58,7 @@ BROKEN = {
 }
 
 
-def measure(command: list[str], cpu: bool, portable: bool = False) -> Figures:
+def output_of(command: list[str], cpu: bool, portable: bool = False) -> str:
     environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
     if portable:
         environment["SCONCE_SIMD"] = "none"
@@ -60,11 +66,16 @@ def measure(command: list[str], cpu: bool, portable: bool = False) -> Figures:
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode != 0:
         raise SystemExit(f"{done.stderr}`{' '.join(command)}` exited with {done.returncode}")
-    return json.loads(done.stdout)
+    return done.stdout
 
 
-def bench(sconce: str, arguments: list[str], cpu: bool) -> Figures:
-    return measure([sconce, "bench", *arguments, "--device", "cpu" if cpu else "cuda:0", "--strict", "--json"], cpu)
+def measure(command: list[str], cpu: bool, portable: bool = False) -> Figures:
+    return json.loads(output_of(command, cpu, portable))
+
+
+def bench(sconce: str, arguments: list[str], cpu: bool, portable: bool = False) -> Figures:
+    device = "cpu" if cpu else "cuda:0"
+    return measure([sconce, "bench", *arguments, "--device", device, "--strict", "--json"], cpu, portable)
 
 
 def row(*cells: str) -> None:
@@ -167,19 +178,66 @@ def gguf(sconce: str, files: list[Path], rounds: int) -> None:
             row(file.stem, dtype, *decode, *prefill)
 
 
+def formats(sconce: str) -> None:
+    header("Weights", "Device", "Size", "One stream, tokens/s", "Over bf16", "32 streams", "Over bf16")
+    in_bf16: list[float] = []
+    for name, flags in FORMATS.items():
+        job = ["qwen3", "--size", "4B", *flags.split()]
+        runs = [bench(sconce, [*job, *load.split()], cpu=False) for load in ("", "--batch 32 --new-tokens 64")]
+        speeds = [run["decode_tokens_per_s"] for run in runs]
+        in_bf16 = in_bf16 or speeds
+        cells = (f"{speed:,.0f} | {speed / usual:.2f}" for speed, usual in zip(speeds, in_bf16, strict=True))
+        row(name, runs[0]["device"], f"{runs[0]['weights_gib']:.2f} GiB", *cells)
+
+
+def llama_on_gpu(program: str, file: Path, streams: int, prompt: int, reply: int) -> Figures:
+    """The best of three runs, with flash attention and every layer on the GPU."""
+    context = streams * -(-(prompt + reply) // 256) * 256
+    flags = f"-ngl 999 -fa on -c {context} -npp {prompt} -ntg {reply} -npl {streams},{streams},{streams}"
+    lines = output_of([program, "-m", str(file), *flags.split(), "--output-format", "jsonl"], cpu=False).splitlines()
+    runs = [json.loads(line) for line in lines if line.startswith("{")]
+    if not runs:
+        raise SystemExit(f"{program} printed no figures for {file}")
+    return {phase: max(run[key] for run in runs) for phase, key in (("prefill", "speed_pp"), ("decode", "speed_tg"))}
+
+
+def gpu_gguf(sconce: str, files: list[Path], program: str) -> None:
+    header("File", "Device", "Work", "llama.cpp, tokens/s", "Sconce", "Ratio", "On the portable kernels", "Ratio")
+    for file in files:
+        for streams, prompt, reply in GGUF_LOADS:
+            load = f"--batch {streams} --prompt-tokens {prompt} --new-tokens {reply}"
+            job = ["qwen3", "--gguf", str(file), *load.split()]
+            ours = [bench(sconce, job, cpu=False, portable=portable) for portable in (False, True)]
+            theirs = llama_on_gpu(program, file, streams, prompt, reply)
+            works = {"decode": f"Decode after {prompt} tokens, {streams} at once"}
+            if streams == 1:
+                works["prefill"] = f"Prefill of {prompt}"
+            for phase, work in works.items():
+                speeds = [figures[f"{phase}_tokens_per_s"] for figures in ours]
+                cells = (f"{speed:,.0f} | {speed / theirs[phase]:.2f}" for speed in speeds)
+                row(file.stem, ours[0]["device"], work, f"{theirs[phase]:,.0f}", *cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sconce", default="sconce", help="the command to time")
     parser.add_argument("--rounds", type=int, default=3, help="with --gguf, the turns whose median is taken")
+    parser.add_argument("--llama", default="llama-batched-bench", help="with --gpu-gguf, that program built for CUDA")
     table = parser.add_mutually_exclusive_group()
     table.add_argument("--cpu", action="store_true")
     table.add_argument("--images", type=Path, metavar="FOLDER")
     table.add_argument("--qwen3", action="store_true")
     table.add_argument("--faults", action="store_true")
     table.add_argument("--gguf", nargs="+", type=Path, metavar="FILE")
+    table.add_argument("--gpu-gguf", nargs="+", type=Path, metavar="FILE")
+    table.add_argument("--formats", action="store_true")
     args = parser.parse_args()
     if args.gguf:
         gguf(args.sconce, args.gguf, args.rounds)
+    elif args.gpu_gguf:
+        gpu_gguf(args.sconce, args.gpu_gguf, args.llama)
+    elif args.formats:
+        formats(args.sconce)
     elif args.images:
         from_files(args.sconce, args.images)
     elif args.faults:

@@ -3,6 +3,7 @@
 
 CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
 llama_cpp_peer.py write FOLDER    # Qwen3-0.6B's shapes with random weights, in bf16, Q8_0 and Q4_K_M
+llama_cpp_peer.py write FOLDER --types Q5_0 Q3_K_M IQ4_XS    # The same in other mixes
 llama_cpp_peer.py time FILE       # A 128-token prompt and 64 single tokens on every core: the best of three
 """
 
@@ -57,10 +58,10 @@ def write_bf16(path: Path) -> None:
     writer.close()
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, mixes: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_bf16(folder / "bf16.gguf")
-    for name in ("Q8_0", "Q4_K_M"):
+    for name in mixes:
         settings = llama.llama_model_quantize_default_params()
         settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{name}")
         source, target = bytes(folder / "bf16.gguf"), bytes(folder / f"{name}.gguf")
@@ -95,9 +96,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["write", "time"])
     parser.add_argument("path", type=Path)
+    parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_K_M"], help="the mixes that `write` quantises to")
     args = parser.parse_args()
     llama.llama_backend_init()
-    (write if args.job == "write" else measure)(args.path)
+    if args.job == "write":
+        write(args.path, args.types)
+    else:
+        measure(args.path)
 
 
 if __name__ == "__main__":

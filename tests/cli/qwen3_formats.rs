@@ -96,7 +96,7 @@ fn fp8_awq_and_gptq_folders_run_and_damaged_ones_are_refused() {
         write_quantised(&sandbox, method, |_, tensor| Some(tensor));
         assert_generates(&sandbox, &format!("{method} --strict"), method);
     }
-    sandbox.says("generate awq --prompt a --quant nf4", 2, &["int4-g32 already"]);
+    sandbox.says("generate awq --raw --prompt a --quant nf4", 2, &["int4-g32 already"]);
 
     let filled = |tensor: &Tensor, byte: u8| {
         let bytes = vec![byte; tensor.elem_count() * tensor.dtype().size_in_bytes()];
@@ -114,7 +114,7 @@ fn fp8_awq_and_gptq_folders_run_and_damaged_ones_are_refused() {
             method,
             |name, tensor| if name.ends_with(damaged) { filled(&tensor, byte?) } else { Some(tensor) },
         );
-        sandbox.says(&format!("generate {method} --prompt a"), 2, &[damaged, cause]);
+        sandbox.says(&format!("generate {method} --raw --prompt a"), 2, &[damaged, cause]);
     }
 }
 

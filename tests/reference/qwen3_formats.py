@@ -154,7 +154,8 @@ def save_tensors(tensors: Tensors, name: str) -> None:
 
 def write_layers() -> None:
     """To save space, only some rows are stored dequantised."""
-    small, tensors = uneven_weights(32, 256), {}
+    small = uneven_weights(32, 256)
+    tensors: Tensors = {}
     layers = {
         "awq": awq(small, 128),
         "gptq": gptq(small, 64),
@@ -169,7 +170,8 @@ def write_layers() -> None:
 
 def packed_model(model: Any, name: str, pack: Callable[[torch.Tensor], Packed]) -> Any:
     """Write the tensors that replace the blocks' linear layers, and return a copy of `model` that has those weights."""
-    model, tensors = copy.deepcopy(model), {}
+    model = copy.deepcopy(model)
+    tensors: Tensors = {}
     for module, layer in model.named_modules():
         if module.endswith("_proj"):
             stored, values = pack(layer.weight)

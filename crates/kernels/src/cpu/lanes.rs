@@ -106,6 +106,17 @@ impl Lanes for Portable {
     }
 }
 
+/// As `std::array::from_fn`, which is not always inlined, and then is neither unrolled nor vectorised.
+#[inline(always)]
+pub(crate) fn array<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let (mut values, mut index) = ([T::default(); N], 0);
+    while index < N {
+        values[index] = value(index);
+        index += 1;
+    }
+    values
+}
+
 /// Asks for the memory a little past `bytes`. One core's own prefetcher does not fill the memory bus.
 #[inline(always)]
 pub(crate) fn prefetch_past(bytes: &[u8]) {

@@ -117,6 +117,10 @@ impl Gpu {
         match *self {}
     }
 
+    pub(crate) fn swap_recorded_scratch(&self, _: Option<Tensor>) -> Option<Tensor> {
+        match *self {}
+    }
+
     pub(crate) fn forbid_recording(&self) -> Result<()> {
         match *self {}
     }

@@ -209,6 +209,10 @@ impl Gpu {
         self.recorder.keep(output);
     }
 
+    pub(crate) fn swap_recorded_scratch(&self, scratch: Option<Tensor>) -> Option<Tensor> {
+        self.recorder.swap_scratch(scratch)
+    }
+
     pub(crate) fn forbid_recording(&self) -> Result<()> {
         self.recorder.stream().map_or(Ok(()), |_| Err(CannotRecord.into()))
     }

@@ -16,6 +16,8 @@ struct Recording {
     thread: ThreadId,
     stream: Arc<CudaStream>,
     outputs: Vec<Tensor>,
+    /// One of them, which ops take turns at.
+    scratch: Option<Tensor>,
 }
 
 /// The recording in progress, if there is one.
@@ -63,13 +65,23 @@ impl Recorder {
         self.with(|recording| recording.outputs.push(output.clone()));
     }
 
+    /// Exchanges the scratch space of this thread's recording, if it is making one.
+    pub(super) fn swap_scratch(&self, scratch: Option<Tensor>) -> Option<Tensor> {
+        self.with(|recording| std::mem::replace(&mut recording.scratch, scratch)).flatten()
+    }
+
     pub(super) fn record(&self, device: &CudaStream, work: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
         let stream = device.context().new_stream().map_err(driver_error)?;
         match &mut *self.lock() {
             Some(_) => return Err(CannotRecord.into()),
             slot => {
                 stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).map_err(driver_error)?;
-                *slot = Some(Recording { thread: thread::current().id(), stream: stream.clone(), outputs: Vec::new() });
+                *slot = Some(Recording {
+                    thread: thread::current().id(),
+                    stream: stream.clone(),
+                    outputs: Vec::new(),
+                    scratch: None,
+                });
             }
         }
         let outcome = work();

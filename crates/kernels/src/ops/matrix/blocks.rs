@@ -3,11 +3,9 @@
 //! A value is its code's level times a scale, plus an offset. The CPU's kernels are compiled from these constants, and
 //! a GPU's [records](super::record) are packed from them.
 
-use std::array::from_fn;
-
 use super::Format;
 use super::cpu::at;
-use crate::cpu::lanes::Lanes;
+use crate::cpu::lanes::{Lanes, array};
 
 /// The columns that kernels take at once: one of the longest blocks, or several shorter ones.
 pub(crate) const STRIP: usize = 256;
@@ -140,14 +138,39 @@ impl Field {
     fn sixteen(self, block: &[u8], first: usize) -> [u8; 16] {
         let (byte, shift) = self.place(first);
         if self.span == 1 {
-            // The product has a copy of the byte in each of its own, and the sum carries each one's bit to the top.
-            let spread = |bits: u8| ((u64::from(bits) * ONES) & 0x8040_2010_0804_0201) + 0x7f * ONES;
-            let [low, high] = [block[byte], block[byte + 1]].map(|bits| u128::from(spread(bits) >> 7 & ONES));
-            return (low | high << 64).to_le_bytes();
+            return *at([SPREAD[usize::from(block[byte])], SPREAD[usize::from(block[byte + 1])]].as_flattened(), 0);
         }
         let bytes: &[u8; 16] = at(block, byte);
-        from_fn(|index| bytes[index] >> shift & self.mask())
+        array(|index| bytes[index] >> shift & self.mask())
     }
+
+    /// The same in registers, from bit `lowest` on.
+    #[inline(always)]
+    pub(super) fn lanes<V: Lanes>(self, block: &[u8], first: usize, lowest: usize) -> V::Integers {
+        if self.span == 1 {
+            return V::shift(V::bytes(&self.sixteen(block, first)), -(lowest as i32));
+        }
+        let (byte, shift) = self.place(first);
+        V::shift(V::and(V::shift(V::bytes(at(block, byte)), (shift & 7) as i32), self.mask().into()), -(lowest as i32))
+    }
+}
+
+/// The bits of each byte, a byte each.
+static SPREAD: [[u8; 8]; 256] = {
+    let (mut table, mut index) = ([[0; 8]; 256], 0);
+    while index < 8 * 256 {
+        table[index / 8][index % 8] = ((index / 8) >> (index % 8)) as u8 & 1;
+        index += 1;
+    }
+    table
+};
+
+/// Each of eight numbers twice.
+#[inline(always)]
+fn doubled(numbers: [u8; 8]) -> [u8; 16] {
+    let pairs: [u16; 8] = array(|index| u16::from(numbers[index]) * 0x0101);
+    // SAFETY: both are any sixteen bytes.
+    unsafe { std::mem::transmute(pairs) }
 }
 
 /// A one in every byte.
@@ -176,7 +199,7 @@ impl Scales {
     /// Those of `block`, if it has scales of two levels.
     #[inline(always)]
     pub(crate) fn multiples(self, block: &[u8]) -> Option<Multiples> {
-        let centred = |numbers: [u8; 16]| from_fn(|index| numbers[index].wrapping_sub(32));
+        let centred = |numbers: [u8; 16]| array(|index| numbers[index].wrapping_sub(32));
         let without_minima = |unit, scales| Multiples { units: [*at(block, unit), [0; 2]], scales, minima: [0; 16] };
         Some(match self {
             Self::Half | Self::HalfAndOffset | Self::ZeroPoint => return None,
@@ -193,15 +216,18 @@ impl Scales {
                 without_minima(108, centred((eight(0) | eight(4) << 64).to_le_bytes()))
             }
             Self::Q4K => {
-                let numbers = q4_k_numbers(block).map(u32::to_le_bytes);
-                let doubled = |first: usize| from_fn(|index| numbers.as_flattened()[first + index / 2]);
-                Multiples { units: [*at(block, 0), *at(block, 2)], scales: doubled(0), minima: doubled(8) }
+                let [a, b, c, d] = q4_k_numbers(block);
+                let eight = |low: u32, high: u32| doubled((u64::from(low) | u64::from(high) << 32).to_le_bytes());
+                Multiples { units: [*at(block, 0), *at(block, 2)], scales: eight(a, b), minima: eight(c, d) }
             }
             Self::Q6K => without_minima(208, *at(block, 192)),
             Self::Iq4Xs => {
                 let [low, high] = [Field { start: 4, bits: 4, span: 1 }, Field { start: 2, bits: 2, span: 1 }];
-                let numbers: [u8; 8] = from_fn(|index| low.get(block, index) | high.get(block, index) << 4);
-                without_minima(0, centred(from_fn(|index| numbers[index / 2])))
+                let numbers: [u8; 8] = array(
+                    #[inline(always)]
+                    |index| low.get(block, index) | high.get(block, index) << 4,
+                );
+                without_minima(0, centred(doubled(numbers)))
             }
         })
     }
@@ -240,13 +266,21 @@ impl Blocks {
             None if self.levels == Levels::Signed => [0x80; 16],
             None => [0; 16],
         };
-        from_fn(|index| low[index] ^ above[index])
+        array(|index| low[index] ^ above[index])
     }
 
     /// The scale and the offset of every 16 codes of `strip`. The offset takes the centre away.
     #[inline(always)]
     pub(crate) fn factors<V: Lanes>(self, strip: &[u8]) -> [V; 2] {
-        let halves = |start: usize| -> [[u8; 2]; 16] { from_fn(|lane| *at(self.block(strip, 16 * lane), start)) };
+        let words: [u32; 8] = array(
+            #[inline(always)]
+            |run| u32::from_le_bytes(*at(self.block(strip, 32 * run), 0)),
+        );
+        let halves = |shift: u32| -> [u8; 32] {
+            let pairs: [u32; 8] = array(|run| (words[run] >> shift & 0xffff) * 0x0001_0001);
+            // SAFETY: both are any 32 bytes, and a pair's halves are alike.
+            unsafe { std::mem::transmute(pairs) }
+        };
         let (scales, offsets) = match (self.scales.multiples(strip), self.scales) {
             (Some(Multiples { units: [unit, minimum], scales, minima }), kind) => {
                 let negated = [minimum[0], minimum[1] ^ 0x80];
@@ -255,14 +289,12 @@ impl Blocks {
                 (V::from_i8(&scales).mul(V::splat_f16(unit)), has_minima.then_some(offsets))
             }
             (None, Scales::ZeroPoint) => {
-                let words: [u32; 16] = from_fn(|lane| u32::from_le_bytes(*at(self.block(strip, 16 * lane), 0)));
-                let scales = V::load(&from_fn(|lane| f32::from_bits(words[lane] & !0xff)));
-                (scales, Some(scales.mul(V::load(&from_fn(|lane| -f32::from(words[lane] as u8))))))
+                let words: [u32; 16] = array(|lane| words[lane / 2]);
+                let scales = V::load(&array(|lane| f32::from_bits(words[lane] & !0xff)));
+                (scales, Some(scales.mul(V::load(&array(|lane| -f32::from(words[lane] as u8))))))
             }
-            (None, Scales::HalfAndOffset) => {
-                (V::from_f16(at(halves(0).as_flattened(), 0)), Some(V::from_f16(at(halves(2).as_flattened(), 0))))
-            }
-            (None, _) => (V::from_f16(at(halves(0).as_flattened(), 0)), None),
+            (None, Scales::HalfAndOffset) => (V::from_f16(&halves(0)), Some(V::from_f16(&halves(16)))),
+            (None, _) => (V::from_f16(&halves(0)), None),
         };
         [scales, offsets.unwrap_or(scales.mul(V::splat(-f32::from(self.centre()))))]
     }

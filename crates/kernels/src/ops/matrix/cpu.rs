@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::blocks::{Blocks, Levels, STRIP, q4_k_numbers, with_blocks};
 use super::{Format, Raw};
-use crate::cpu::lanes::{Lanes, prefetch_past};
+use crate::cpu::lanes::{Lanes, array, prefetch_past};
 
 /// 32 values on whole cache lines. A row's last run is filled up with zeros.
 #[derive(Clone, Copy, Default)]
@@ -111,7 +111,7 @@ pub(crate) fn unpack<V: Lanes>(matrix: &Raw, row: usize, columns: Range<usize>, 
             for (index, block) in bytes.as_chunks::<RUN>().0.iter().enumerate() {
                 prefetch_past(block);
                 let scale = V::splat(256.0 * matrix.scale(row, columns.start + RUN * index));
-                let halves: [[u8; 2]; RUN] = std::array::from_fn(|lane| e4m3_over_256(block[lane]).to_le_bytes());
+                let halves: [[u8; 2]; RUN] = array(|lane| e4m3_over_256(block[lane]).to_le_bytes());
                 let halves = halves.as_flattened();
                 take([V::from_f16(at(halves, 0)).mul(scale), V::from_f16(at(halves, 32)).mul(scale)]);
             }
@@ -135,6 +135,7 @@ fn e4m3_over_256(code: u8) -> u16 {
     (i16::from(code.cast_signed()) << 7).cast_unsigned() & 0xbf80
 }
 
+/// For any blocks whose codes are not signed.
 #[inline(always)]
 fn as_described<V: Lanes>(blocks: Blocks, table: V, bytes: &[u8], take: &mut impl FnMut([V; 2])) {
     let (mut padded, mut runs_left) = (None, bytes.len() / blocks.bytes * blocks.len / RUN);
@@ -150,7 +151,11 @@ fn as_described<V: Lanes>(blocks: Blocks, table: V, bytes: &[u8], take: &mut imp
             runs_left -= 1;
             let mut values = [table; 2];
             for (sixteen, value) in (2 * run..).zip(&mut values) {
-                let codes = V::bytes(&blocks.codes(strip, 16 * sixteen));
+                let (block, first) = (blocks.block(strip, 16 * sixteen), 16 * sixteen % blocks.len);
+                let mut codes = blocks.low.lanes::<V>(block, first, 0);
+                if let Some(high) = blocks.high {
+                    codes = V::or(codes, high.lanes::<V>(block, first, blocks.low.bits));
+                }
                 let levels = if blocks.levels == Levels::Iq4 { table.lookup(codes) } else { V::from_integers(codes) };
                 *value = levels.mul_add(V::splat(scales[sixteen]), V::splat(offsets[sixteen]));
             }

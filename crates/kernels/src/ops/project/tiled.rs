@@ -1,5 +1,7 @@
 //! How the kernel for tiles of tokens shares a projection out.
 
+use candle_core::Tensor;
+
 use super::{Operands, ProjectionShape, TOKEN_TILE};
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
@@ -52,6 +54,16 @@ impl ProjectionShape {
 }
 
 impl Backend {
+    /// Room for `len` floats until the next op. A recording keeps all that it allocates, so there the ops share it.
+    fn scratch(&self, gpu: &Gpu, len: usize) -> Result<Tensor> {
+        let scratch = match gpu.swap_recorded_scratch(None) {
+            Some(earlier) if earlier.elem_count() >= len => earlier,
+            _ => self.output(len, Precision::F32)?,
+        };
+        gpu.swap_recorded_scratch(Some(scratch.clone()));
+        Ok(scratch)
+    }
+
     /// With `routes`, the weights of `operands` are the first expert's, and the others' follow them.
     pub(crate) fn launch_tiles(
         &self,
@@ -79,8 +91,7 @@ impl Backend {
             tiling.splits = steps.div_ceil(steps.div_ceil(room.max(1)));
         }
         let is_split = tiling.splits > 1;
-        let partials =
-            is_split.then(|| self.output((tiling.splits, matrices, tokens, n), Precision::F32)).transpose()?;
+        let partials = is_split.then(|| self.scratch(gpu, tiling.splits * matrices * tokens * n)).transpose()?;
         tiling.partials = partials.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
 
         let launch = |name| {

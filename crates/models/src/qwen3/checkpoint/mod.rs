@@ -60,7 +60,6 @@ impl Checkpoint {
         config.tie_word_embeddings = is_tied;
         let mut notices = json_notices(&json, &config);
         notices.extend(notice);
-        notices.extend(zero_point::order_notice(&folder.tensors));
         Ok(Self { config, store: Store::Folder(Arc::new(folder)), adapter: None, notices })
     }
 

@@ -43,13 +43,14 @@ fn fp8_awq_and_gptq_equal_their_makers_dequantisation() -> Result<()> {
         ("desc_act", gptq("desc_act")?, Format::F16),
         ("fp8", fp8::matrix(&file, "fp8", [32, 384], [16, 128])?, Format::Fp8),
     ] {
-        let matrix = unread.unwrap().read()?;
+        let unread = unread.unwrap();
+        assert_eq!(unread.notice.is_some(), name == "desc_act");
+        let matrix = unread.read()?;
         assert_eq!(matrix.format(), format);
         let columns = matrix.shape()[1];
         let some_rows: Vec<f32> = values(matrix)?.chunks(columns).step_by(5).flatten().copied().collect();
         assert_eq!(some_rows, file.floats(&format!("{name}.dequantised"))?, "{name}");
     }
-    assert!(zero_point::order_notice(&file).is_some_and(|notice| notice.contains("desc_act")));
     Ok(())
 }
 

@@ -9,13 +9,15 @@ use sconce_runtime::ops::{Format, Matrix};
 pub(in crate::qwen3) struct Unread {
     pub format: Format,
     pub shape: [usize; 2],
+    /// What the user should know about the way it is read.
+    pub notice: Option<&'static str>,
     read: Arc<dyn Fn() -> Result<Matrix> + Send + Sync>,
 }
 
 impl Unread {
     /// For a layout that has to be converted or examined. A model on a GPU then needs the host's memory for one layer only.
     pub fn new(format: Format, shape: [usize; 2], read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) -> Self {
-        Self { format, shape, read: Arc::new(read) }
+        Self { format, shape, notice: None, read: Arc::new(read) }
     }
 
     pub fn read(&self) -> Result<Matrix> {

@@ -18,23 +18,14 @@ use crate::qwen3::config::Packing;
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// The rows in one task. The file has a column's codes for them side by side.
 const GRAIN: usize = 128;
+const UNPACKED: &str = "some layers' columns are reordered (desc_act) or in narrow groups, so they are unpacked to 16 bits \
+    while loading, and take that much memory";
 
 /// The tensors that the layer `module` has if it is quantised. AutoGPTQ gave every layer a bias of zeros.
 pub(super) fn state_tensors(file: &Tensors, module: &str) -> Vec<String> {
     let is_idle = file.floats(&format!("{module}.bias")).is_ok_and(|bias| bias.iter().all(|value| *value == 0.0));
     let keys = ["qweight", "qzeros", "scales", "g_idx"].into_iter().chain(is_idle.then_some("bias"));
     keys.map(|key| format!("{module}.{key}")).collect()
-}
-
-/// A notice if the columns of some layers are not in the order of their groups.
-pub(super) fn order_notice(file: &Tensors) -> Option<String> {
-    let names = file.names().into_iter().filter_map(|(_, name)| name);
-    let is_reordered = |name: &&str| file.floats(name).is_ok_and(|groups| !groups.is_sorted());
-    names.filter(|name| name.ends_with(".g_idx")).find(is_reordered).map(|_| {
-        "the weights were quantised in the order of their activations (desc_act), so they are unpacked to 16 bits \
-         while loading, and take that much memory"
-            .into()
-    })
 }
 
 struct Layer {
@@ -59,10 +50,12 @@ pub(super) fn matrix(file: &Tensors, module: &str, shape: [usize; 2], packing: P
     }
     let layer = Layer::open(file, module, shape, packing)?;
     let format = layer.format();
-    Ok(Some(Unread::new(format, shape, move || {
+    let mut unread = Unread::new(format, shape, move || {
         let bytes = if format.precision().is_some() { layer.unpacked(format) } else { layer.in_blocks(format)? };
         Matrix::new(format, shape, Arc::new(bytes), Vec::new())
-    })))
+    });
+    unread.notice = format.precision().map(|_| UNPACKED);
+    Ok(Some(unread))
 }
 
 impl Layer {

@@ -1,6 +1,7 @@
 //! Builds a model from a checkpoint.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 use candle_core::Tensor;
 use sconce_runtime::ops::Site;
@@ -8,7 +9,7 @@ use sconce_runtime::stream::Limits;
 use sconce_runtime::{Error, ErrorKind, Result, Runtime};
 
 use super::{Attention, Block, FeedForward, Mlp, Qwen3};
-use crate::qwen3::checkpoint::Tensors;
+use crate::qwen3::checkpoint::{Tensors, Unread};
 use crate::qwen3::experts::Experts;
 use crate::qwen3::linear::Linear;
 use crate::qwen3::{Checkpoint, Quantisation, Qwen3Config};
@@ -27,6 +28,7 @@ struct Builder<'a> {
     /// Those that an adapter may update, and those that it may replace.
     layers: RefCell<Vec<String>>,
     replaceable: RefCell<Vec<String>>,
+    notices: RefCell<BTreeSet<&'static str>>,
 }
 
 impl Builder<'_> {
@@ -45,14 +47,19 @@ impl Builder<'_> {
         Ok(Tensor::new(gains, self.runtime.device())?)
     }
 
+    fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Unread> {
+        self.modules.borrow_mut().push(module.into());
+        self.checkpoint.matrix(module, shape).inspect(|unread| self.notices.borrow_mut().extend(unread.notice))
+    }
+
     /// A matrix with a row for each token or expert, which the checkpoint has as `stored`. As in transformers, these are
     /// never quantised.
     fn table(&self, site: Site, module: &str, stored: &str, rows: usize) -> Result<Linear> {
-        self.modules.borrow_mut().push(stored.into());
         let shape = [rows, self.config.hidden_size];
+        let own = self.matrix(stored, shape)?;
         let weights = match self.replacement(module) {
             Some((tensors, name)) => tensors.matrix(&name, &shape)?.into(),
-            None => self.checkpoint.matrix(stored, shape)?,
+            None => own,
         };
         Linear::new(site, vec![weights], None)
     }
@@ -74,8 +81,7 @@ impl Builder<'_> {
 
     fn linear(&self, path: String, inside: &str, parts: &[(&str, usize)], columns: usize) -> Result<Linear> {
         let modules: Vec<_> = parts.iter().map(|(name, rows)| (format!("{inside}.{name}"), *rows)).collect();
-        self.modules.borrow_mut().extend(modules.iter().map(|(module, _)| module.clone()));
-        let unread = modules.iter().map(|(module, rows)| self.checkpoint.matrix(module, [*rows, columns]));
+        let unread = modules.iter().map(|(module, rows)| self.matrix(module, [*rows, columns]));
         let layer = Linear::new(self.runtime.site(&path), unread.collect::<Result<_>>()?, self.quantisation)?;
         self.adapted(layer, &modules, columns)
     }
@@ -157,8 +163,8 @@ impl Qwen3 {
     /// Settings and tensors that are not used are named to the runtime's handler of notices.
     pub fn load(runtime: &Runtime, checkpoint: &Checkpoint, quantisation: Option<Quantisation>) -> Result<Self> {
         let config = checkpoint.config();
-        let [modules, layers, replaceable] = Default::default();
-        let builder = Builder { runtime, checkpoint, config, quantisation, modules, layers, replaceable };
+        let (modules, layers, replaceable, notices) = Default::default();
+        let builder = Builder { runtime, checkpoint, config, quantisation, modules, layers, replaceable, notices };
         let mut embedding = builder.table(runtime.unlisted_site(EMBEDDING), EMBEDDING, EMBEDDING, config.vocab_size)?;
         let stored_head = if config.tie_word_embeddings { EMBEDDING } else { HEAD };
         let mut head = builder.classifier(HEAD, stored_head, config.vocab_size)?;
@@ -168,6 +174,7 @@ impl Qwen3 {
         let norm = builder.gains("model.norm", config.hidden_size)?;
         runtime.check_pins()?;
         let mut notices = checkpoint.check_unused(&builder.modules.borrow())?;
+        notices.extend(builder.notices.take().into_iter().map(String::from));
         if let Some(adapter) = &checkpoint.adapter {
             adapter.check_unused(&builder.layers.borrow(), &builder.replaceable.borrow())?;
             notices.extend_from_slice(&adapter.notices);

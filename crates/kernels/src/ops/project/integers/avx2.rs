@@ -2,11 +2,10 @@
 //! eight products of codes of up to five bits.
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 use std::mem::transmute;
 
 use super::{Strip, described, one_bit_each, piece, word_and_shift};
-use crate::cpu::lanes::{Lanes, prefetch_past};
+use crate::cpu::lanes::{Lanes, array, prefetch_past};
 use crate::cpu::x86::{Avx2, sum_8};
 use crate::ops::matrix::blocks::{Blocks, Field};
 
@@ -72,12 +71,12 @@ intrinsics! {
             }
             return codes;
         }
-        // The first four lanes read two pieces at most, and so do the others.
-        let pieces_of = |lane: usize| [0, 4].map(|lanes| piece(blocks, field, word_and_shift(field, 8 * half + lanes + lane).0 / 4));
+        // The first four lanes read two pieces, and so do the others.
         let alternates = field.span > 16;
-        let (first, second) = (load_halves(strip, pieces_of(0)), load_halves(strip, pieces_of(if alternates { 1 } else { 2 })));
+        let first = load_pieces(blocks, field, strip, 8 * half);
+        let second = load_pieces(blocks, field, strip, 8 * half + if alternates { 1 } else { 2 });
         let [early, late] = [_mm256_unpacklo_epi32(first, second), _mm256_unpackhi_epi32(first, second)];
-        let shifts = transmute::<[u32; 8], __m256i>(from_fn(#[inline(always)] |lane| word_and_shift(field, 8 * half + lane).1 as u32));
+        let shifts = transmute::<[u32; 8], __m256i>(array(#[inline(always)] |lane| word_and_shift(field, 8 * half + lane).1 as u32));
         for (register, codes) in codes.iter_mut().enumerate() {
             let pairs = if register < 2 { early } else { late };
             let words = match (alternates, register % 2) {
@@ -91,7 +90,10 @@ intrinsics! {
         codes
     }
 
-    fn load_halves(bytes: &[u8], starts: [usize; 2]) -> __m256i {
-        _mm256_loadu2_m128i(bytes[starts[1]..][..16].as_ptr().cast(), bytes[starts[0]..][..16].as_ptr().cast())
+    /// The piece that `lane` reads, and that of the lane four after it.
+    fn load_pieces(blocks: Blocks, field: Field, strip: &[u8], lane: usize) -> __m256i {
+        let low = &strip[piece(blocks, field, word_and_shift(field, lane).0 / 4)..][..16];
+        let high = &strip[piece(blocks, field, word_and_shift(field, lane + 4).0 / 4)..][..16];
+        _mm256_loadu2_m128i(high.as_ptr().cast(), low.as_ptr().cast())
     }
 }

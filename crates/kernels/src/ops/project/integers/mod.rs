@@ -22,10 +22,10 @@ mod avx2;
 mod avx2_k_quants;
 mod vnni;
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use crate::Simd;
+use crate::cpu::lanes::array;
 use crate::cpu::math::{max_of, sum_of};
 use crate::ops::matrix::blocks::{Blocks, Field, STRIP};
 use crate::ops::matrix::cpu::at;
@@ -107,7 +107,7 @@ fn word_and_shift(field: Field, lane: usize) -> (usize, usize) {
 /// A field that has one bit of each code, in the order of the columns.
 #[inline(always)]
 fn one_bit_each(blocks: Blocks, field: Field, strip: &[u8]) -> [u32; 8] {
-    from_fn(
+    array(
         #[inline(always)]
         |index| u32::from_le_bytes(*at(blocks.block(strip, 32 * index), field.start)),
     )

@@ -3,11 +3,10 @@
 //! A strip's codes go into four registers, so that lane `i` of all four has its columns from `16 i` on. Those share a scale.
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 use std::mem::transmute;
 
 use super::{Strip, described, one_bit_each, piece, word_and_shift};
-use crate::cpu::lanes::{Lanes, prefetch_past};
+use crate::cpu::lanes::{Lanes, array, prefetch_past};
 use crate::cpu::x86::Avx512;
 use crate::ops::matrix::blocks::{Blocks, Field, IQ4_LEVELS, Levels};
 
@@ -56,17 +55,17 @@ intrinsics! {
         let mut codes = [_mm512_setzero_si512(); 4];
         if field.span == 1 {
             let bits = _mm512_cvtepu16_epi32(transmute::<[u32; 8], __m256i>(one_bit_each(blocks, field, strip)));
-            let spread = lanes(|four| ((four * 0x0020_4081) & 0x0101_0101) << lowest);
+            let spread = lanes(#[inline(always)] |four| ((four * 0x0020_4081) & 0x0101_0101) << lowest);
             for (register, codes) in (0..).zip(&mut codes) {
                 *codes = _mm512_permutexvar_epi32(_mm512_srlv_epi32(bits, _mm512_set1_epi32(4 * register)), spread);
             }
             return codes;
         }
         let (first, second) = (side_by_side(blocks, field, strip, 0), side_by_side(blocks, field, strip, 4));
-        let turns = lanes(|lane| (32 + lowest - word_and_shift(field, lane).1) % 32);
+        let turns = lanes(#[inline(always)] |lane| (32 + lowest - word_and_shift(field, lane).1) % 32);
         let mask = _mm512_set1_epi8((field.mask() << lowest).cast_signed());
         for (register, codes) in codes.iter_mut().enumerate() {
-            let words = _mm512_permutex2var_epi32(first, lanes(|lane| word_and_shift(field, lane).0 + register), second);
+            let words = _mm512_permutex2var_epi32(first, lanes(#[inline(always)] |lane| word_and_shift(field, lane).0 + register), second);
             *codes = _mm512_and_si512(_mm512_rolv_epi32(words, turns), mask);
         }
         codes
@@ -107,6 +106,6 @@ intrinsics! {
 
     /// A constant, once it is inlined.
     fn lanes(value: impl Fn(usize) -> usize) -> __m512i {
-        transmute::<[u32; 16], __m512i>(from_fn(#[inline(always)] |lane| value(lane) as u32))
+        transmute::<[u32; 16], __m512i>(array(#[inline(always)] |lane| value(lane) as u32))
     }
 }
