@@ -69,7 +69,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
 
 fn inspect_gguf(file: &Gguf, common: &Common, console: &Console) -> Result<u8> {
     let device = place(None, common.device, &common.device_map()?, &Topology::detect())?.device;
-    let metadata: Map<String, Value> = file.metadata().map(|(key, value)| (key.into(), summary(value))).collect();
+    let metadata: Map<String, Value> = file.metadata().map(|(key, value)| (key.into(), summary(value, true))).collect();
     let keys = metadata.iter().map(|(key, value)| [key.escape_debug().to_string(), shortened(value)]);
 
     let mut tensors = Vec::new();
@@ -89,30 +89,22 @@ fn inspect_gguf(file: &Gguf, common: &Common, console: &Console) -> Result<u8> {
         format!(", {count} in {dtype} ({:.1} MiB)", *bytes as f64 / f64::from(1 << 20))
     };
     let totals: String = totals.iter().map(total).collect();
-    let text = format!("{}\n\n{}\ngguf, {} tensors{totals}", table(keys), table(rows), tensors.len());
+    let text = format!("{}\n{}\ngguf, {} tensors{totals}", table(keys), table(rows), tensors.len());
     console.result(json!({ "format": "gguf", "metadata": metadata, "tensors": tensors, "left_out": [] }), text);
     Ok(0)
 }
 
-/// A list as long as a vocabulary is given by its length.
-fn summary(value: gguf::Value) -> Value {
+/// A list as long as a vocabulary, or inside another, is given by its length.
+fn summary(value: gguf::Value, is_outermost: bool) -> Value {
     match value {
         gguf::Value::Integer(number) => json!(number),
         gguf::Value::Float(number) => json!(number),
         gguf::Value::Bool(flag) => json!(flag),
         gguf::Value::String(text) => json!(text),
-        gguf::Value::Array(items) => match items.count() {
-            0..=MAX_NAMED => items
-                .map(|item| {
-                    if let gguf::Value::Array(inner) = item {
-                        json!({ "length": inner.count() })
-                    } else {
-                        summary(item)
-                    }
-                })
-                .collect(),
-            length => json!({ "length": length }),
-        },
+        gguf::Value::Array(items) if is_outermost && items.count() <= MAX_NAMED => {
+            items.map(|item| summary(item, false)).collect()
+        }
+        gguf::Value::Array(items) => json!({ "length": items.count() }),
         _ => Value::Null,
     }
 }
@@ -120,9 +112,15 @@ fn summary(value: gguf::Value) -> Value {
 /// The start of a value, on one line.
 fn shortened(value: &Value) -> String {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let shown: String = text.chars().take(MAX_SHOWN_CHARACTERS).collect();
-    let escaped: String = shown.split('"').map(|part| part.escape_debug().to_string()).collect::<Vec<_>>().join("\"");
-    if shown.len() < text.len() { escaped + "..." } else { escaped }
+    let mut shown = String::new();
+    for (index, character) in text.chars().enumerate() {
+        match character {
+            _ if index == MAX_SHOWN_CHARACTERS => return shown + "...",
+            '"' | '\'' => shown.push(character),
+            _ => shown.extend(character.escape_debug()),
+        }
+    }
+    shown
 }
 
 /// What `file` leaves out and, if the user named a folder, the weight files beside it.
