@@ -1,5 +1,6 @@
 //! Downloads, from a mock of the Hub.
 
+mod gguf;
 pub mod mock;
 
 use std::fs::{self, File};

@@ -5,12 +5,16 @@
 
 use std::array::from_fn;
 
+use crate::Simd;
+
 /// The operations of one instruction set. Name an implementation only through [`with_lanes`].
 pub(crate) trait Lanes: Copy {
     /// Sixteen integers.
     type Integers: Copy;
     /// Whether there are registers for 24 sums.
     const ROOMY: bool = false;
+    /// What code that uses it is compiled for.
+    const LEVEL: Simd = Simd::Baseline;
 
     fn splat(value: f32) -> Self;
     fn splat_f16(bytes: [u8; 2]) -> Self;
@@ -100,6 +104,17 @@ impl Lanes for Portable {
         fn and(integers: [i32; 16], mask: i32) -> [i32; 16] { from_fn(|i| integers[i] & mask) }
         fn or(a: [i32; 16], b: [i32; 16]) -> [i32; 16] { from_fn(|i| a[i] | b[i]) }
     }
+}
+
+/// As `std::array::from_fn`, which is not always inlined, and then is neither unrolled nor vectorised.
+#[inline(always)]
+pub(crate) fn array<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let (mut values, mut index) = ([T::default(); N], 0);
+    while index < N {
+        values[index] = value(index);
+        index += 1;
+    }
+    values
 }
 
 /// Asks for the memory a little past `bytes`. One core's own prefetcher does not fill the memory bus.

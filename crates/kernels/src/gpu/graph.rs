@@ -18,6 +18,8 @@ struct Recording {
     stream: Arc<CudaStream>,
     allocator: Allocator,
     outputs: Vec<Tensor>,
+    /// One of them, which ops take turns at.
+    scratch: Option<Tensor>,
 }
 
 /// The recording in progress, if there is one.
@@ -65,6 +67,11 @@ impl Recorder {
         self.with(|recording| recording.outputs.push(output.clone()));
     }
 
+    /// Exchanges the scratch space of this thread's recording, if it is making one.
+    pub(super) fn swap_scratch(&self, scratch: Option<Tensor>) -> Option<Tensor> {
+        self.with(|recording| std::mem::replace(&mut recording.scratch, scratch)).flatten()
+    }
+
     /// # Safety
     /// No element may be read before it is written.
     pub(super) unsafe fn allocate(&self, shape: &Shape, dtype: DType, device: &Device) -> Option<Result<Tensor>> {
@@ -88,6 +95,7 @@ impl Recorder {
                     stream: stream.clone(),
                     allocator: Allocator::new(workspace),
                     outputs: Vec::new(),
+                    scratch: None,
                 });
             }
         }

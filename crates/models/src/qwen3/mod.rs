@@ -29,6 +29,7 @@ mod model;
 mod rope;
 mod session;
 
+pub use adapter::Adapter;
 pub use cache::{Cache, PagedCache};
 pub use checkpoint::Checkpoint;
 pub use config::{MoeConfig, Qwen3Config};
