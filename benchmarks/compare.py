@@ -4,6 +4,7 @@
 compare.py --sconce target/release/sconce [--cpu]            # training, beside PyTorch
 compare.py --sconce target/release/sconce --images FOLDER    # training from files, beside resident data
 compare.py --sconce target/release/sconce --qwen3            # Qwen3-4B on a GPU, beside transformers
+compare.py --sconce target/release/sconce --serve            # the same over HTTP, beside the GPU's limit
 compare.py --sconce target/release/sconce --faults           # each rung of the ladder on a GPU
 compare.py --sconce target/release/sconce --gguf FILE...     # Qwen3 on the CPU, beside llama.cpp
 compare.py --sconce target/release/sconce --formats          # Qwen3-4B on a GPU in FP8, AWQ and NF4, beside bf16
@@ -23,6 +24,7 @@ from typing import Any
 
 Figures = dict[str, Any]
 TORCH, LLAMA = ([sys.executable, str(Path(__file__).with_name(f"{name}_peer.py"))] for name in ("torch", "llama_cpp"))
+WORKLOAD = Path(__file__).with_name("serving_workload.py")
 # A job's arguments, and the peer's modes to compare it with.
 GPU_JOBS = {
     "decoder --size XL --batch 64": ["eager", "compile"],
@@ -48,6 +50,10 @@ QWEN3_JOBS = {
 FORMATS = {"bf16": "", "FP8": "--weights fp8", "AWQ, GPTQ": "--weights int4-g128", "NF4": "--quant nf4"}
 # Streams, and the tokens of each one's prompt and reply.
 GGUF_LOADS = [(1, 512, 128), (32, 128, 64)]
+# The loads of serving_workload.py, and the requests in flight.
+SERVING_LOADS = {"batch": 256, "stream": 1, "prefix": 1}
+# The least that Qwen3-4B can do for `batch`: the cache and weights that decoding reads, and prefill's arithmetic.
+BATCH_GB, BATCH_TFLOP = 26_100, 1_040
 
 # What is broken: the faults to inject, and whether the kernels that only Hopper has are left out.
 BROKEN = {
@@ -142,6 +148,23 @@ def qwen3(sconce: str) -> None:
         row(f"`{flags}`" if flags else "None", ours["device"], weights, cell(ours), share, peer)
 
 
+def serving(sconce: str) -> None:
+    def cell(times: Figures) -> str:
+        return f"{times['p50']:,.1f}; {times['p99']:,.1f}" if times["p50"] else ""
+
+    ceilings = measure([*TORCH, "ceilings"], cpu=False)
+    least_seconds = BATCH_GB / ceilings["read_gb_per_s"] + BATCH_TFLOP / ceilings["gemm_tflops"]
+    header("Load", "Device", "Tokens/s", "Share of the limit", "First token, ms: p50; p99", "Between tokens")
+    for load, at_once in SERVING_LOADS.items():
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as requests:
+            subprocess.run([sys.executable, WORKLOAD, load], stdout=requests, check=True)
+            job = ["serve", "--size", "4B", "--requests", requests.name, "--concurrency", str(at_once)]
+            ours = bench(sconce, job, cpu=False)
+        share = f"{least_seconds / ours['seconds']:.0%}" if load == "batch" else ""
+        times = (cell(ours[name]) for name in ("first_token_ms", "between_tokens_ms"))
+        row(f"`{load}`", ours["device"], f"{ours['output_tokens_per_s']:,.0f}", share, *times)
+
+
 def faults(sconce: str) -> None:
     decoder, qwen3_job = "decoder --size XL --batch 64".split(), "qwen3 --size 4B --prompt-tokens 4096".split()
     header("Broken", "Device", "ViT-XL, images/s", "Qwen3-4B prefill, tokens/s", "Its decoding, tokens/s")
@@ -227,6 +250,7 @@ def main() -> None:
     table.add_argument("--cpu", action="store_true")
     table.add_argument("--images", type=Path, metavar="FOLDER")
     table.add_argument("--qwen3", action="store_true")
+    table.add_argument("--serve", action="store_true")
     table.add_argument("--faults", action="store_true")
     table.add_argument("--gguf", nargs="+", type=Path, metavar="FILE")
     table.add_argument("--gpu-gguf", nargs="+", type=Path, metavar="FILE")
@@ -240,6 +264,8 @@ def main() -> None:
         formats(args.sconce)
     elif args.images:
         from_files(args.sconce, args.images)
+    elif args.serve:
+        serving(args.sconce)
     elif args.faults:
         faults(args.sconce)
     elif args.qwen3:
