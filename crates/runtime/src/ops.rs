@@ -96,7 +96,6 @@ labelled_kernels! {
     fn col2im(gradient: &Tensor, convolution: Convolution) -> Tensor;
     fn slide(x: &Tensor, slide: Slide) -> Tensor where "sliding windows";
     fn rotate_heads(qkv: &Tensor, turns: &Tensor, precision: Precision) -> Tensor where "rotary heads";
-    fn swiglu(both: &Tensor, precision: Precision) -> Tensor;
     fn masked_softmax(scores: &Tensor, keys: usize, mask: &Mask, precision: Precision) -> Tensor;
     fn softmax_backward(gradient: &Tensor, probabilities: &Tensor, keys: usize) -> Tensor;
     fn fold(fold: Fold) -> Tensor;
