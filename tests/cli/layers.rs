@@ -51,6 +51,15 @@ fn forward(case: &str, weights: VarBuilder, input: impl Fn(&str) -> Tensor) -> c
             return nn::self_attention(16, 2, weights)?.forward_masked(&input("x"), &mask);
         }
         "mlp" => Box::new(nn::mlp(16, 40, weights)?),
+        "residual_attention" => {
+            let norm = nn::layer_norm(16, 1e-5, weights.pp("norm"))?;
+            let mask = Mask::causal().with_padding(&padding(&input("x"), 1)?);
+            return nn::self_attention(16, 2, weights)?.forward_residual(&input("x"), &norm, &mask);
+        }
+        "residual_mlp" => {
+            let norm = nn::rms_norm(16, 1e-5, weights.pp("norm"))?;
+            return nn::mlp(16, 40, weights)?.forward_residual(&input("x"), &norm);
+        }
         "layer_norm" => Box::new(nn::layer_norm(37, 1e-5, weights)?),
         "layer_norm_wide" => Box::new(nn::layer_norm_no_bias(1027, 1e-5, weights)?),
         "rms_norm" => Box::new(nn::rms_norm(44, 1e-5, weights)?),
@@ -74,7 +83,7 @@ fn compare_all(runtime: &Runtime, tolerance: f64) {
     };
     let names = || file.tensors().iter().map(|tensor| tensor.name.as_str());
     let cases: Vec<&str> = names().filter_map(|name| name.strip_suffix(".output")).collect();
-    assert_eq!(cases.len(), 23);
+    assert_eq!(cases.len(), 25);
     for case in cases {
         let variables = Variables::new(runtime, 0);
         let inputs: Vec<&str> = names().filter_map(|name| name.strip_prefix(&format!("{case}.input."))).collect();
@@ -113,7 +122,8 @@ fn every_product_in_every_layer_steps_around_a_fault() {
     for fault in ["kind=wrong,site=*", "kind=wrong,after=0", "kind=nan,after=0", "kind=error,after=0"] {
         let runtime =
             options(Precision::Bf16).inject_fault(format!("dtype=bf16,{fault}").parse().unwrap()).open().unwrap();
-        compare_all(&runtime, 1e-5);
+        // A GPU steps down to TF32, which has the digits of f16.
+        compare_all(&runtime, if runtime.device().is_cpu() { 1e-5 } else { 3e-3 });
         let pinned = runtime.report().pinned;
         for path in
             ["linear", "matmul", "conv1d", "conv2d_grouped", "attention_across", "self_attention.core", "mlp.fc2"]

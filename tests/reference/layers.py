@@ -45,6 +45,15 @@ def mlp(t: Inputs) -> Tensor:
     return F.linear(F.gelu(F.linear(t["x"], t["fc1.weight"], t["fc1.bias"])), t["fc2.weight"], t["fc2.bias"])
 
 
+def residual_attention(t: Inputs) -> Tensor:
+    normed = F.layer_norm(t["x"], [16], t["norm.weight"], t["norm.bias"], 1e-5)
+    return t["x"] + self_attention(t | {"x": normed}, True)
+
+
+def residual_mlp(t: Inputs) -> Tensor:
+    return t["x"] + mlp(t | {"x": F.rms_norm(t["x"], [16], t["norm.weight"], 1e-5)})
+
+
 def qkv(queries: int, keys: int, head_dim: int, value_dim: int) -> Shapes:
     return {"x": (2, 1, queries, head_dim), "k": (2, 1, keys, head_dim), "v": (2, 1, keys, value_dim)}
 
@@ -53,6 +62,7 @@ def attention(causal: bool, padded: bool) -> Callable[[Inputs], Tensor]:
     return lambda t: attend(t["x"], t["k"], t["v"], causal, padded)
 
 
+HIDDEN: Shapes = {"fc1.weight": (40, 16), "fc1.bias": (40,), "fc2.weight": (16, 40), "fc2.bias": (16,)}
 PROJECTIONS: Shapes = {"qkv.weight": (48, 16), "qkv.bias": (48,), "proj.weight": (16, 16), "proj.bias": (16,)}
 IDS = torch.tensor([[3, 0, 3, 10, 7], [3, 3, 1, 10, 0]])
 CASES: dict[str, tuple[Shapes, Callable[[Inputs], Tensor]]] = {
@@ -83,10 +93,7 @@ CASES: dict[str, tuple[Shapes, Callable[[Inputs], Tensor]]] = {
     "attention_across": (qkv(7, 13, 6, 3), attention(True, True)),
     "self_attention": ({"x": (2, 21, 16), **PROJECTIONS}, lambda t: self_attention(t, False)),
     "self_attention_masked": ({"x": (2, 21, 16), **PROJECTIONS}, lambda t: self_attention(t, True)),
-    "mlp": (
-        {"x": (3, 7, 16), "fc1.weight": (40, 16), "fc1.bias": (40,), "fc2.weight": (16, 40), "fc2.bias": (16,)},
-        mlp,
-    ),
+    "mlp": ({"x": (3, 7, 16), **HIDDEN}, mlp),
     "layer_norm": (
         {"x": (3, 5, 37), "weight": (37,), "bias": (37,)},
         lambda t: F.layer_norm(t["x"], [37], t["weight"], t["bias"], 1e-5),
@@ -97,6 +104,11 @@ CASES: dict[str, tuple[Shapes, Callable[[Inputs], Tensor]]] = {
     "gelu": ({"x": (5, 37)}, lambda t: F.gelu(t["x"], approximate="tanh")),
     "gelu_erf": ({"x": (5, 37)}, lambda t: F.gelu(t["x"])),
     "embedding": ({"weight": (11, 13)}, lambda t: F.embedding(IDS, t["weight"])),
+    "residual_attention": (
+        {"x": (2, 21, 16), "norm.weight": (16,), "norm.bias": (16,), **PROJECTIONS},
+        residual_attention,
+    ),
+    "residual_mlp": ({"x": (3, 7, 16), "norm.weight": (16,), **HIDDEN}, residual_mlp),
 }
 
 

@@ -70,8 +70,8 @@ impl Module for Decoder {
     fn forward(&self, latents: &Tensor) -> candle::Result<Tensor> {
         let mut x = self.embed.forward(latents)?;
         for block in &self.blocks {
-            x = (block.attention.forward(&block.norm1.forward(&x)?)? + x)?;
-            x = (block.mlp.forward(&block.norm2.forward(&x)?)? + x)?;
+            x = block.attention.forward_residual(&x, &block.norm1, &nn::Mask::default())?;
+            x = block.mlp.forward_residual(&x, &block.norm2)?;
         }
         self.head.forward(&self.norm.forward(&x)?)
     }
@@ -127,11 +127,14 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
 
     let folder = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
     let mut ends = Vec::new();
+    let mut peak_bytes = None;
     let summary = Fit::new(&variables, config, folder.path())
         .validate(&one_image, loss)
         .on_progress(|progress| {
             if matches!(progress, Progress::Stepped(step) if step.step == warm_up || step.step == warm_up + steps) {
                 ends.push(runtime.synchronize().map(|()| Instant::now()));
+                // Validation measures its own batches, which resets this.
+                peak_bytes = runtime.peak_bytes();
             }
         })
         .train(&data, loss)?;
@@ -144,7 +147,7 @@ pub fn run(args: &Args, common: &Common, console: &Console) -> Result<u8> {
         "job": "nn", "size": size, "batch": batch, "device": device,
         "ms_per_step": ms_per_step, "images_per_s": images_per_s, "loss": summary.loss,
     });
-    if let Some(bytes) = runtime.peak_bytes() {
+    if let Some(bytes) = peak_bytes {
         figures["peak_gib"] = json!(bytes as f64 / f64::from(1 << 30));
     }
     let precision = runtime.precision();

@@ -33,7 +33,7 @@ pub struct Speed {
     pub prefill_tokens_per_s: f64,
     /// The tokens of all sequences from then on.
     pub decode_tokens_per_s: f64,
-    /// The weights and the caches once for each decoding step, to compare with the memory's bandwidth.
+    /// The weights and the caches that decoding steps read, to compare with the memory's bandwidth.
     pub decode_gb_per_s: f64,
     /// The memory that the weights take.
     pub weights_gib: f64,
@@ -68,7 +68,7 @@ impl Bench {
             first_token_ms: 1e3 * prefill,
             prefill_tokens_per_s: (batch * prompt_tokens) as f64 / prefill,
             decode_tokens_per_s: decode_rate,
-            decode_gb_per_s: (model.weight_bytes() + cache_bytes) as f64 * decode_rate / batch as f64 / 1e9,
+            decode_gb_per_s: (model.bytes_read(batch) + cache_bytes as f64) * decode_rate / batch as f64 / 1e9,
             weights_gib: model.weight_bytes() as f64 / f64::from(1 << 30),
         })
     }

@@ -13,6 +13,17 @@ use crate::*;
 /// Returns the largest error of a log-probability.
 #[track_caller]
 fn assert_as_transformers(model: &LanguageModel, cases: &Value, settings: &Settings, label: &str) -> f32 {
+    assert_as_transformers_within(2e-3, model, cases, settings, label)
+}
+
+#[track_caller]
+fn assert_as_transformers_within(
+    tolerance: f32,
+    model: &LanguageModel,
+    cases: &Value,
+    settings: &Settings,
+    label: &str,
+) -> f32 {
     let outputs = model.generate(prompts(model, cases), settings).unwrap().finish().unwrap();
     let mut worst = 0f32;
     for (output, case) in outputs.iter().zip(cases.as_array().unwrap()) {
@@ -20,11 +31,22 @@ fn assert_as_transformers(model: &LanguageModel, cases: &Value, settings: &Setti
         assert_eq!(output.tokens, numbers::<u32>(&case["tokens"]), "{label}");
         assert_eq!(output.text, case["text"], "{label}");
         for (got, expected) in output.logprobs.iter().zip(numbers::<f32>(&case["logprobs"])) {
-            assert!((got - expected).abs() <= 2e-3, "{label}: {got} is not {expected}");
+            assert!((got - expected).abs() <= tolerance, "{label}: {got} is not {expected}");
             worst = worst.max((got - expected).abs());
         }
     }
     worst
+}
+
+/// That of the log-probabilities which `model` gives to transformers' replies.
+fn largest_error(model: &LanguageModel, cases: &Value) -> Result<f32> {
+    let mut errors = Vec::new();
+    for case in cases.as_array().unwrap() {
+        let scored = model.logprobs(&[numbers::<u32>(&case["prompt_tokens"]), numbers(&case["tokens"])].concat())?;
+        let expected = numbers::<f64>(&case["logprobs"]);
+        errors.extend(scored.iter().rev().zip(expected.iter().rev()).map(|(got, expected)| (got - expected).abs()));
+    }
+    Ok(errors.into_iter().max_by(f64::total_cmp).unwrap() as f32)
 }
 
 #[test]
@@ -65,12 +87,16 @@ fn bf16_at_4096_positions_is_as_close_to_f32_as_transformers_is() -> Result<()> 
 fn a_broken_type_gives_the_f32_result() -> Result<()> {
     let expected = json_fixture("qwen3/expected.json");
     for (precision, name) in [(Precision::Bf16, "nf4"), (Precision::F16, "moe"), (Precision::Bf16, "q4_k_m.gguf")] {
+        // A GPU steps down to TF32, which must be as close to f32 as healthy bf16 is.
+        let in_bf16 = load(name, Runtime::options().precision(Precision::Bf16))?;
+        let on_cpu = in_bf16.network().runtime().device().is_cpu();
+        let tolerance = if on_cpu { 2e-3 } else { largest_error(&in_bf16, &expected[name])? };
         for kind in ["error", "wrong", "nan"] {
             // With a site or a delay the start-up probe passes, and each module has to find out for itself.
             for scope in ["", ",site=*", ",after=0"] {
                 let fault = format!("dtype={precision},kind={kind}{scope}");
                 let model = load(name, Runtime::options().precision(precision).inject_fault(fault.parse()?))?;
-                assert_as_transformers(&model, &expected[name], &greedy(&model, 12), &fault);
+                assert_as_transformers_within(tolerance, &model, &expected[name], &greedy(&model, 12), &fault);
                 assert!(!model.network().runtime().report().pinned.is_empty(), "{fault}");
             }
         }
@@ -146,10 +172,11 @@ fn the_dispatch_counts_every_product() -> Result<()> {
     for (options, asks_for_eager) in [(in_f32(), false), (in_f32().attention(AttentionMode::Eager), true)] {
         let model = load("tied", options)?;
         let runtime = model.network().runtime();
-        model.generate(vec![vec![5; 10]], &greedy(&model, 4))?.finish()?;
+        // A size that a GPU does not pad.
+        model.generate(vec![vec![5; 8]], &greedy(&model, 4))?.finish()?;
         // Eager attention, the only kind that a GPU has in f32, also multiplies the prompt's masked half.
-        let masked = if asks_for_eager || !runtime.device().is_cpu() { 9 * 10 / 2 } else { 0 };
-        let (tokens, keys_seen) = (13, 13 * 14 / 2 + masked);
+        let masked = if asks_for_eager || !runtime.device().is_cpu() { 7 * 8 / 2 } else { 0 };
+        let (tokens, keys_seen) = (11, 11 * 12 / 2 + masked);
         let layer = tokens * 2 * 64 * (256 + 128 + 3 * 128) + keys_seen * 4 * 128;
         assert_eq!(runtime.flops(), 2 * layer + 4 * 2 * 64 * 320);
     }
@@ -203,7 +230,7 @@ fn replies_end_at_a_stop_string_and_at_the_context() -> Result<()> {
 fn a_conversation_reuses_its_cache_and_survives_a_cancelled_reply() -> Result<()> {
     let model = load("tied", in_f32())?;
     let (settings, runtime) = (greedy(&model, 6), model.network().runtime());
-    let mut conversation = model.conversation(Chat::new([Message::system("the lamp on the wall ".repeat(20))]));
+    let mut conversation = model.conversation(Chat::new([Message::system("the lamp on the wall ".repeat(80))]));
     let first =
         conversation.reply(Message::user("light"), &settings, |_| settings.cancel.store(true, Ordering::Relaxed))?;
     assert_eq!((first.tokens.len(), first.finish_reason), (1, None));

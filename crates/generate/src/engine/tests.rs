@@ -198,7 +198,7 @@ fn a_failure_of_the_engine_reaches_every_request() -> Result<()> {
 
 #[test]
 fn no_probe_is_left_after_the_warm_up() -> Result<()> {
-    let model = load("tied", in_f32())?;
+    let model = load("tied", sconce_runtime::Runtime::options())?;
     let (mut engine, client) = model.engine(&options(9, 256, 4096))?;
     engine.warm_up()?;
     let waited = model.network().runtime().report().probe_seconds;

@@ -84,7 +84,9 @@ fn required_calls_are_made_and_meet_their_schemas() {
     let model = load("tied", in_f32()).unwrap();
     let named = json!({ "type": "function", "function": { "name": "lamp" } });
     for (choice, parallel, most) in [(json!("required"), true, 99), (json!("required"), false, 1), (named, true, 1)] {
-        let request = json!({ "tools": tools(false), "tool_choice": choice, "parallel_tool_calls": parallel });
+        // It is slow to end its turn.
+        let bias = json!({ "300": -6, "302": -6 });
+        let request = json!({ "tools": tools(false), "tool_choice": choice, "parallel_tool_calls": parallel, "logit_bias": bias });
         let replies = replies(&model, &request);
         for (output, parts) in &replies {
             assert!((1..=most).contains(&parts.tool_calls.len()) && parts.answer.is_empty(), "{:?}", output.text);

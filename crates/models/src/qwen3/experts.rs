@@ -24,7 +24,11 @@ impl Experts {
 
     /// The memory that it takes once loaded.
     pub(super) fn bytes(&self) -> usize {
-        self.router.bytes() + self.experts.iter().map(|mlp| mlp.gate_up.bytes() + mlp.down.bytes()).sum::<usize>()
+        self.router.bytes() + self.expert_bytes()
+    }
+
+    pub(super) fn expert_bytes(&self) -> usize {
+        self.experts.iter().map(|mlp| mlp.gate_up.bytes() + mlp.down.bytes()).sum()
     }
 
     /// Puts it on the device, each projection of all experts in one piece.

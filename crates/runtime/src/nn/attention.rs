@@ -6,8 +6,10 @@ use candle_core::{DType, Module, Tensor};
 use candle_nn::VarBuilder;
 
 use super::binding::site_of;
-use super::function::{Function, apply, rows, with_leading_axes};
+use super::function::{Function, rows, with_leading_axes};
 use super::linear::{Linear, Operands, linear};
+use super::norm::LayerNorm;
+use super::residual::Branch;
 use crate::ops::{self, AttentionSaved};
 use crate::site::Site;
 use crate::{Precision, Result};
@@ -75,15 +77,28 @@ impl fmt::Debug for SelfAttention {
 impl SelfAttention {
     /// Like `forward`, with some keys hidden.
     pub fn forward_masked(&self, x: &Tensor, mask: &Mask) -> candle_core::Result<Tensor> {
+        Ok(self.branch(x, mask)?.forward(x)?)
+    }
+
+    /// `x + self(norm(x))` as one op, which is faster again. `norm` is a [`LayerNorm`] or an `RmsNorm`.
+    pub fn forward_residual(
+        &self,
+        x: &Tensor,
+        norm: &impl AsRef<LayerNorm>,
+        mask: &Mask,
+    ) -> candle_core::Result<Tensor> {
+        Ok(self.branch(x, mask)?.forward_residual(x, norm.as_ref())?)
+    }
+
+    fn branch(&self, x: &Tensor, mask: &Mask) -> Result<Branch<'_, Projected>> {
         let Self { qkv, core, proj, heads } = self;
         let &[batch, tokens, _] = x.dims() else {
-            return Err(core.refuse(format!("expected [batch, tokens, width], not {:?}", x.dims())).into());
+            return Err(core.refuse(format!("expected [batch, tokens, width], not {:?}", x.dims())));
         };
         qkv.check(x)?;
         let attend = Attend { site: core.clone(), batch, heads: *heads, mask: mask.for_keys(core, batch, tokens)? };
         let function = Projected { qkv: qkv.site.clone(), attend, proj: proj.site.clone() };
-        let inputs: Vec<&Tensor> = [x].into_iter().chain(qkv.parameters()).chain(proj.parameters()).collect();
-        Ok(apply(function, &inputs)?)
+        Ok(Branch { function, entry: &qkv.site, parameters: qkv.parameters().chain(proj.parameters()).collect() })
     }
 }
 

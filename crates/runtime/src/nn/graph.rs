@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub(super) type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 type Three = (Option<Tensor>, Option<Tensor>, Option<Tensor>);
 
-/// A tensor with the values of `result`, whose gradient `backward` passes on to up to five `inputs`.
+/// A tensor with the values of `result`, whose gradient `backward` passes on to `inputs`.
 ///
 /// It takes `result`'s memory, so that must be a whole allocation that nothing else refers to.
 pub(super) fn attach(inputs: &[&Tensor], result: Tensor, backward: Backward) -> Result<Tensor> {
@@ -23,7 +23,7 @@ pub(super) fn attach(inputs: &[&Tensor], result: Tensor, backward: Backward) -> 
     let left_over = Arc::new(Mutex::new(Vec::new()));
     let collected = left_over.clone();
     let zero = || Tensor::zeros((), result.dtype(), result.device());
-    let hook = node(&inputs[2..], zero()?, Box::new(move |_, _| Ok(std::mem::take(&mut *lock(&collected)))))?;
+    let hook = attach(&inputs[2..], zero()?, Box::new(move |_, _| Ok(std::mem::take(&mut *lock(&collected)))))?;
     let hook_grad = hook.track_op().then(|| hook.detach());
     let split = move |output: &Tensor, grad: &Tensor| {
         let mut grads = backward(output, grad)?;
@@ -35,7 +35,7 @@ pub(super) fn attach(inputs: &[&Tensor], result: Tensor, backward: Backward) -> 
 }
 
 fn node(inputs: &[&Tensor], result: Tensor, backward: Backward) -> Result<Tensor> {
-    if inputs.len() > 3 || !result.is_contiguous() || result.layout().start_offset() > 0 {
+    if !result.is_contiguous() || result.layout().start_offset() > 0 {
         return Err(Error::failed("a result cannot join the graph"));
     }
     let memory = Memory::default();

@@ -3,8 +3,10 @@
 use candle_core::{Module, Tensor};
 use candle_nn::VarBuilder;
 
-use super::function::{Function, apply, rows, with_leading_axes};
+use super::function::{Function, rows, with_leading_axes};
 use super::linear::{Linear, Operands, linear};
+use super::norm::LayerNorm;
+use super::residual::Branch;
 use crate::ops::Gelu;
 use crate::site::Site;
 use crate::{Precision, Result};
@@ -28,18 +30,27 @@ impl Mlp {
     pub fn new(fc1: Linear, fc2: Linear) -> Self {
         Self { fc1, fc2 }
     }
-}
 
-impl Module for Mlp {
-    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+    /// `x + self(norm(x))` as one op, which is faster again. `norm` is a [`LayerNorm`] or an `RmsNorm`.
+    pub fn forward_residual(&self, x: &Tensor, norm: &impl AsRef<LayerNorm>) -> candle_core::Result<Tensor> {
+        Ok(self.branch(x)?.forward_residual(x, norm.as_ref())?)
+    }
+
+    fn branch(&self, x: &Tensor) -> Result<Branch<'_, FeedForward>> {
         let Self { fc1, fc2 } = self;
         fc1.check(x)?;
         fc2.check(&fc1.weight.t()?)?;
         let (Some(bias1), Some(bias2)) = (&fc1.bias, &fc2.bias) else {
-            return Err(fc1.site.refuse("both layers of an `Mlp` need a bias").into());
+            return Err(fc1.site.refuse("both layers of an `Mlp` need a bias"));
         };
         let function = FeedForward { fc1: fc1.site.clone(), fc2: fc2.site.clone() };
-        Ok(apply(function, &[x, &fc1.weight, bias1, &fc2.weight, bias2])?)
+        Ok(Branch { function, entry: &fc1.site, parameters: vec![&fc1.weight, bias1, &fc2.weight, bias2] })
+    }
+}
+
+impl Module for Mlp {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        Ok(self.branch(x)?.forward(x)?)
     }
 }
 

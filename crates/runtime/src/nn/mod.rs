@@ -31,6 +31,7 @@ mod linear;
 mod mlp;
 mod norm;
 mod ops;
+mod residual;
 mod variables;
 
 pub use attention::{Mask, SelfAttention, self_attention};

@@ -62,7 +62,20 @@ impl LayerNorm {
         self.stock.bias()
     }
 
-    /// For rows that are too wide for the kernels.
+    /// The gain, and then any offset.
+    pub(super) fn parameters(&self) -> impl Iterator<Item = &Tensor> {
+        [self.weight()].into_iter().chain(self.bias())
+    }
+
+    /// `None` if the rows of `x` are too wide for the kernels.
+    pub(super) fn function_for(&self, x: &Tensor) -> Result<Option<Normalise>> {
+        let Self { site, stock } = self;
+        let width = self.weight().elem_count();
+        site.require_width(x, width)?;
+        let function = Normalise { site: site.clone(), epsilon: stock.eps() as f32, centred: stock.remove_mean() };
+        Ok(site.backend().fits_layer_norm(width).then_some(function))
+    }
+
     fn by_candles_ops(&self, input: &Tensor) -> candle_core::Result<Tensor> {
         let mut x = input.to_dtype(DType::F32)?;
         if self.stock.remove_mean() {
@@ -86,15 +99,21 @@ impl RmsNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        let width = self.weight().elem_count();
-        self.site.require_width(x, width)?;
-        if !self.site.backend().fits_layer_norm(width) {
-            return self.by_candles_ops(x);
-        }
-        let function =
-            Normalise { site: self.site.clone(), epsilon: self.stock.eps() as f32, centred: self.stock.remove_mean() };
-        let inputs: Vec<&Tensor> = [x, self.weight()].into_iter().chain(self.bias()).collect();
+        let Some(function) = self.function_for(x)? else { return self.by_candles_ops(x) };
+        let inputs: Vec<&Tensor> = [x].into_iter().chain(self.parameters()).collect();
         Ok(apply(function, &inputs)?)
+    }
+}
+
+impl AsRef<LayerNorm> for LayerNorm {
+    fn as_ref(&self) -> &LayerNorm {
+        self
+    }
+}
+
+impl AsRef<LayerNorm> for RmsNorm {
+    fn as_ref(&self) -> &LayerNorm {
+        &self.0
     }
 }
 
@@ -105,21 +124,19 @@ impl Module for RmsNorm {
 }
 
 /// Of an input, a gain and perhaps an offset.
-struct Normalise {
+pub(super) struct Normalise {
     site: Site,
     epsilon: f32,
     centred: bool,
 }
 
-impl Function for Normalise {
-    /// With the gain.
-    type Saved = (NormSaved, Tensor);
+pub(super) struct SavedNorm {
+    saved: NormSaved,
+    weight: Tensor,
+}
 
-    fn site(&self) -> &Site {
-        &self.site
-    }
-
-    fn forward(&self, inputs: &[Tensor]) -> Result<(Tensor, Self::Saved)> {
+impl Normalise {
+    pub(super) fn forward_to(&self, inputs: &[Tensor], output: Precision) -> Result<(Tensor, SavedNorm)> {
         let widen = |tensor: &Tensor| self.site.cast(tensor, Precision::F32);
         let weight = widen(&inputs[1])?;
         let (y, saved) = self.site.layer_norm(ops::LayerNorm {
@@ -130,23 +147,24 @@ impl Function for Normalise {
             bias: inputs.get(2).map(widen).transpose()?.as_ref(),
             epsilon: self.epsilon,
             centred: self.centred,
-            output: Precision::F32,
+            output,
         })?;
-        Ok((y.reshape(inputs[0].shape())?, (saved, weight)))
+        Ok((y.reshape(inputs[0].shape())?, SavedNorm { saved, weight }))
     }
 
-    fn backward(
+    /// The input's gradient includes `bypass`, which reaches it without passing through the norm.
+    pub(super) fn backward_beside(
         &self,
-        (saved, weight): &Self::Saved,
-        _: &Tensor,
+        SavedNorm { saved, weight }: &SavedNorm,
         grad: &Tensor,
-        _: &[bool],
+        bypass: Option<&Tensor>,
     ) -> Result<Vec<Option<Tensor>>> {
+        let widen = |tensor: &Tensor| self.site.cast(&rows(tensor)?, Precision::F32);
         let weight_sink = self.site.sink(weight)?;
         let bias_sink = self.site.sink(weight)?;
         let (x_grad, _) = self.site.layer_norm_backward(LayerNormBackward {
-            gradient: &self.site.cast(&rows(grad)?, Precision::F32)?,
-            stream_gradient: None,
+            gradient: &widen(grad)?,
+            stream_gradient: bypass.map(widen).transpose()?.as_ref(),
             saved,
             weight,
             branch: Precision::F32,
@@ -155,5 +173,21 @@ impl Function for Normalise {
             branch_bias_sink: None,
         })?;
         Ok(vec![Some(x_grad), Some(weight_sink.tensor), Some(bias_sink.tensor)])
+    }
+}
+
+impl Function for Normalise {
+    type Saved = SavedNorm;
+
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn forward(&self, inputs: &[Tensor]) -> Result<(Tensor, SavedNorm)> {
+        self.forward_to(inputs, Precision::F32)
+    }
+
+    fn backward(&self, saved: &SavedNorm, _: &Tensor, grad: &Tensor, _: &[bool]) -> Result<Vec<Option<Tensor>>> {
+        self.backward_beside(saved, grad, None)
     }
 }

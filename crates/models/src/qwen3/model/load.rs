@@ -185,6 +185,8 @@ impl Qwen3 {
 
         let tables = head.bytes() + if is_tied { 0 } else { embedding.bytes() };
         let weight_bytes = tables + blocks.iter().map(Block::bytes).sum::<usize>();
+        let expert_bytes: usize = blocks.iter().map(|block| block.mlp.expert_bytes()).sum();
+        let dense_bytes = head.bytes() + weight_bytes - tables - expert_bytes;
         require_memory(runtime, "the model's weights", weight_bytes)
             .map_err(|error| error.advise("Quantise it to nf4 or int8, or use a smaller model or another device"))?;
         blocks.iter_mut().try_for_each(Block::load)?;
@@ -204,6 +206,8 @@ impl Qwen3 {
             norm,
             head,
             weight_bytes,
+            dense_bytes,
+            expert_bytes,
             idle_decoding: Default::default(),
         })
     }

@@ -24,6 +24,9 @@ pub struct Qwen3 {
     norm: Tensor,
     head: Linear,
     weight_bytes: usize,
+    /// Those of them that every pass reads, and those that a token chooses among.
+    dense_bytes: usize,
+    expert_bytes: usize,
     idle_decoding: Mutex<Decoding>,
 }
 
@@ -98,6 +101,15 @@ impl Qwen3 {
     }
 }
 
+impl FeedForward {
+    fn expert_bytes(&self) -> usize {
+        match self {
+            Self::Dense(_) => 0,
+            Self::Sparse(experts) => experts.expert_bytes(),
+        }
+    }
+}
+
 impl Mlp {
     pub(super) fn forward(&self, x: &Tensor, norm: RmsNorm, epilogue: Epilogue) -> Result<Tensor> {
         let hidden = self.gate_up.forward(x, Some(norm), Epilogue::GatedFor(self.down.precision()))?;
@@ -123,6 +135,14 @@ impl Qwen3 {
     /// The memory that its matrices take.
     pub fn weight_bytes(&self) -> usize {
         self.weight_bytes
+    }
+
+    /// The weights that a pass over so many `tokens` reads, if they choose their experts at random.
+    #[doc(hidden)]
+    pub fn bytes_read(&self, tokens: usize) -> f64 {
+        let spared =
+            self.config.moe.as_ref().map_or(1.0, |moe| 1.0 - moe.num_experts_per_tok as f64 / moe.num_experts as f64);
+        self.dense_bytes as f64 + self.expert_bytes as f64 * (1.0 - spared.powf(tokens as f64))
     }
 
     /// The memory that each token takes in a [`Cache`](super::Cache).
