@@ -165,9 +165,11 @@ fn a_broken_library_gives_way_to_our_own_product_in_the_same_type() {
 #[test]
 fn one_wrong_value_in_a_checked_step_is_caught() {
     let healthy = train("--dtype f32").1;
-    for_all([100, 131, 152, 173, 204, 235], |after| {
-        // In the decoder's gradients some rows are zero, and a flip leaves those as they are.
-        let fault = format!("--inject-fault dtype=bf16,kind=flip,site=encoder.blocks,after={after}");
+    // In the decoder's gradients some rows are zero, and a flip leaves those as they are. On Hopper, `fc2` has the
+    // product that is fused with GELU's gradient, and that is only sampled.
+    let sites = ["attn.qkv", "attn.proj", "mlp.fc1"].into_iter().cycle();
+    for_all([100, 131, 152, 173, 204, 235].into_iter().zip(sites), |(after, site)| {
+        let fault = format!("--inject-fault dtype=bf16,kind=flip,site=encoder.blocks.*.{site},after={after}");
         let (result, losses) = train(&format!("--dtype bf16 --set train.check_every=1 {fault}"));
         assert!(strings(&result["runtime"]["fallbacks"], Some("reason"))[0].contains("wrong values"), "{result}");
         assert_follows(&losses, &healthy, 2e-2);

@@ -143,6 +143,17 @@ fn no_token_from_a_late_fault_is_handed_out() -> Result<()> {
 
 #[test]
 fn one_wrong_value_in_any_linear_product_changes_no_bit_of_a_reply() -> Result<()> {
+    flips_change_nothing(4)
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn two_hundred_wrong_values_change_no_bit_of_a_reply() -> Result<()> {
+    flips_change_nothing(25)
+}
+
+/// So many for each of four models in two types.
+fn flips_change_nothing(count: usize) -> Result<()> {
     let mut rng = Rng::new(19);
     for name in ["tied", "int8", "moe", "q8_0.gguf"] {
         for precision in [Precision::F32, Precision::Bf16] {
@@ -153,7 +164,7 @@ fn one_wrong_value_in_any_linear_product_changes_no_bit_of_a_reply() -> Result<(
                 Ok((outputs, model.network().runtime().report().fallbacks))
             };
             let (healthy, _) = reply(Runtime::options().strict(true))?;
-            for _ in 0..4 {
+            for _ in 0..count {
                 let fault = format!("dtype=all,kind=flip,after={}", rng.below(120));
                 let (outputs, fallbacks) = reply(Runtime::options().inject_fault(fault.parse()?))?;
                 assert!(

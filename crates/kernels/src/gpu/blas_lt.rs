@@ -118,6 +118,7 @@ impl BlasLt {
         let [a_layout, b_layout, c_layout] = plan.layouts.each_ref().map(|layout| layout.0);
         for addresses in calls {
             let [a, b, c] = addresses.map(|address| address as *mut c_void);
+            let addend = c.wrapping_byte_add(operands.addend_offset);
             // SAFETY: the layouts describe views of live tensors whose shapes were checked against each other.
             #[rustfmt::skip]
             let status = unsafe {
@@ -126,7 +127,7 @@ impl BlasLt {
                 }
                 sys::cublasLtMatmul(
                     self.handle.0, plan.operation.0, (&raw const alpha).cast(), a, a_layout, b, b_layout,
-                    (&raw const beta).cast(), c, c_layout, c, c_layout,
+                    (&raw const beta).cast(), addend, c_layout, c, c_layout,
                     &raw const plan.algorithm, workspace, WORKSPACE_BYTES, stream.cu_stream().cast(),
                 )
             };

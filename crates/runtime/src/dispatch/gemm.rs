@@ -73,9 +73,9 @@ impl Site {
         let bias = gemm.bias.map(widen).transpose()?;
         let c = self.unfilled(gemm.c.shape(), Precision::F32)?;
         if gemm.accumulate {
-            self.backend().copy_strided(gemm.c, &c)?;
+            self.backend().copy_strided(gemm.addend.unwrap_or(gemm.c), &c)?;
         }
-        self.gemm(Gemm { a: &a, b: &b, c: &c, bias: bias.as_ref(), ..gemm }, varying, direction)?;
+        self.gemm(Gemm { a: &a, b: &b, c: &c, bias: bias.as_ref(), addend: None, ..gemm }, varying, direction)?;
         self.backend().overwrite(gemm.c, &c)
     }
 }
@@ -134,7 +134,7 @@ impl Rung for Product<'_> {
             }
         }
         if careful && self.gemm.accumulate {
-            self.before = Some(backend.duplicate(self.gemm.c)?);
+            self.before = Some(backend.duplicate(self.gemm.addend.unwrap_or(self.gemm.c))?);
         }
         Ok(())
     }
@@ -177,7 +177,7 @@ impl Rung for Product<'_> {
         // The bound is too loose for f16, so the same route is asked for the product in f32.
         let c = site.unfilled(gemm.c.shape(), Precision::F32)?;
         let largest_in_f32 = || {
-            site.backend().gemm(self.route, Gemm { c: &c, bias: None, accumulate: false, ..gemm })?;
+            site.backend().gemm(self.route, Gemm { c: &c, bias: None, accumulate: false, addend: None, ..gemm })?;
             site.inject_fault(self.call(), &c)?;
             site.largest(&c)
         };

@@ -82,7 +82,6 @@ impl Site {
                         residual.clone()
                     } else {
                         // The checksum needs the residual as it was.
-                        backend.copy(residual, &y)?;
                         self.by_library(&input, whole, Some(residual), &y)?;
                         y
                     }
@@ -139,7 +138,7 @@ impl Site {
         Ok(self.attempt_or_report(rung, ["direct products", "unpacked weights"])?.is_some())
     }
 
-    /// With a `residual`, `y` must have its values already.
+    /// In an unchecked pass, `y` is the `residual` itself.
     fn by_library(&self, input: &Input, weights: &Matrix, residual: Option<&Tensor>, y: &Tensor) -> Result<()> {
         let backend = self.backend();
         let precision = input.precision;
@@ -154,7 +153,7 @@ impl Site {
             let layer =
                 Projection { x, norm: None, weights, up: None, residual, y, products: None, precision, tf32: false };
             let values = values.t()?;
-            let gemm = Gemm { accumulate, ..Gemm::new(x, &values, y) };
+            let gemm = Gemm { accumulate, addend: residual, ..Gemm::new(x, &values, y) };
             self.gemm_of_layer(gemm, [true, false, false], Forward, Some(layer))
         };
         if let Some(values) = weights.as_tensor(precision) {

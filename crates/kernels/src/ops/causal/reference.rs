@@ -119,8 +119,10 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
 }
 
 pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
-    for (dim, normed, interleaved) in [(trial.width.min(132).next_multiple_of(2), true, false), (6, false, true)] {
-        let (heads, len) = (Heads { queries: 2, keys: 1, dim }, trial.rows.clamp(1, 5));
+    // With a hundred tokens, a GPU's warp takes several heads.
+    let wide = trial.width.min(132).next_multiple_of(2);
+    for (dim, len, normed, interleaved) in [(wide, trial.rows.clamp(1, 5), true, false), (6, 100, false, true)] {
+        let heads = Heads { queries: 2, keys: 1, dim };
         let (batch, mut caches) = random_batch(trial, heads, Tiling::Prompts, &[(0, len), (trial.rows, 1)])?;
         let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;
         let [query_gain, key_gain] = [(); 2].map(|()| trial.normal(dim, Precision::F32, 1.0, 0.2));

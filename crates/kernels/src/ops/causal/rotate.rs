@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{ForwardBatch, Heads};
 use crate::backend::Engine;
 use crate::gpu::{Launch, Source, cuda_source};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Element};
 use crate::ops::decoder::normalise;
 use crate::{Backend, Result};
 
@@ -24,6 +24,10 @@ pub struct Rotation<'a> {
     pub magnitude: f32,
     /// Whether pairs are neighbours. Otherwise they are half a head apart.
     pub interleaved: bool,
+}
+
+fn kernel(name: &'static str, [input, output]: [Element; 2]) -> Launch {
+    Launch::new(&SOURCE, name).element("INPUT", input).element("OUTPUT", output)
 }
 
 impl Backend {
@@ -66,21 +70,28 @@ impl Backend {
                     }
                 });
             }
-            Engine::Gpu(gpu) => gpu.launch(
-                &Launch::new(&SOURCE, "rotate").warps_for(tokens * heads).overlapping(),
-                &[
-                    &batch.layer(layer)?,
-                    &qkv,
-                    &gains[0],
-                    &gains[1],
-                    &frequencies,
-                    &result,
-                    &stride,
-                    &apart,
-                    &eps,
-                    &magnitude,
-                ],
-            )?,
+            Engine::Gpu(gpu) => {
+                // Few tokens need a warp for each head to keep the GPU busy.
+                let each = (tokens / 32).clamp(1, crate::ops::causal::tune("EACH", 8));
+                let launch = kernel("rotate", [qkv.element, result.element]).warps_for(tokens * heads.div_ceil(each));
+                let ([query_gain, key_gain], layer) = (&gains, batch.layer(layer)?);
+                gpu.launch(
+                    &launch.overlapping(),
+                    &[
+                        &layer,
+                        &qkv,
+                        query_gain,
+                        key_gain,
+                        &frequencies,
+                        &result,
+                        &stride,
+                        &apart,
+                        &each,
+                        &eps,
+                        &magnitude,
+                    ],
+                )?;
+            }
         }
         Ok(output)
     }
@@ -101,9 +112,10 @@ impl Backend {
                 }
                 Ok(())
             }
-            Engine::Gpu(gpu) => {
-                gpu.launch(&Launch::new(&SOURCE, "mask_future").warps_for(rows), &[&scores, &queries, &keys, &pitch])
-            }
+            Engine::Gpu(gpu) => gpu.launch(
+                &kernel("mask_future", [scores.element; 2]).warps_for(rows),
+                &[&scores, &queries, &keys, &pitch],
+            ),
         }
     }
 }

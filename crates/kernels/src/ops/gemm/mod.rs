@@ -128,12 +128,14 @@ pub struct Gemm<'a> {
     pub alpha: f32,
     /// Whether to add to `c`. Otherwise it need not be initialised.
     pub accumulate: bool,
+    /// What `accumulate` adds to in place of `c`'s own values. It has the shape and the type of `c`.
+    pub addend: Option<&'a Tensor>,
 }
 
 impl<'a> Gemm<'a> {
     /// `c = a b`.
     pub fn new(a: &'a Tensor, b: &'a Tensor, c: &'a Tensor) -> Self {
-        Self { a, b, c, bias: None, alpha: 1.0, accumulate: false }
+        Self { a, b, c, bias: None, alpha: 1.0, accumulate: false, addend: None }
     }
 }
 
@@ -146,6 +148,8 @@ pub(crate) struct Operands<'a> {
     pub(crate) bias: Buffer<'a>,
     pub(crate) alpha: f32,
     pub(crate) accumulate: bool,
+    /// How many bytes after `c` the values to add to are, for cuBLASLt.
+    pub(crate) addend_offset: usize,
     precisions: [Precision; 2],
 }
 
@@ -178,7 +182,16 @@ impl Backend {
             "the bias does not fit"
         } else {
             let bias = self.optional(gemm.bias, n)?;
-            return Ok(Operands { a, b, c, bias, alpha: gemm.alpha, accumulate: gemm.accumulate, precisions });
+            return Ok(Operands {
+                a,
+                b,
+                c,
+                bias,
+                alpha: gemm.alpha,
+                accumulate: gemm.accumulate,
+                addend_offset: 0,
+                precisions,
+            });
         };
         let [a, b, c] =
             [gemm.a, gemm.b, gemm.c].map(|tensor| format!("{} {:?}", tensor.dtype().as_str(), tensor.dims()));
@@ -192,9 +205,21 @@ impl Backend {
 
     /// Computes `gemm` by `route`, unchecked.
     pub fn gemm(&self, route: Route, gemm: Gemm) -> Result<()> {
-        let operands = self.operands(gemm)?;
+        let mut operands = self.operands(gemm)?;
         if gemm.c.elem_count() == 0 {
             return Ok(());
+        }
+        if let Some(addend) = gemm.addend {
+            let offset = self.view(addend)?.buffer.address.wrapping_sub(operands.c.buffer.address);
+            let is_alike =
+                (addend.dtype(), addend.dims(), addend.stride()) == (gemm.c.dtype(), gemm.c.dims(), gemm.c.stride());
+            // Its algorithms are chosen by alignment, up to 256 bytes.
+            if route == Route::CublasLt && is_alike && offset.is_multiple_of(256) {
+                operands.addend_offset = offset;
+            } else {
+                self.copy_strided(addend, gemm.c)?;
+                return self.gemm(route, Gemm { addend: None, ..gemm });
+            }
         }
         match (&self.engine, route) {
             (Engine::Cpu(simd), Route::Simd) => cpu::gemm(*simd, &operands),

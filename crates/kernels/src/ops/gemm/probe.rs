@@ -111,7 +111,7 @@ impl GemmProbe {
     /// The product to compute, once.
     pub fn gemm(&self) -> Gemm<'_> {
         let [a, b, c] = &self.operands;
-        Gemm { a, b, c, bias: self.bias.as_ref(), alpha: ALPHA, accumulate: self.accumulate }
+        Gemm { a, b, c, bias: self.bias.as_ref(), alpha: ALPHA, accumulate: self.accumulate, addend: None }
     }
 
     /// Compares every output. Returns the worst error as a share of its tolerance, or an error if that is above 1.

@@ -11,7 +11,7 @@ const BATCHED: Source = cuda_source!("batched.cu");
 /// The most of the input that a block keeps in shared memory.
 const MAX_STAGED_BYTES: usize = 24 << 10;
 /// The shared memory that every GPU since Ampere gives a block.
-const PORTABLE_BYTES: usize = 99 << 10;
+pub(super) const PORTABLE_BYTES: usize = 99 << 10;
 /// Over half of a Hopper multiprocessor's shared memory. Blocks that start early go wherever there is room, and with
 /// less some multiprocessors get two and others none.
 const ALONE_BYTES: usize = 116 << 10;

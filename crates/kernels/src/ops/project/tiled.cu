@@ -2,19 +2,18 @@
 //
 // A block takes one tile of tokens and 128 rows, or 64 of each matrix with a gate. Its warps share the input in shared
 // memory, and each unpacks its own sixteen rows in registers. Where that leaves too few blocks, the columns are split too.
-// variant: ELEMENT=BF16 FORMAT=records(4,0,UNSIGNED,SIX_BITS) TOKEN_TILES=4
-// variant: ELEMENT=BF16 FORMAT=records(4,2,CENTRED,SIGNED_BYTES) TOKEN_TILES=8
-// variant: ELEMENT=F32 FORMAT=records(2,1,CENTRED,SIGNED_BYTES) TOKEN_TILES=2
-// variant: ELEMENT=F16 FORMAT=NF4 TOKEN_TILES=4
-// variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=2
-// variant: ELEMENT=BF16 FORMAT=BF16 TOKEN_TILES=1
+// variant: ELEMENT=BF16 FORMAT=records(4,0,UNSIGNED,SIX_BITS) TOKEN_TILES=4 DEPTH=2
+// variant: ELEMENT=BF16 FORMAT=records(4,2,CENTRED,SIGNED_BYTES) TOKEN_TILES=8 DEPTH=1
+// variant: ELEMENT=F32 FORMAT=records(2,1,CENTRED,SIGNED_BYTES) TOKEN_TILES=2 DEPTH=2
+// variant: ELEMENT=F16 FORMAT=NF4 TOKEN_TILES=4 DEPTH=2
+// variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=2 DEPTH=0
+// variant: ELEMENT=BF16 FORMAT=BF16 TOKEN_TILES=1 DEPTH=1
 #include "line.cuh"
 
-// `AHEAD` steps of weights are on their way to the second-level cache.
-constexpr int THREADS = 256, ROWS = 128, TOKENS = 8 * TOKEN_TILES, AHEAD = 4;
+constexpr int THREADS = 256, ROWS = 128, TOKENS = 8 * TOKEN_TILES, PIECES = LINE_BYTES / 16;
 
 // The twin of the size in tiled.rs. A token's runs are in the order that the lanes read them, and the rest of its row
-// moves the next token's to other banks.
+// moves the next token's to other banks. After it come `DEPTH` stages for each warp.
 struct Shared {
     Value inputs[2][TOKENS][RECORD + (TF32 ? 4 : 32)];
     float table[16];
@@ -31,23 +30,39 @@ struct Tiling {
 };
 TWIN(Tiling, 88, AT(tiles, 0) && AT(order, 24) && AT(partials, 48) && AT(splits, 72) && AT(fan_out, 80));
 
-// A lane's row of one matrix.
-struct Row {
+// A step of a warp's weights, as they are stored. Plain loads would wait for the first-level cache, which is small here.
+typedef uint4 Stage[2][8][PIECES];
+
+// A warp's eight rows of one matrix. What is computed from those that do not exist is never stored.
+struct HalfTile {
     const u8* bytes;
+    // Those of this lane's row.
     const float* scales;
+    int count, own, row_bytes;
 
-    INLINE Row(const Matrix& matrix, i64 row) : bytes(matrix.row(row)), scales(BYTES ? matrix.scales + matrix.first + row : matrix.block_scale(row, 0)) {}
-
-    INLINE void fetch(Line& line, int step, int columns) const {
-        if constexpr (REPACKED) line.read(bytes + step * LINE_BYTES);
-        else line.read_stored(bytes + step * LINE_BYTES, scales + step * (RECORD / 64), columns - step * RECORD);
+    INLINE HalfTile(const Matrix& matrix, int expert, int row) : count(min(8, (int)matrix.rows - row)), row_bytes(matrix.row_bytes) {
+        const i64 first = expert * matrix.rows + min(row, (int)matrix.rows - 1);
+        own = max(0, min((int)threadIdx.x % 32 / 4, count - 1));
+        bytes = matrix.row(first), scales = BYTES ? matrix.scales + matrix.first + first + own : matrix.block_scale(first + own, 0);
     }
 
-    INLINE void ask_for(int step, int row_bytes) const {
-        const int within = threadIdx.x % 4 * 128, offset = step * LINE_BYTES + within;
-        if (within < LINE_BYTES && offset < row_bytes) prefetch(bytes + offset);
+    INLINE void start_copy(uint4 (&target)[8][PIECES], int step) const {
+        UNROLL for (int first = 0; first < 8 * PIECES; first += 32) {
+            const int index = first + threadIdx.x % 32, line = index / PIECES, offset = step * LINE_BYTES + index % PIECES * 16;
+            if (line < count && (REPACKED || offset < row_bytes))
+                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target[0] + index)), "l"(bytes + line * row_bytes + offset) : "memory");
+        }
+    }
+
+    // Without room for a stage, it reads straight from memory.
+    INLINE void read(Line& line, const uint4 (&staged)[8][PIECES], int step, int columns) const {
+        const u8* source = DEPTH > 0 ? (const u8*)staged[own] : bytes + own * row_bytes + step * LINE_BYTES;
+        if constexpr (REPACKED) line.read(source);
+        else line.read_stored(source, scales + step * (RECORD / 64), columns - step * RECORD);
     }
 };
+
+INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Starts to copy a step of the tile's inputs. Past the last column they are zero.
 INLINE void stage_inputs(const Operands& p, int count, int step) {
@@ -78,14 +93,13 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
         expert = entry[0], first = entry[1], count = entry[2];
         if (count == 0) return;
     }
-    const int upper_row = slab * height + warp * (height / 8) + lane / 4, lower_row = upper_row + (p.gated ? 0 : 8);
-    const Row own[2] = {{p.weights[0], (i64)expert * rows + min(upper_row, rows - 1)}, {p.weights[1], (i64)expert * rows + min(lower_row, rows - 1)}};
-    auto ask_for = [&](int step) {
-        if (step < end) UNROLL for (const Row& row : own) row.ask_for(step, p.weights[0].row_bytes);
+    const int warp_row = slab * height + warp * (height / 8), apart = p.gated ? 0 : 8, upper_row = warp_row + lane / 4, lower_row = upper_row + apart;
+    const HalfTile own[2] = {{p.weights[0], expert, warp_row}, {p.weights[1], expert, warp_row + apart}};
+    auto stage_of = [&](int step) -> Stage& { return ((Stage*)(shared + 1))[warp * DEPTH + (DEPTH == 2 ? step % 2 : 0)]; };
+    auto stage_weights = [&](int step) {
+        if (DEPTH > 0 && step < end) UNROLL for (int half = 0; half < 2; half++) own[half].start_copy(stage_of(step)[half], step);
     };
-    Line next[2];
-    UNROLL for (int half = 0; half < 2; half++) own[half].fetch(next[half], begin, columns);
-    UNROLL for (int step = 1; step < AHEAD; step++) ask_for(begin + step);
+    UNROLL for (int ahead = 0; ahead < DEPTH; ahead++) stage_weights(begin + ahead);
     if (threadIdx.x < count) {
         const u32 target = order ? order[first + threadIdx.x] : first + threadIdx.x;
         shared->sources[threadIdx.x] = target / (u32)tiling.fan_out, shared->targets[threadIdx.x] = target;
@@ -93,19 +107,22 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
     __syncthreads();
     wait_for_earlier_kernels();
     stage_inputs(p, count, begin);
+    end_copy_group(), end_copy_group();
 
     // What is computed from a token past `count` is never stored.
     float sums[TOKEN_TILES][4] = {};
     #pragma unroll 1
     for (int step = begin; step < end; step++) {
-        asm volatile("cp.async.wait_all;" ::: "memory");
+        // Inputs and weights take turns at being a group, so with two stages the last weights may still be on their way.
+        asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH == 2 ? 1 : 0) : "memory");
         __syncthreads();
-        const Line lines[2] = {next[0], next[1]};
-        if (step + 1 < end) {
-            stage_inputs(p, count, step + 1);
-            UNROLL for (int half = 0; half < 2; half++) own[half].fetch(next[half], step + 1, columns);
-            ask_for(step + AHEAD);
-        }
+        Line lines[2];
+        UNROLL for (int half = 0; half < 2; half++) own[half].read(lines[half], stage_of(step)[half], step, columns);
+        if (step + 1 < end) stage_inputs(p, count, step + 1);
+        end_copy_group();
+        __syncwarp();
+        stage_weights(step + DEPTH);
+        end_copy_group();
         UNROLL for (int run = 0; run < RUNS; run++) {
             u32 a[4][2];
             unpack_run(lines, run, shared->table, a);

@@ -2,6 +2,7 @@
 
 use candle_core::Tensor;
 
+use super::tensor_cores::PORTABLE_BYTES;
 use super::{Operands, ProjectionShape, TOKEN_TILE};
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Gpu, Launch, Source, cuda_source};
@@ -15,6 +16,8 @@ const SOURCE: Source = cuda_source!("tiled.cu");
 /// `THREADS` and `ROWS` there.
 const THREADS: usize = 256;
 const ROWS: usize = 128;
+/// The shared memory that leaves a Hopper multiprocessor room for a second block.
+const PAIRED_BYTES: usize = 113 << 10;
 /// Each tile of tokens unpacks the weights anew. Past this many tokens, it is cheaper to do that once, to memory.
 pub(super) const MAX_TOKENS: usize = 256;
 
@@ -39,6 +42,16 @@ impl Argument for Tiling<'_> {}
 /// The most tokens in a tile. Two steps of their inputs fit the shared memory of any GPU.
 pub(crate) fn tallest_tile(precision: Precision) -> usize {
     if precision == Precision::F32 { 32 } else { 64 }
+}
+
+/// `LINE_BYTES` in `line.cuh`.
+fn line_bytes(format: Format) -> usize {
+    match format {
+        _ if let Some(record) = format.record() => record.bytes(),
+        Format::Nf4 | Format::Fp4 => STRIP / 2,
+        Format::Int8 => STRIP,
+        _ => 2 * STRIP,
+    }
 }
 
 impl ProjectionShape {
@@ -94,13 +107,16 @@ impl Backend {
         let partials = is_split.then(|| self.scratch(gpu, tiling.splits * matrices * tokens * n)).transpose()?;
         tiling.partials = partials.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)?;
 
-        let launch = |name| {
-            let launch = Launch::new(&SOURCE, name).element("ELEMENT", precision.into()).overlapping();
-            launch.constant("FORMAT", shape.format.layout()).constant("TOKEN_TILES", height / TOKEN_TILE)
-        };
         let token_bytes = if precision == Precision::F32 { 4 * (STRIP + 4) } else { 2 * (STRIP + 32) };
+        let (input_bytes, stage_bytes) = (height * (2 * token_bytes + 8) + 64, ROWS * line_bytes(shape.format));
+        let room = if gpu.runs_hopper_kernels() { PAIRED_BYTES } else { PORTABLE_BYTES };
+        let depth = ((room - input_bytes) / stage_bytes).min(crate::ops::causal::tune("DEPTH", 2));
+        let launch = |name| {
+            let launch = Launch::new(&SOURCE, name).element("ELEMENT", precision.into()).constant("DEPTH", depth);
+            launch.constant("FORMAT", shape.format.layout()).constant("TOKEN_TILES", height / TOKEN_TILE).overlapping()
+        };
         let multiply = launch("project_tiles").grid(slabs * tiling.splits * tiles, THREADS);
-        gpu.launch(&multiply.shared_bytes(height * (2 * token_bytes + 8) + 64), &[operands, &tiling])?;
+        gpu.launch(&multiply.shared_bytes(input_bytes + depth * stage_bytes), &[operands, &tiling])?;
         if is_split { gpu.launch(&launch("add_splits").threads_for(tokens * n), &[operands, &tiling]) } else { Ok(()) }
     }
 }

@@ -15,6 +15,8 @@ use crate::memory::Buffer;
 use crate::{Backend, Precision, Result};
 
 const SOURCE: Source = cuda_source!("shortlist.cu");
+/// The stripes that a block takes.
+const NEIGHBOURS: usize = 8;
 const STRIPES: usize = 128;
 const KEPT: usize = 4;
 /// A stripe's logits from the highest down, their tokens, and its sum of exponentials relative to the highest.
@@ -48,7 +50,8 @@ impl Backend {
                 records.write(row * ROW_RECORD, stripes.as_flattened());
             }),
             Engine::Gpu(gpu) => {
-                let launch = Launch::new(&SOURCE, "shortlist").grid(rows * STRIPES / 2, 64).overlapping();
+                let launch =
+                    Launch::new(&SOURCE, "shortlist").grid(rows * STRIPES / NEIGHBOURS, 32 * NEIGHBOURS).overlapping();
                 gpu.launch(&launch, &[&logits, &records, &width])?;
             }
         }

@@ -3,15 +3,28 @@
 constexpr int STRIPES = 128, KEPT = 4, RECORD = 2 * KEPT + 1;
 constexpr float LOWEST = -3.402823466e38f;
 
-// A warp takes a stripe. Each lane keeps its own best, and then the lanes give them up in order.
+// A block takes so many stripes, which are one sector of memory wide. The twin of the constant in mod.rs.
+constexpr int NEIGHBOURS = 8;
+
+// Hands each warp the 32 values of one stripe.
+template <typename T> INLINE void regroup(T& value) {
+    __shared__ T values[NEIGHBOURS][33];
+    __syncthreads();
+    values[threadIdx.x % NEIGHBOURS][threadIdx.x / NEIGHBOURS] = value;
+    __syncthreads();
+    value = values[threadIdx.x / 32][threadIdx.x % 32];
+}
+
+// A thread keeps the best of a part of a stripe. Then a warp takes a stripe, and its lanes give them up in order.
 KERNEL void shortlist(Buffer logits, Buffer records, i64 width) {
     wait_for_earlier_kernels();
-    i64 stripe = thread_index() / 32;
+    const i64 first_stripe = (i64)blockIdx.x * NEIGHBOURS, stripe = thread_index() / 32;
     int lane = threadIdx.x % 32, tokens[KEPT] = {};
-    const float* row = (const float*)logits.data + stripe / STRIPES * width;
+    const float* row = (const float*)logits.data + first_stripe / STRIPES * width;
     float best[KEPT], max = LOWEST, sum = 0;
     UNROLL for (int place = 0; place < KEPT; place++) best[place] = -INFINITY;
-    for (int first = stripe % STRIPES + lane * STRIPES; first < width; first += 8 * 32 * STRIPES) {
+    const int start = first_stripe % STRIPES + threadIdx.x % NEIGHBOURS + threadIdx.x / NEIGHBOURS * STRIPES;
+    for (int first = start; first < width; first += 8 * 32 * STRIPES) {
         float values[8], earlier = max;
         UNROLL for (int i = 0; i < 8; i++) values[i] = first + i * 32 * STRIPES < width ? row[first + i * 32 * STRIPES] : -INFINITY;
         UNROLL for (int i = 0; i < 8; i++) max = fmaxf(max, values[i]);
@@ -27,6 +40,8 @@ KERNEL void shortlist(Buffer logits, Buffer records, i64 width) {
             }
         }
     }
+    regroup(max), regroup(sum);
+    UNROLL for (int place = 0; place < KEPT; place++) regroup(best[place]), regroup(tokens[place]);
     float* record = (float*)records.data + stripe * RECORD;
     sum = warp_sum(sum * expf(max - warp_max(max)));
     if (lane == 0) record[2 * KEPT] = sum;
