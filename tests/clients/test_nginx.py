@@ -20,7 +20,8 @@ def configuration(folder: Path, port: int, replicas: list[Server]) -> Path:
     for index, address in enumerate(addresses):
         text = text.replace(f"127.0.0.1:{8000 + index}", address)
     paths = "".join(f"{kind}_temp_path {folder};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"])
-    main = f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/errors; events {{}}"
+    user = f"user {folder.owner()} {folder.group()};"
+    main = f"{user} daemon off; master_process off; pid {folder}/pid; error_log {folder}/errors; events {{}}"
     (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {paths} {text} }}")
     return folder / "nginx.conf"
 
@@ -43,6 +44,7 @@ def test_no_request_is_lost_with_a_replica(tmp_path: Path) -> None:
         try:
             while nginx.poll() is None and not (tmp_path / "pid").exists():
                 time.sleep(0.05)
+            assert nginx.poll() is None and ask(0)
             with ThreadPoolExecutor(8) as pool:
                 texts = pool.map(ask, range(300))
                 while finished(first) < 30:
