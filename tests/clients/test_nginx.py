@@ -54,6 +54,6 @@ def test_no_request_is_lost_with_a_replica(tmp_path: Path) -> None:
                 assert len(set(texts)) == 1
             chunks = client.completions.create(model="any", prompt="this", temperature=0, max_tokens=12, stream=True)
             assert "".join(chunk.choices[0].text for chunk in chunks) == ask(0)
-            assert "connect() failed" in (tmp_path / "errors").read_text()
+            assert first.url in (tmp_path / "errors").read_text()
         finally:
             nginx.kill()
