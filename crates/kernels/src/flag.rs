@@ -96,7 +96,7 @@ impl FaultFlag {
             queue.count += checks.len();
             queue.tokens = queue.tokens.max(tokens);
             queue.tensors.extend(tensors);
-            queue.count * queue.tokens >= crate::ops::causal::tune("PUT_OFF", MAX_PUT_OFF_TOKENS)
+            queue.count * queue.tokens >= MAX_PUT_OFF_TOKENS
         };
         if is_full { self.launch(backend, kind) } else { Ok(()) }
     }

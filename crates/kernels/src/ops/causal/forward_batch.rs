@@ -120,7 +120,7 @@ pub(super) enum Tiling {
 impl Tiling {
     pub(super) fn rows(self) -> usize {
         match self {
-            Self::Decoding => super::tune("DECODE_ROWS", 64),
+            Self::Decoding => 64,
             Self::Prompts => 96,
             Self::LongPrompts => 128,
         }
@@ -218,9 +218,7 @@ impl Backend {
         sequences: Sequences,
         earlier: Option<ForwardBatch>,
     ) -> Result<ForwardBatch> {
-        let is_long = |span: &Span| {
-            span.len >= LONG_PROMPT_TOKENS && span.len * span.end() >= super::tune("LONG", LONG_PROMPT_SCORES)
-        };
+        let is_long = |span: &Span| span.len >= LONG_PROMPT_TOKENS && span.len * span.end() >= LONG_PROMPT_SCORES;
         let tiling = if sequences.tokens.len() == sequences.spans.len() {
             Tiling::Decoding
         } else if self.has_long_prompt_kernel(heads) && sequences.spans.iter().any(is_long) {

@@ -31,12 +31,6 @@ const MAX_SPLITS: usize = 32;
 /// A prompt's keys are not split into parts shorter than this.
 const PROMPT_SPLIT_KEYS: usize = 256;
 
-pub(crate) fn tune(name: &str, usual: usize) -> usize {
-    static ALL: std::sync::LazyLock<Vec<(String, String)>> =
-        std::sync::LazyLock::new(|| std::env::vars().filter(|(name, _)| name.starts_with("TUNE_")).collect());
-    ALL.iter().find(|(own, _)| &own[5..] == name).map_or(usual, |(_, value)| value.parse().unwrap())
-}
-
 impl Heads {
     /// The factor on the scores.
     pub fn scale(&self) -> f32 {
@@ -57,7 +51,7 @@ impl ForwardBatch {
         let to_fill = 2 * multiprocessors / blocks;
         let splits = if self.tiling == Tiling::Decoding {
             // Sequences differ in length, and smaller parts even that out.
-            to_fill.max((tune("WAVES", 8) * multiprocessors / blocks).min(tune("EVEN", 4)))
+            to_fill.max((8 * multiprocessors / blocks).min(4))
         } else {
             to_fill.min(self.spans.iter().map(Span::end).max().unwrap_or(0).div_ceil(PROMPT_SPLIT_KEYS))
         };

@@ -72,7 +72,7 @@ impl Backend {
             }
             Engine::Gpu(gpu) => {
                 // Few tokens need a warp for each head to keep the GPU busy.
-                let each = (tokens / 32).clamp(1, crate::ops::causal::tune("EACH", 8));
+                let each = (tokens / 32).clamp(1, 8);
                 let launch = kernel("rotate", [qkv.element, result.element]).warps_for(tokens * heads.div_ceil(each));
                 let ([query_gain, key_gain], layer) = (&gains, batch.layer(layer)?);
                 gpu.launch(

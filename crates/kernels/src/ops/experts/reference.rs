@@ -120,7 +120,7 @@ pub(crate) fn check_products(trial: &mut Trial) -> Result<()> {
         let mut trial = Trial::new(backend, precision, Size::RAGGED, seed);
         let (n, k) = (rows.min(150), width.next_multiple_of(format.unit()[0].max(64)));
         let tf32 = precision == Precision::F32 && backend.gpu().is_some();
-        for (height, gated) in [(8, true), (tallest_tile(precision), false)] {
+        for (height, gated) in [(1, true), (1, false), (8, true), (tallest_tile(precision), false)] {
             let output = if gated { precision } else { Precision::F32 };
             let each = ProjectionShape {
                 tokens: 0,

@@ -71,7 +71,8 @@ impl Routing {
     /// Room for twice an expert's even share of the visits, so that most experts' weights are read once.
     pub(super) fn tile_height(self, tokens: usize, experts: usize) -> usize {
         let wanted = (2 * tokens * self.top).div_ceil(experts).min(tokens);
-        wanted.next_power_of_two().clamp(8, tallest_tile(self.precision))
+        // One token's visits share no expert, and a GPU has a faster kernel for them.
+        if tokens == 1 { 1 } else { wanted.next_power_of_two().clamp(8, tallest_tile(self.precision)) }
     }
 }
 

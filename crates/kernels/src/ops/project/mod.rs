@@ -154,6 +154,13 @@ twin!(layout_is_cudas: struct Operands as Operands in "operands.cuh" {
 
 impl Argument for Operands<'_> {}
 
+impl Operands<'_> {
+    /// How many outputs in a row have the same input, of `k` values.
+    fn fan_out(&self, k: usize) -> usize {
+        self.tokens * k / self.x.len
+    }
+}
+
 impl Backend {
     /// Whether [`Self::project`] takes `shape`. With more tokens, a GPU's matrix library is faster.
     pub fn projects(&self, shape: &ProjectionShape) -> bool {

@@ -12,13 +12,13 @@ constexpr int UNIT = 64, STEP = UNIT * UNITS, PIECES = REPACKED ? LAYOUT.bytes()
 struct Slab {
     int first, end, steps, lines, height, tiles;
 
-    INLINE Slab(const Operands& p, int lines)
-        : first(boundary(p, blockIdx.x)), end(boundary(p, blockIdx.x + 1)), steps((u32)p.weights[0].columns / STEP), lines(lines),
+    INLINE Slab(const Operands& p, int lines, u32 block, u32 blocks)
+        : first(boundary(p, block, blocks)), end(boundary(p, block + 1, blocks)), steps((u32)p.weights[0].columns / STEP), lines(lines),
           height(p.gated ? lines : 2 * lines), tiles((u32)(end - first + height - 1) / height) {}
 
-    static INLINE int boundary(const Operands& p, u32 block) {
+    static INLINE int boundary(const Operands& p, u32 block, u32 blocks) {
         u32 rows = p.weights[0].rows;
-        return rows / gridDim.x * block + min(block, rows % gridDim.x);
+        return rows / blocks * block + min(block, rows % blocks);
     }
 
     // It may be past the end.

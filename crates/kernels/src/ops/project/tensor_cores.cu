@@ -2,15 +2,16 @@
 //
 // A block takes a few tiles of rows, and its warps take turns at their steps. Each warp keeps `DEPTH` steps of weights
 // on their way to shared memory. They do not depend on the kernel before this one, so the first arrive while it ends.
-// variant: ELEMENT=BF16 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=5 STAGED=1
-// variant: ELEMENT=BF16 FORMAT=NF4 TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1
-// variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=1 UNITS=2 WARPS=8 DEPTH=4 STAGED=1
-// variant: ELEMENT=F16 FORMAT=FP4 TOKEN_TILES=1 UNITS=1 WARPS=1 DEPTH=8 STAGED=0
-// variant: ELEMENT=F16 FORMAT=F32 TOKEN_TILES=2 UNITS=2 WARPS=16 DEPTH=0 STAGED=0
-// variant: ELEMENT=BF16 FORMAT=records(4,0,UNSIGNED,SIX_BITS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=4 STAGED=1
-// variant: ELEMENT=BF16 FORMAT=records(8,0,E4M3,FLOATS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1
-// variant: ELEMENT=F32 FORMAT=records(4,0,TABLE,SIGNED_BYTES) TOKEN_TILES=1 UNITS=4 WARPS=3 DEPTH=8 STAGED=0
-// variant: ELEMENT=F32 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=4 STAGED=1
+// If they are `ROUTED`, each token is a visit to an expert, and has blocks of its own.
+// variant: ELEMENT=BF16 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=5 STAGED=1 ROUTED=0
+// variant: ELEMENT=BF16 FORMAT=NF4 TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1 ROUTED=0
+// variant: ELEMENT=BF16 FORMAT=INT8 TOKEN_TILES=1 UNITS=2 WARPS=8 DEPTH=4 STAGED=1 ROUTED=0
+// variant: ELEMENT=F16 FORMAT=FP4 TOKEN_TILES=1 UNITS=1 WARPS=1 DEPTH=8 STAGED=0 ROUTED=0
+// variant: ELEMENT=F16 FORMAT=F32 TOKEN_TILES=2 UNITS=2 WARPS=16 DEPTH=0 STAGED=0 ROUTED=0
+// variant: ELEMENT=BF16 FORMAT=records(4,0,UNSIGNED,SIX_BITS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=4 STAGED=1 ROUTED=1
+// variant: ELEMENT=BF16 FORMAT=records(8,0,E4M3,FLOATS) TOKEN_TILES=1 UNITS=4 WARPS=8 DEPTH=2 STAGED=1 ROUTED=0
+// variant: ELEMENT=F32 FORMAT=records(4,0,TABLE,SIGNED_BYTES) TOKEN_TILES=1 UNITS=4 WARPS=3 DEPTH=8 STAGED=0 ROUTED=0
+// variant: ELEMENT=F32 FORMAT=BF16 TOKEN_TILES=1 UNITS=1 WARPS=8 DEPTH=4 STAGED=1 ROUTED=0
 #include "share.cuh"
 
 constexpr int THREADS = 32 * WARPS, MAX_TILES = 16;
@@ -75,10 +76,21 @@ INLINE void multiply(float (&sums)[TOKEN_TILES][4], const Line (&lines)[2], cons
     }
 }
 
-KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const Operands p, i64 lines) {
+// The input and the weights of one visit. `fan_out` visits in a row have the same input.
+INLINE Operands operands_of(u32 visit, Operands p, const Buffer& choices, u32 fan_out) {
+    wait_for_earlier_kernels();
+    const i64 first = ((const u32*)choices.data)[visit] * p.weights[0].rows;
+    p.weights[0].first += first, p.weights[1].first += first;
+    p.x.data += visit / fan_out * p.weights[0].columns * sizeof(Value), p.tokens = 1;
+    return p;
+}
+
+KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const Operands whole, i64 lines, Buffer choices, i64 fan_out) {
     let_next_kernel_start();
+    const u32 blocks = ROUTED ? gridDim.x / (u32)whole.tokens : gridDim.x, visit = ROUTED ? blockIdx.x / blocks : 0;
+    const Slab slab(whole, lines, blockIdx.x - visit * blocks, blocks);
+    const Operands p = ROUTED ? operands_of(visit, whole, choices, fan_out) : whole;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, tokens = p.tokens, columns = p.weights[0].columns;
-    const Slab slab(p, lines);
     const int outputs = 16 * slab.tiles * tokens;
     Stage* const ring = shared->stages + warp * DEPTH;
     Value* const staged = (Value*)(shared + 1);
@@ -146,6 +158,6 @@ KERNEL void __launch_bounds__(THREADS, TOKEN_TILES == 1 ? 2 : 1) project(const O
         }
         if (BYTES) product *= shared->row_scales[16 * tile + line], up *= shared->row_scales[16 * tile + (line | 8)];
         float scale = STAGED && p.gain.data ? rsqrtf(square * fast_inverse(columns) + (float)p.eps) : 1;
-        p.finish(token, slab.row(tile, line), product * scale, up * scale, p.residual.data ? added[index] : 0);
+        whole.finish(visit + token, slab.row(tile, line), product * scale, up * scale, p.residual.data ? added[index] : 0);
     });
 }

@@ -3,6 +3,7 @@
 use super::{Operands, ProjectionShape, TOKEN_TILE, UNIT};
 use crate::Result;
 use crate::gpu::{Gpu, Launch, Source, cuda_source};
+use crate::memory::Buffer;
 use crate::ops::matrix::Format;
 use crate::ops::matrix::blocks::STRIP;
 
@@ -63,10 +64,17 @@ impl ProjectionShape {
         if self.suits_clusters(gpu) {
             return self.launch_in_clusters(gpu, operands);
         }
+        self.launch_slabs(gpu, operands, Buffer::ABSENT)
+    }
+
+    /// With the `choices` of some visits, `self` is the shape of one, and the weights of `operands` are the first expert's.
+    pub(super) fn launch_slabs(&self, gpu: &Gpu, operands: &Operands, choices: Buffer) -> Result<()> {
         let (Self { tokens, n, k, format, .. }, (units, stage_bytes)) = (*self, self.step());
+        let (visits, fan_out) = (choices.len.max(1), operands.fan_out(k));
         // Without stages, only more warps can hide the time that a load takes.
         let (most_warps, at_once) = if stage_bytes.is_some() { (8, 1) } else { (16, 2) };
-        let (warps, wave) = ((k / UNIT / units).min(most_warps), at_once * gpu.info().multiprocessors);
+        let (warps, wave) =
+            ((k / UNIT / units).min(most_warps), (at_once * gpu.info().multiprocessors / visits).max(1));
         // Whole waves, with no more tiles in a block than there is room for the sums of.
         let halves = if self.gated { 1 } else { 2 };
         let blocks = n.div_ceil(8 * halves * (MAX_TILES / tokens).max(1)).next_multiple_of(wave).min(n);
@@ -78,13 +86,15 @@ impl ProjectionShape {
         let rest = table + 1536 + input + 64 * self.token_room().max(MAX_TILES) * (1 + warps);
         let depth = stage_bytes.map_or(0, |bytes| ((PORTABLE_BYTES - rest) / (warps * bytes)).min(8));
         let bytes = rest + stage_bytes.map_or(16 * 2 * UNIT * units + 16, |bytes| depth * warps * bytes);
-        let alone = gpu.runs_hopper_kernels() && blocks <= gpu.info().multiprocessors;
+        let alone = gpu.runs_hopper_kernels() && visits * blocks <= gpu.info().multiprocessors;
 
         let launch = Launch::new(&FEW, "project").constant("ELEMENT", Format::from(self.precision) as usize);
         let launch = launch.constant("FORMAT", format.layout()).constant("UNITS", units).constant("DEPTH", depth);
         let launch = launch.constant("TOKEN_TILES", self.token_room().div_ceil(TOKEN_TILE)).constant("WARPS", warps);
-        let launch = launch.constant("STAGED", self.stages_input().into()).grid(blocks, 32 * warps);
-        gpu.launch(&launch.shared_bytes(if alone { ALONE_BYTES } else { bytes }).overlapping(), &[operands, &lines])
+        let launch =
+            launch.constant("STAGED", self.stages_input().into()).constant("ROUTED", choices.is_present().into());
+        let launch = launch.grid(visits * blocks, 32 * warps).shared_bytes(if alone { ALONE_BYTES } else { bytes });
+        gpu.launch(&launch.overlapping(), &[operands, &lines, &choices, &fan_out])
     }
 
     fn launch_in_clusters(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {

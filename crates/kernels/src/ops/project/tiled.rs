@@ -86,16 +86,19 @@ impl Backend {
         routes: Option<&Routes>,
     ) -> Result<()> {
         let ProjectionShape { tokens, n, k, precision, .. } = shape;
+        if let Some(routes) = routes.filter(|routes| routes.height == 1 && !shape.resized(1, n).suits_tiles(gpu)) {
+            return shape.resized(1, n).launch_slabs(gpu, operands, Buffer::of(&routes.choices)?);
+        }
         let matrices = 1 + usize::from(shape.gated);
         let slabs = n.div_ceil(ROWS / matrices);
         let mut tiling =
             Tiling { tiles: Buffer::ABSENT, order: Buffer::ABSENT, partials: Buffer::ABSENT, splits: 1, fan_out: 1 };
         let (height, tiles);
         if let Some(routes) = routes {
-            (height, tiles) = (routes.height, routes.tiles.dim(0)?);
+            (height, tiles) = (routes.height.max(TOKEN_TILE), routes.tiles.dim(0)?);
             tiling.tiles = Buffer::of(&routes.tiles)?;
             tiling.order = Buffer::of(&routes.order)?;
-            tiling.fan_out = tokens * k / operands.x.len;
+            tiling.fan_out = operands.fan_out(k);
         } else {
             height = tokens.next_power_of_two().clamp(TOKEN_TILE, tallest_tile(precision));
             tiles = tokens.div_ceil(height);
@@ -110,7 +113,7 @@ impl Backend {
         let token_bytes = if precision == Precision::F32 { 4 * (STRIP + 4) } else { 2 * (STRIP + 32) };
         let (input_bytes, stage_bytes) = (height * (2 * token_bytes + 8) + 64, ROWS * line_bytes(shape.format));
         let room = if gpu.runs_hopper_kernels() { PAIRED_BYTES } else { PORTABLE_BYTES };
-        let depth = ((room - input_bytes) / stage_bytes).min(crate::ops::causal::tune("DEPTH", 2));
+        let depth = ((room - input_bytes) / stage_bytes).min(2);
         let launch = |name| {
             let launch = Launch::new(&SOURCE, name).element("ELEMENT", precision.into()).constant("DEPTH", depth);
             launch.constant("FORMAT", shape.format.layout()).constant("TOKEN_TILES", height / TOKEN_TILE).overlapping()
