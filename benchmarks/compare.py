@@ -45,6 +45,7 @@ QWEN3_JOBS = {
     "--batch 32 --new-tokens 64": None,
     "--prompt-tokens 4096": "--mode sdpa --prompt-tokens 4096",
     "--prompt-tokens 8192 --new-tokens 64": None,
+    "--prompt-tokens 32000 --new-tokens 8": None,
 }
 # The flags that give Qwen3-4B each kind of weights.
 FORMATS = {"bf16": "", "FP8": "--weights fp8", "AWQ, GPTQ": "--weights int4-g128", "NF4": "--quant nf4"}

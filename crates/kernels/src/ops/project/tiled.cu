@@ -30,9 +30,8 @@ struct Tiling {
 };
 TWIN(Tiling, 88, AT(tiles, 0) && AT(order, 24) && AT(partials, 48) && AT(splits, 72) && AT(fan_out, 80));
 
-// A step of a warp's weights, as they are stored, and the copies that each lane makes for half of it.
+// A step of a warp's weights, as they are stored.
 typedef uint4 Stage[2][8][PIECES];
-constexpr int TURNS = (8 * PIECES + 31) / 32;
 
 // A warp's eight rows of one matrix. What is computed from those that do not exist is never stored.
 struct HalfTile {
@@ -45,16 +44,14 @@ struct HalfTile {
         const i64 first = expert * matrix.rows + min(row, (int)matrix.rows - 1);
         own = max(0, min((int)threadIdx.x % 32 / 4, count - 1));
         bytes = matrix.row(first), scales = BYTES ? matrix.scales + matrix.first + first + own : matrix.block_scale(first + own, 0);
-        // Or the compiler works them out again for every copy.
-        asm volatile("" : "+l"(bytes), "+r"(count));
     }
 
-    // `target` is an address in shared memory.
-    INLINE void start_copy(u32 target, int step, int turn, bool is_wanted) const {
-        const u32 index = 32 * turn + threadIdx.x % 32, offset = step * LINE_BYTES + index % PIECES * 16;
-        const bool exists = is_wanted && (int)index < count * PIECES && (REPACKED || offset < row_bytes);
-        asm volatile("{ .reg .pred on; setp.ne.u32 on, %2, 0; @on cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }"
-                     ::"r"(target + 16 * index), "l"(bytes + (index / PIECES * row_bytes + offset)), "r"((u32)exists));
+    INLINE void start_copy(uint4 (&target)[8][PIECES], int step) const {
+        UNROLL for (int first = 0; first < 8 * PIECES; first += 32) {
+            const int index = first + threadIdx.x % 32, line = index / PIECES, offset = step * LINE_BYTES + index % PIECES * 16;
+            if (line < count && (REPACKED || offset < row_bytes))
+                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target[0] + index)), "l"(bytes + line * row_bytes + offset) : "memory");
+        }
     }
 
     // Without room for a stage, it reads straight from memory.
@@ -98,18 +95,11 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
     }
     const int warp_row = slab * height + warp * (height / 8), apart = p.gated ? 0 : 8, upper_row = warp_row + lane / 4, lower_row = upper_row + apart;
     const HalfTile own[2] = {{p.weights[0], expert, warp_row}, {p.weights[1], expert, warp_row + apart}};
-    const Stage* const ring = (const Stage*)(shared + 1) + warp * DEPTH;
-    u32 ring_address = shared_address(ring);
-    asm volatile("" : "+r"(ring_address));
-    auto stage_of = [](u32 step) { return DEPTH == 2 ? step % 2 : 0; };
-    // Starts one of `RUNS` shares of a step's copies.
-    auto stage_weights = [&](int step, int share) {
-        if (DEPTH > 0) UNROLL for (int copy = 2 * TURNS * share / RUNS; copy < 2 * TURNS * (share + 1) / RUNS; copy++) {
-            const int half = copy / TURNS;
-            own[half].start_copy(ring_address + (2 * stage_of(step) + half) * (sizeof(Stage) / 2), step, copy % TURNS, step < end);
-        }
+    auto stage_of = [&](int step) -> Stage& { return ((Stage*)(shared + 1))[warp * DEPTH + (DEPTH == 2 ? step % 2 : 0)]; };
+    auto stage_weights = [&](int step) {
+        if (DEPTH > 0 && step < end) UNROLL for (int half = 0; half < 2; half++) own[half].start_copy(stage_of(step)[half], step);
     };
-    UNROLL for (int i = 0; i < DEPTH * RUNS; i++) stage_weights(begin + i / RUNS, i % RUNS);
+    UNROLL for (int ahead = 0; ahead < DEPTH; ahead++) stage_weights(begin + ahead);
     if (threadIdx.x < count) {
         const u32 target = order ? order[first + threadIdx.x] : first + threadIdx.x;
         shared->sources[threadIdx.x] = target / (u32)tiling.fan_out, shared->targets[threadIdx.x] = target;
@@ -127,18 +117,17 @@ KERNEL void __launch_bounds__(THREADS, LOW_BITS < 8 || LOW_BITS == 8 && TOKEN_TI
         asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH == 2 ? 1 : 0) : "memory");
         __syncthreads();
         Line lines[2];
-        UNROLL for (int half = 0; half < 2; half++) own[half].read(lines[half], ring[stage_of(step)][half], step, columns);
+        UNROLL for (int half = 0; half < 2; half++) own[half].read(lines[half], stage_of(step)[half], step, columns);
         if (step + 1 < end) stage_inputs(p, count, step + 1);
         end_copy_group();
         __syncwarp();
+        stage_weights(step + DEPTH);
+        end_copy_group();
         UNROLL for (int run = 0; run < RUNS; run++) {
-            // A few at a time: more copies than a multiprocessor can track hold up its reads of shared memory.
-            stage_weights(step + DEPTH, run);
             u32 a[4][2];
             unpack_run(lines, run, shared->table, a);
             UNROLL for (int t = 0; t < TOKEN_TILES; t++) multiply_run(sums[t], a, &shared->inputs[step % 2][8 * t + lane / 4][8 * (4 * run + lane % 4)]);
         }
-        end_copy_group();
     }
 
     const float scales[2] = {BYTES ? *own[0].scales : 1, BYTES ? *own[1].scales : 1};

@@ -86,6 +86,7 @@ impl Backend {
         routes: Option<&Routes>,
     ) -> Result<()> {
         let ProjectionShape { tokens, n, k, precision, .. } = shape;
+        // A visit that has its expert to itself is a product of one token.
         if let Some(routes) = routes.filter(|routes| routes.height == 1 && !shape.resized(1, n).suits_tiles(gpu)) {
             return shape.resized(1, n).launch_slabs(gpu, operands, Buffer::of(&routes.choices)?);
         }
