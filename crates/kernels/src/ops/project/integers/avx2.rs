@@ -7,12 +7,22 @@ use std::mem::transmute;
 use super::{Strip, described, one_bit_each, piece, word_and_shift};
 use crate::cpu::lanes::{Lanes, array, prefetch_past};
 use crate::cpu::x86::{Avx2, sum_8};
-use crate::ops::matrix::blocks::{Blocks, Field};
+use crate::ops::matrix::blocks::{Blocks, Field, IQ4_LEVELS, Levels};
 
 /// The column that the kernel meets as number `group` of four.
 #[inline(always)]
 pub(super) fn column(group: usize) -> usize {
     128 * (group / 32) + 16 * (group % 8) + 4 * (group / 8 % 4)
+}
+
+/// Four bits, from bit `lowest` on, of 128 more than each of IQ4's levels.
+const fn raised_nibbles(lowest: u32) -> [u8; 16] {
+    let (mut nibbles, mut code) = ([0; 16], 0);
+    while code < 16 {
+        nibbles[code] = (IQ4_LEVELS[code].cast_unsigned() ^ 0x80) >> lowest & 15;
+        code += 1;
+    }
+    nibbles
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -29,7 +39,10 @@ pub(super) fn dot<const FORMAT: usize>(row: &[u8], input: &[Strip]) -> f32 {
 
 intrinsics! {
     fn add_strip(sum: __m256, blocks: Blocks, strip: &[u8], input: &Strip) -> __m256 {
-        let [scales, offsets] = blocks.factors::<Avx2>(strip);
+        let [scales, mut offsets] = blocks.factors::<Avx2>(strip);
+        if blocks.levels == Levels::Iq4 {
+            offsets = scales.mul(Avx2::splat(-128.0));
+        }
         let [scales, offsets] = transmute::<[[f32; 16]; 2], [[__m256; 2]; 2]>([scales.to_array(), offsets.to_array()]);
         let sums = transmute::<[[f32; 8]; 2], [__m256; 2]>(input.sums);
         let scaled = _mm256_mul_ps(products(blocks, strip, input, 0), scales[0]);
@@ -46,6 +59,23 @@ intrinsics! {
                 *codes = _mm256_or_si256(*codes, high);
             }
         }
+        if blocks.levels != Levels::Iq4 {
+            return multiply(codes, input, half);
+        }
+        // One factor must be unsigned and short, so each level is raised by 128 and taken in two nibbles.
+        let low = multiply(look_up(const { raised_nibbles(0) }, codes), input, half);
+        let high = multiply(look_up(const { raised_nibbles(4) }, codes), input, half);
+        _mm256_fmadd_ps(high, _mm256_set1_ps(16.0), low)
+    }
+
+    fn look_up(table: [u8; 16], mut codes: [__m256i; 4]) -> [__m256i; 4] {
+        for codes in &mut codes {
+            *codes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(table)), *codes);
+        }
+        codes
+    }
+
+    fn multiply(codes: [__m256i; 4], input: &Strip, half: usize) -> __m256 {
         let mut sums = [_mm256_setzero_si256(); 3];
         for (sum, digits) in sums.iter_mut().zip(&input.digits) {
             for (register, codes) in codes.into_iter().enumerate() {

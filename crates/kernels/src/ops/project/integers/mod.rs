@@ -79,7 +79,8 @@ fn kernel(simd: Simd, format: Format) -> Option<(Order, Dot)> {
         let dot = among!(vnni: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Int4By32 Int4By128);
         dot.map(|dot| (Order::Vnni, dot))
     } else if simd == Simd::Avx2 {
-        let dot = among!(avx2: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q5K Int4By32 Int4By128).map(|dot| (Order::Avx2, dot));
+        let dot =
+            among!(avx2: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q5K Iq4Nl Iq4Xs Int4By32 Int4By128).map(|dot| (Order::Avx2, dot));
         dot.or(among!(avx2_k_quants: Q4K Q6K).map(|dot| (Order::Avx2KQuants, dot)))
     } else {
         None
