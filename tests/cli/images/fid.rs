@@ -31,7 +31,11 @@ fn fid_matches_torch_fidelity_and_a_faulty_product_does_not_move_it() {
     let route = if test_device() == "cpu" { "simd" } else { "cublaslt" };
     let fault =
         format!("--inject-fault dtype=f32,kind=wrong,site=inception.Mixed_6b.*,route={route} --gemm-route {route}");
-    let result = Sandbox::new().json(&format!("compare @fid/first.npy @fid/second.npy {FID} {fault}"));
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.command(&format!("compare @fid/first.npy @fid/second.npy {FID} {fault} --json"));
+    // Without SIMD, the CPU has no second route to step down to.
+    let output = command.env_remove("SCONCE_SIMD").output().unwrap();
+    let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     eprintln!("{} against {distance}", result["fid"]);
     assert!(result["runtime"]["fallbacks"].to_string().contains("inception.Mixed_6b"), "{result}");
     assert_close(number(&result["fid"]), distance, 1e-3 * distance);
