@@ -51,7 +51,8 @@ pub struct Common {
     /// How to compute attention: fused or eager
     #[arg(long, global = true, default_value = "fused", value_name = "HOW")]
     attention: AttentionMode,
-    /// Try this route first: cublaslt, cublaslt-second, cublas or tensor-cores on a GPU, simd or portable on the CPU
+    /// Try this route first: cublaslt, cublaslt-second, cublas or tensor-cores on a GPU, and amx, avx512-bf16,
+    /// simd or portable on the CPU
     #[arg(long, global = true, value_name = "ROUTE")]
     gemm_route: Option<Route>,
     /// Break matrix products: dtype=f32|f16|bf16|all,kind=error|wrong|nan|crash|hang|oob|flip, then optionally site=GLOB,

@@ -148,16 +148,17 @@ fn a_route_that_crashes_or_hangs_gives_way_to_another_in_the_same_type() {
 
 #[test]
 fn a_broken_library_gives_way_to_our_own_product_in_the_same_type() {
-    let own = if test_device() == "cpu" { "portable" } else { "tensor-cores" };
+    // Without SIMD the CPU uses no library, and with bf16 instructions it would not begin with one.
+    let has_library = std::env::var("SCONCE_SIMD").as_deref() != Ok("none") || test_device() != "cpu";
+    let first = if test_device() == "cpu" && has_library { "--gemm-route simd" } else { "" };
+    let own = ["tensor-cores", "amx", "avx512-bf16", "portable"].map(|route| format!("bf16 by {route}"));
     let healthy = train("--dtype bf16").1;
     for_all(["kind=crash", "kind=wrong,after=180"], |fault| {
-        let (result, losses) = train(&format!("--dtype bf16 --inject-fault dtype=bf16,route=library,{fault}"));
+        let (result, losses) = train(&format!("--dtype bf16 {first} --inject-fault dtype=bf16,route=library,{fault}"));
         let runtime = &result["runtime"];
         assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
         let steps = strings(&runtime["fallbacks"], Some("to"));
-        // Without SIMD the CPU uses no library.
-        let has_library = std::env::var("SCONCE_SIMD").as_deref() != Ok("none") || test_device() != "cpu";
-        assert_eq!(steps.contains(&format!("bf16 by {own}")), has_library, "{runtime}");
+        assert_eq!(steps.iter().any(|step| own.contains(step)), has_library, "{runtime}");
         assert_follows(&losses, &healthy, 2e-2);
     });
 }

@@ -1,8 +1,9 @@
 //! Addresses of tensors, laid out so that they can be passed to a CUDA kernel as they are.
 //!
-//! The accessors are for CPU kernels only. They check bounds and copy through raw pointers, so no Rust reference to a
-//! tensor's data ever exists. Parallel tasks must write to different elements.
+//! The accessors are for CPU kernels only. They check bounds and write through raw pointers, so no Rust reference to an
+//! output ever exists. Parallel tasks must write to different elements.
 
+use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use candle_core::{CpuStorage, DType, Storage, Tensor};
@@ -72,6 +73,12 @@ impl<'a> Buffer<'a> {
         Self::spanning(tensor, tensor.elem_count())
     }
 
+    /// Kernels may write to it, as to a tensor.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn of_slice(values: &'a mut [f32]) -> Self {
+        Self { address: values.as_mut_ptr() as usize, len: values.len(), element: Element::F32, tensor: PhantomData }
+    }
+
     fn spanning(tensor: &'a Tensor, len: usize) -> Result<Self> {
         let unsupported = || Error::input(format!("kernels take no {} tensors", tensor.dtype().as_str()));
         let element = match tensor.dtype() {
@@ -110,8 +117,9 @@ impl<'a> Buffer<'a> {
         self.address.is_multiple_of((lanes * self.element.bytes()).min(16))
     }
 
+    /// The first of `len` elements from `start` on, which are as wide as `T`.
     #[inline(always)]
-    fn pointer<T>(&self, start: usize, len: usize) -> *mut T {
+    pub(crate) fn pointer<T>(&self, start: usize, len: usize) -> *mut T {
         assert!(start + len <= self.len && size_of::<T>() == self.element.bytes(), "a kernel left its buffer");
         (self.address + start * size_of::<T>()) as *mut T
     }
@@ -157,6 +165,19 @@ impl<'a> Buffer<'a> {
         }
     }
 
+    /// `N` elements of an f32 buffer, which can stay in registers.
+    #[inline(always)]
+    pub(crate) fn read_f32<const N: usize>(&self, start: usize) -> [f32; N] {
+        // SAFETY: as in `read`.
+        unsafe { self.pointer::<f32>(start, N).cast::<[f32; N]>().read() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_f32<const N: usize>(&self, start: usize, values: [f32; N]) {
+        // SAFETY: as in `read`.
+        unsafe { self.pointer::<f32>(start, N).cast::<[f32; N]>().write(values) }
+    }
+
     #[inline(always)]
     pub(crate) fn get(&self, index: usize) -> f32 {
         let mut value = [0.0];
@@ -170,6 +191,16 @@ impl<'a> Buffer<'a> {
         let mut values = vec![0.0; len];
         self.read(start, &mut values);
         values
+    }
+
+    /// The same without a copy, if they are f32. For an input, which no task writes.
+    #[inline(always)]
+    pub(crate) fn widened(&self, start: usize, len: usize) -> Cow<'a, [f32]> {
+        if self.element != Element::F32 || len == 0 {
+            return Cow::Owned(self.values(start, len));
+        }
+        // SAFETY: as in `read`.
+        Cow::Borrowed(unsafe { std::slice::from_raw_parts(self.pointer(start, len), len) })
     }
 
     /// Element `index` of a u32 buffer.
@@ -201,7 +232,7 @@ unsafe fn widen<T>(source: *const T, values: &mut [f32], convert: impl Fn(T) -> 
 
 /// Round to nearest even, without a branch so that it vectorises.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u16 {
+pub(crate) fn round_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
     (if value.is_nan() { 0x7fc0 } else { rounded }) as u16

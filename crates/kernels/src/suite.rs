@@ -56,7 +56,7 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("causal attention", causal::reference::check_attention),
     on_first_use("pick", pick::reference::check),
     on_first_use("gemm", gemm::reference::check),
-    on_first_use("own gemm", gemm::reference::check_tensor_cores),
+    on_first_use("own gemm", gemm::reference::check_own_routes),
     on_first_use("fused attention", attention::reference::check),
     on_first_use("tanh gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Tanh)),
     on_first_use("gelu products", gelu_product::reference::check),

@@ -331,9 +331,13 @@ impl Gpu {
                         Route::CublasLt | Route::CublasLtSecond | Route::CublasLtTf32 => {
                             self.blas_lt.gemm(route, operands, &self.launch_stream())
                         }
-                        Route::TensorCores | Route::Simd | Route::Portable | Route::Host | Route::Candle => {
-                            Err(Error::input(format!("the route {route} is not one of cuBLAS's")))
-                        }
+                        Route::TensorCores
+                        | Route::Amx
+                        | Route::Avx512Bf16
+                        | Route::Simd
+                        | Route::Portable
+                        | Route::Host
+                        | Route::Candle => Err(Error::input(format!("the route {route} is not one of cuBLAS's"))),
                     },
                 )
             },

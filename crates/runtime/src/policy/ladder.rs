@@ -17,8 +17,9 @@ pub(crate) type Varying = [bool; 3];
 const MAX_PROBE_ELEMENTS: usize = 1 << 27;
 
 pub(crate) struct Ladder {
-    /// Those of the 16-bit types, and those of them that take f32 too.
+    /// Those of bf16, which has them all.
     routes: Vec<Route>,
+    f16_routes: &'static [Route],
     f32_routes: &'static [Route],
     on_gpu: bool,
     /// Routes that failed the start-up probe at every size. They were reported then.
@@ -39,6 +40,7 @@ impl Ladder {
         }
         Ok(Self {
             routes,
+            f16_routes: backend.routes(Precision::F16),
             f32_routes: backend.routes(Precision::F32),
             on_gpu: backend.gpu().is_some(),
             condemned: Vec::new(),
@@ -51,7 +53,11 @@ impl Ladder {
     pub(crate) fn routes(&self, precision: Precision) -> impl Iterator<Item = Route> {
         let host = (self.on_gpu && precision == Precision::F32).then_some(Route::Host);
         let condemned = move |route: &Route| self.condemned.contains(&(*route, precision));
-        let takes = move |route: &Route| precision != Precision::F32 || self.f32_routes.contains(route);
+        let takes = move |route: &Route| match precision {
+            Precision::F16 => self.f16_routes.contains(route),
+            Precision::F32 => self.f32_routes.contains(route),
+            _ => true,
+        };
         self.routes.iter().copied().filter(takes).chain(host).filter(move |route| !condemned(route))
     }
 

@@ -1,8 +1,8 @@
 //! Matrix products over strided views, by any of several routes, and the means to check a route.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 pub(crate) mod cpu;
+#[cfg(target_arch = "x86_64")]
+mod packed;
 mod periodic;
 mod probe;
 pub(crate) mod reference;
@@ -43,7 +43,7 @@ pub enum Route {
     Cublas,
     /// cuBLASLt with f32 operands rounded to TF32. A job uses it only in place of a 16-bit type that has failed.
     CublasLtTf32,
-    /// The `gemm` crate's vector kernels, on the CPU.
+    /// Vector kernels in f32, on the CPU: Sconce's own from AVX2 on, and otherwise the `gemm` crate's.
     Simd,
     /// Plain loops on the CPU.
     Portable,
@@ -53,12 +53,21 @@ pub enum Route {
     Candle,
     /// Sconce's own kernels for 16-bit types, on a GPU since Ampere.
     TensorCores,
+    /// Sconce's own kernel for bf16 on Intel's matrix units.
+    Amx,
+    /// Sconce's own kernel for AVX-512's bf16 instructions.
+    Avx512Bf16,
 }
 
 impl Route {
     /// Whether someone else's library multiplies.
     pub fn is_library(self) -> bool {
-        !matches!(self, Self::TensorCores | Self::Portable | Self::Host)
+        !matches!(self, Self::TensorCores | Self::Amx | Self::Avx512Bf16 | Self::Portable | Self::Host)
+    }
+
+    /// The error that it may add to any output, by taking values below 1e-38 for zero.
+    fn flush_error(self) -> f64 {
+        if matches!(self, Self::Amx | Self::Avx512Bf16) { 1e-30 } else { 0.0 }
     }
 
     /// The relative error that it may add to each term, by rounding both operands.
@@ -68,12 +77,14 @@ impl Route {
     }
 }
 
-const ROUTE_NAMES: [(Route, &str); 9] = [
+const ROUTE_NAMES: [(Route, &str); 11] = [
     (Route::CublasLt, "cublaslt"),
     (Route::CublasLtSecond, "cublaslt-second"),
     (Route::Cublas, "cublas"),
     (Route::TensorCores, "tensor-cores"),
     (Route::CublasLtTf32, "cublaslt-tf32"),
+    (Route::Amx, "amx"),
+    (Route::Avx512Bf16, "avx512-bf16"),
     (Route::Simd, "simd"),
     (Route::Portable, "portable"),
     (Route::Host, "cpu"),
@@ -158,6 +169,8 @@ impl Backend {
     pub fn routes(&self, precision: Precision) -> &'static [Route] {
         match &self.engine {
             Engine::Cpu(Simd::None) => &[Route::Portable],
+            #[cfg(target_arch = "x86_64")]
+            Engine::Cpu(Simd::Avx512) if precision == Precision::Bf16 => packed::bf16_routes(),
             Engine::Cpu(_) => &[Route::Simd, Route::Portable],
             Engine::Gpu(gpu) if gpu.info().has_bf16() && precision != Precision::F32 => {
                 &[Route::CublasLt, Route::CublasLtSecond, Route::Cublas, Route::TensorCores]
@@ -222,6 +235,10 @@ impl Backend {
             }
         }
         match (&self.engine, route) {
+            #[cfg(target_arch = "x86_64")]
+            (_, Route::Amx | Route::Avx512Bf16) if self.routes(Precision::of(gemm.a)?).contains(&route) => {
+                cpu::gemm_in_bf16(route, &operands)
+            }
             (Engine::Cpu(simd), Route::Simd) => cpu::gemm(*simd, &operands),
             (Engine::Cpu(_), Route::Portable) => cpu::gemm(Simd::None, &operands),
             (_, Route::Candle) if gemm.bias.is_none() && !gemm.accumulate => {

@@ -51,12 +51,19 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     if trial.rows == Size::RAGGED.rows { check_sensitivity(trial) } else { Ok(()) }
 }
 
-/// Sconce's own GPU product against the probe's known answers, in every layout and with every ending.
-pub(crate) fn check_tensor_cores(trial: &mut Trial) -> Result<()> {
-    let backend = &trial.backend;
-    if trial.rows == 0 || !backend.routes(trial.precision).contains(&Route::TensorCores) {
-        return Ok(());
+/// Sconce's own 16-bit products, wherever the device has them.
+pub(crate) fn check_own_routes(trial: &mut Trial) -> Result<()> {
+    for route in [Route::TensorCores, Route::Amx, Route::Avx512Bf16] {
+        if trial.rows > 0 && trial.backend.routes(trial.precision).contains(&route) {
+            check_own_route(trial, route).map_err(|error| error.within(route))?;
+        }
     }
+    Ok(())
+}
+
+/// Against the probe's known answers, in every layout and with every ending.
+fn check_own_route(trial: &mut Trial, route: Route) -> Result<()> {
+    let backend = &trial.backend;
     let plain = GemmShape::plain(trial.rows, trial.width, trial.width, trial.precision);
     let wide = GemmShape { output: Precision::F32, ..plain };
     let shapes = [
@@ -71,7 +78,7 @@ pub(crate) fn check_tensor_cores(trial: &mut Trial) -> Result<()> {
     ];
     for (shape, pattern) in shapes.into_iter().flat_map(|shape| Pattern::ALL.map(|pattern| (shape, pattern))) {
         let probe = GemmProbe::new(backend, &shape, pattern, trial.rng.bits(), false)?;
-        backend.gemm(Route::TensorCores, probe.gemm())?;
+        backend.gemm(route, probe.gemm())?;
         trial.worst = trial.worst.max(probe.verdict(backend).map_err(|error| error.within(shape))?);
     }
     Ok(())

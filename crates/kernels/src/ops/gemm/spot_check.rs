@@ -62,7 +62,8 @@ impl Backend {
         // Shares of the result and of the sum of its terms' magnitudes: wide enough for any order of truncating sums.
         let of_result = 2.0 * output.roundoff() + k as f64 * 0.5f64.powi(23);
         let of_terms = (64.0 + k as f64) * 0.5f64.powi(25) + sample.route.operand_error();
-        let (floor, limit) = (output.underflow(), if output == Precision::F16 { 6e4 } else { 1e37 });
+        let floor = output.underflow() + sample.route.flush_error();
+        let limit = if output == Precision::F16 { 6e4 } else { 1e37 };
         match &self.engine {
             Engine::Cpu(_) => {
                 for index in 0..CPU_SAMPLES {
