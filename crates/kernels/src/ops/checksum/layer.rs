@@ -1,5 +1,7 @@
 //! The check of a language model's linear layer, which costs `k + n` operations a token where the layer costs `k n`.
 
+use std::borrow::Cow;
+
 use candle_core::Tensor;
 
 use super::{DEVIATIONS, SEGMENT, Tolerance, signed_sums};
@@ -161,35 +163,40 @@ impl Check<'_> {
     #[inline(always)]
     fn holds_for(&self, token: usize) -> bool {
         let Self { tokens, n, k, first, count, .. } = *self;
-        let inputs = self.x.values(token / self.fan_out * k, k);
+        let inputs = self.x.widened(token / self.fan_out * k, k);
         let own = if self.experts.is_present() { self.experts.index(token) * self.expert_pitch } else { 0 };
         let squares: Vec<f32> = inputs.iter().map(|input| input * input).collect();
         let floor = self.tolerance.floor + self.weight_underflow * dot(&inputs, &inputs).sqrt();
         let tolerance = Tolerance { floor, ..self.tolerance };
         let mut expected = Vec::new();
         for sums in self.sums.iter().filter(|sums| sums.is_present()) {
-            expected.push([dot(&inputs, &sums.values(own, k)), dot(&squares, &sums.values(own + k, k))]);
+            expected.push([dot(&inputs, &sums.widened(own, k)), dot(&squares, &sums.widened(own + k, k))]);
         }
 
-        let y = self.y.values(token * self.pitch + first, count);
-        let added =
-            if self.residual.is_present() { self.residual.values(token * n + first, count) } else { vec![0.0; count] };
+        let y = self.y.widened(token * self.pitch + first, count);
+        let added = if self.residual.is_present() {
+            self.residual.widened(token * n + first, count)
+        } else {
+            vec![0.0; count].into()
+        };
         if !self.products.is_present() {
             let [outputs, residual] = [signed_sums(&y), signed_sums(&added)];
             return !tolerance.is_broken_by(expected[0], [outputs[0] - residual[0], outputs[1] + residual[1]]);
         }
-        let mut products = [Vec::new(), Vec::new()];
+        let mut products = [Cow::default(), Cow::default()];
         for (half, expected) in expected.into_iter().enumerate() {
-            products[half] = self.products.values((half * tokens + token) * n + first, count);
+            products[half] = self.products.widened((half * tokens + token) * n + first, count);
             if tolerance.is_broken_by(expected, signed_sums(&products[half])) {
                 return false;
             }
         }
         let [mut values, ups] = products;
-        gate(&mut values, &ups);
+        if !ups.is_empty() {
+            gate(values.to_mut(), &ups);
+        }
         let limit = if self.y.element == Element::F16 { 6e4 } else { 1e37 };
         let mut follows = true;
-        for ((y, value), added) in y.iter().zip(&values).zip(&added) {
+        for ((y, value), added) in y.iter().zip(values.iter()).zip(added.iter()) {
             let size = value.abs() + added.abs();
             let is_near = (y - value - added).abs() <= self.output_error * size + self.output_floor;
             let is_in_range = size < limit;

@@ -61,7 +61,12 @@ pub(super) fn project(team: &Arc<Team>, simd: Simd, operands: &Operands) {
     let (n, input) = (weights.rows, Input::new(team, simd, operands));
     let grain = match input {
         Input::Columns(_) => columns::PANEL_ROWS,
-        _ if tokens == 1 => (TASK_BYTES / weights.row_bytes).next_multiple_of(16).max(16),
+        _ if tokens == 1 => {
+            // A small matrix has few tasks, and one left over would keep the other threads waiting.
+            let tasks = (n * weights.row_bytes).div_ceil(TASK_BYTES);
+            let even = if tasks > 1 { tasks.next_multiple_of(rayon::current_num_threads()) } else { 1 };
+            n.div_ceil(even).next_multiple_of(16).max(16)
+        }
         _ => PANEL_ROWS,
     };
     team.run(n.div_ceil(grain), &|task| {

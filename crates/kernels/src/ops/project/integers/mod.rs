@@ -6,11 +6,11 @@
 
 /// Defines functions that become part of their caller, which must have the instructions that they use.
 macro_rules! intrinsics {
-    ($($(#[$doc:meta])* fn $name:ident $arguments:tt -> $output:ty $body:block)*) => {
+    ($($(#[$doc:meta])* fn $name:ident $(<const $constant:ident: usize>)? ($($arguments:tt)*) -> $output:ty $body:block)*) => {
         $(
             $(#[$doc])*
             #[inline(always)]
-            unsafe fn $name $arguments -> $output {
+            unsafe fn $name $(<const $constant: usize>)? ($($arguments)*) -> $output {
                 // SAFETY: the caller's promise. Every load is unaligned and as long as the slice that it reads.
                 unsafe { $body }
             }
@@ -28,7 +28,6 @@ use crate::Simd;
 use crate::cpu::lanes::array;
 use crate::cpu::math::{max_of, sum_of};
 use crate::ops::matrix::blocks::{Blocks, Field, STRIP};
-use crate::ops::matrix::cpu::at;
 use crate::ops::matrix::{Format, Raw};
 
 /// The largest number whose three signed bytes are all in range, less room for rounding.
@@ -38,10 +37,13 @@ const LARGEST: f32 = 8_355_000.0;
 const WIDEST_RANGE: u32 = 13;
 
 /// 256 values of the input.
+#[derive(Clone)]
 #[repr(C, align(64))]
 struct Strip {
     /// The low, middle and high bytes, in the order that the kernel meets their codes.
     digits: [[i8; 256]; 3],
+    /// For IQ4 with AVX2 instead, the low and the high twelve bits: at the even places in that order, and then the odd.
+    wide_digits: [[i16; 256]; 2],
     /// The sums of the values that share an offset.
     sums: [[f32; 8]; 2],
     /// What an integer of 1 stands for.
@@ -79,9 +81,8 @@ fn kernel(simd: Simd, format: Format) -> Option<(Order, Dot)> {
         let dot = among!(vnni: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Int4By32 Int4By128);
         dot.map(|dot| (Order::Vnni, dot))
     } else if simd == Simd::Avx2 {
-        let dot =
-            among!(avx2: Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q5K Iq4Nl Iq4Xs Int4By32 Int4By128).map(|dot| (Order::Avx2, dot));
-        dot.or(among!(avx2_k_quants: Q4K Q6K).map(|dot| (Order::Avx2KQuants, dot)))
+        let dot = among!(avx2: Q4_0 Q4_1 Q5_0 Q5_1 Iq4Nl Iq4Xs Int4By32 Int4By128).map(|dot| (Order::Avx2, dot));
+        dot.or(among!(avx2_k_quants: Q2K Q3K Q4K Q5K Q6K).map(|dot| (Order::Avx2KQuants, dot)))
     } else {
         None
     }
@@ -98,52 +99,66 @@ fn piece(blocks: Blocks, field: Field, index: usize) -> usize {
     index / in_a_block * blocks.bytes + field.start + index % in_a_block * 16
 }
 
-/// With the pieces side by side: the first 32-bit word of the codes from `16 lane` on, and their place in its bytes.
-#[inline(always)]
-fn word_and_shift(field: Field, lane: usize) -> (usize, usize) {
-    let (byte, shift) = Field { start: 0, ..field }.place(16 * lane);
-    (byte / 4, shift)
-}
-
-/// A field that has one bit of each code, in the order of the columns.
-#[inline(always)]
-fn one_bit_each(blocks: Blocks, field: Field, strip: &[u8]) -> [u32; 8] {
-    array(
-        #[inline(always)]
-        |index| u32::from_le_bytes(*at(blocks.block(strip, 32 * index), field.start)),
-    )
+impl Order {
+    /// The first column of each group of four that the kernel for `format` meets.
+    fn columns(self, format: Format) -> [u8; STRIP / 4] {
+        std::array::from_fn(|group| match self {
+            Self::Vnni => vnni::column(group) as u8,
+            Self::Avx2 => avx2::column(group) as u8,
+            Self::Avx2KQuants => avx2_k_quants::column(format, group) as u8,
+        })
+    }
 }
 
 impl Strip {
+    const ZERO: Self = Self { digits: [[0; 256]; 3], wide_digits: [[0; 256]; 2], sums: [[0.0; 8]; 2], unit: 0.0 };
+
     #[inline(always)]
-    fn new(format: Format, order: Order, x: &[f32; STRIP]) -> Self {
-        let unit = (max_of(x, f32::abs) / LARGEST).max(f32::MIN_POSITIVE);
-        let (mut whole, mut digits, mut sums) = ([0; 256], [[0; 256]; 3], [[0.0; 8]; 2]);
-        let mut x = *x;
-        x.iter_mut().for_each(|x| *x = (*x / unit).round_ties_even());
-        for (group, whole) in whole.chunks_mut(4).enumerate() {
-            let first = match order {
-                Order::Vnni => vnni::column(group),
-                Order::Avx2 => avx2::column(group),
-                Order::Avx2KQuants => avx2_k_quants::column(format, group),
-            };
-            for (whole, x) in whole.iter_mut().zip(&x[first..][..4]) {
-                // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
-                *whole = unsafe { x.to_int_unchecked::<i32>() };
-            }
+    fn fill(&mut self, format: Format, order: Order, columns: &[u8; STRIP / 4], mut x: [f32; STRIP]) {
+        self.unit = (max_of(&x, f32::abs) / LARGEST).max(f32::MIN_POSITIVE);
+        x.iter_mut().for_each(|x| *x = (*x / self.unit).round_ties_even());
+        let mut whole = [0; STRIP];
+        for (whole, first) in whole.as_chunks_mut::<4>().0.iter_mut().zip(columns) {
+            let x = &x.as_chunks::<4>().0[usize::from(*first) / 4];
+            // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
+            *whole = array(|lane| unsafe { x[lane].to_int_unchecked::<i32>() });
         }
-        for digits in &mut digits {
+        if order == Order::Avx2 && matches!(format, Format::Iq4Nl | Format::Iq4Xs) {
+            let [low, high] = &mut self.wide_digits;
+            for (place, pair) in whole.as_chunks::<2>().0.iter().enumerate() {
+                for (parity, whole) in pair.iter().enumerate() {
+                    low[128 * parity + place] = (whole << 20 >> 20) as i16;
+                    high[128 * parity + place] = ((whole + 2048) >> 12) as i16;
+                }
+            }
+            return;
+        }
+        for digits in &mut self.digits {
             for (digit, whole) in digits.iter_mut().zip(&mut whole) {
                 (*digit, *whole) = (*whole as i8, (*whole + 128) >> 8);
             }
         }
-        let summed = if format == Format::Q4K && order == Order::Avx2KQuants { 32 } else { 16 };
-        for (sum, x) in sums.as_flattened_mut().iter_mut().zip(x.chunks(summed)) {
-            // Of the rounded values, so that the share of their error that the offsets carry cancels.
-            *sum = unit * sum_of(x, |x| x);
+        // Of the rounded values, so that the share of their error that the offsets carry cancels.
+        let sixteens: [f32; 16] = array(|index| self.unit * sum_of_sixteen(x.as_chunks().0[index]));
+        let by_runs =
+            order == Order::Avx2 || (order == Order::Avx2KQuants && matches!(format, Format::Q4K | Format::Q5K));
+        if by_runs {
+            self.sums[0] = array(|run| sixteens[2 * run] + sixteens[2 * run + 1]);
+        } else {
+            self.sums.as_flattened_mut().copy_from_slice(&sixteens);
         }
-        Self { digits, sums, unit }
     }
+}
+
+/// By halves, so that few additions wait for each other.
+#[inline(always)]
+fn sum_of_sixteen(mut values: [f32; 16]) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            values[lane] += values[lane + half];
+        }
+    }
+    values[0]
 }
 
 impl Token {
@@ -165,11 +180,11 @@ impl Token {
         if largest == 0xff || largest > typical + WIDEST_RANGE || outweighs_the_rest {
             return None;
         }
-        let mut strips = Vec::with_capacity(input.len().div_ceil(STRIP));
-        for x in input.chunks(STRIP) {
+        let (mut strips, columns) = (vec![Strip::ZERO; input.len().div_ceil(STRIP)], order.columns(format));
+        for (strip, x) in strips.iter_mut().zip(input.chunks(STRIP)) {
             let mut padded = [0.0; STRIP];
             padded[..x.len()].copy_from_slice(x);
-            strips.push(Strip::new(format, order, &padded));
+            strip.fill(format, order, &columns, padded);
         }
         Some(strips)
     }

@@ -5,15 +5,32 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Strip, described, one_bit_each, piece, word_and_shift};
+use super::{Strip, described, piece};
 use crate::cpu::lanes::{Lanes, array, prefetch_past};
 use crate::cpu::x86::Avx512;
 use crate::ops::matrix::blocks::{Blocks, Field, IQ4_LEVELS, Levels};
+use crate::ops::matrix::cpu::at;
 
 /// The column that the kernel meets as number `group` of four.
 #[inline(always)]
 pub(super) fn column(group: usize) -> usize {
     16 * (group % 16) + 4 * (group / 16)
+}
+
+/// With the pieces side by side: the first 32-bit word of the codes from `16 lane` on, and their place in its bytes.
+#[inline(always)]
+fn word_and_shift(field: Field, lane: usize) -> (usize, usize) {
+    let (byte, shift) = Field { start: 0, ..field }.place(16 * lane);
+    (byte / 4, shift)
+}
+
+/// A field that has one bit of each code, in the order of the columns.
+#[inline(always)]
+fn one_bit_each(blocks: Blocks, field: Field, strip: &[u8]) -> [u32; 8] {
+    array(
+        #[inline(always)]
+        |index| u32::from_le_bytes(*at(blocks.block(strip, 32 * index), field.start)),
+    )
 }
 
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
