@@ -8,6 +8,7 @@ use crate::backend::Engine;
 use crate::cpu::TASK_ELEMENTS;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source, lanes};
+use crate::memory::Buffer;
 use crate::{Backend, Result};
 
 const SOURCE: Source = cuda_source!("adamw.cu");
@@ -67,6 +68,51 @@ twin!(layout_is_cudas: struct Coefficients as Coefficients in "adamw.cu" {
 
 impl Argument for Coefficients {}
 
+/// The values that the CPU updates at once. So few stay in registers, and all buffers stream from memory side by side.
+const BLOCK: usize = 16;
+
+struct State<'a> {
+    weights: Buffer<'a>,
+    gradients: Buffer<'a>,
+    first: Buffer<'a>,
+    second: Buffer<'a>,
+    average: Buffer<'a>,
+    copy: Buffer<'a>,
+    decayed: usize,
+}
+
+impl State<'_> {
+    /// The `N` values from `start` on.
+    #[inline(always)]
+    fn update<const N: usize>(&self, c: &Coefficients, start: usize) {
+        let mut weights = self.weights.read_f32::<N>(start);
+        let gradients = self.gradients.read_f32::<N>(start);
+        let mut first = self.first.read_f32::<N>(start);
+        let mut second = self.second.read_f32::<N>(start);
+        let decayed = self.decayed.saturating_sub(start).min(N) as u32;
+        for lane in 0..N {
+            let gradient = gradients[lane] * c.gradient_scale;
+            first[lane] += (gradient - first[lane]) * c.first_share;
+            second[lane] += (gradient * gradient - second[lane]) * c.second_share;
+            weights[lane] *= if (lane as u32) < decayed { c.kept } else { 1.0 };
+            weights[lane] -= c.step_size * first[lane] / (second[lane].sqrt() * c.second_correction + c.epsilon);
+        }
+        self.weights.write_f32(start, weights);
+        self.first.write_f32(start, first);
+        self.second.write_f32(start, second);
+        if self.copy.is_present() {
+            self.copy.write(start, &weights);
+        }
+        if self.average.is_present() {
+            let mut average = self.average.read_f32::<N>(start);
+            for (average, weight) in average.iter_mut().zip(weights) {
+                *average += (weight - *average) * c.average_share;
+            }
+            self.average.write_f32(start, average);
+        }
+    }
+}
+
 impl Backend {
     /// Applies one update.
     pub fn adamw(&self, settings: AdamW, buffers: AdamWBuffers) -> Result<()> {
@@ -87,40 +133,18 @@ impl Backend {
         let (average, copy) = (self.optional_f32(buffers.average, len)?, self.optional(buffers.copy, len)?);
         match &self.engine {
             Engine::Cpu(simd) => {
-                const BLOCK: usize = 512;
+                let state = State { weights, gradients, first, second, average, copy, decayed };
                 simd.map(
                     len,
                     4 * TASK_ELEMENTS,
                     #[inline(always)]
                     |range| {
-                        let mut scratch = [[0.0; BLOCK]; 4];
-                        for start in range.clone().step_by(BLOCK) {
-                            let count = BLOCK.min(range.end - start);
-                            let [w, g, m, v] = scratch.each_mut().map(|values| &mut values[..count]);
-                            weights.read(start, w);
-                            gradients.read(start, g);
-                            first.read(start, m);
-                            second.read(start, v);
-                            w.iter_mut().take(decayed.saturating_sub(start)).for_each(|w| *w *= c.kept);
-                            for (((w, g), m), v) in w.iter_mut().zip(&*g).zip(&mut *m).zip(&mut *v) {
-                                let g = g * c.gradient_scale;
-                                *m += (g - *m) * c.first_share;
-                                *v += (g * g - *v) * c.second_share;
-                                *w -= c.step_size * *m / (v.sqrt() * c.second_correction + c.epsilon);
-                            }
-                            weights.write(start, w);
-                            first.write(start, m);
-                            second.write(start, v);
-                            if copy.is_present() {
-                                copy.write(start, w);
-                            }
-                            if average.is_present() {
-                                average.read(start, g);
-                                g.iter_mut()
-                                    .zip(&*w)
-                                    .for_each(|(average, w)| *average += (w - *average) * c.average_share);
-                                average.write(start, g);
-                            }
+                        let whole = range.start + range.len() / BLOCK * BLOCK;
+                        for start in (range.start..whole).step_by(BLOCK) {
+                            state.update::<BLOCK>(&c, start);
+                        }
+                        for start in whole..range.end {
+                            state.update::<1>(&c, start);
                         }
                     },
                 );

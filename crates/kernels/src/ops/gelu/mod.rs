@@ -70,12 +70,17 @@ impl Backend {
                     TASK_ELEMENTS,
                     #[inline(always)]
                     |range| {
-                        let mut values = vec![0.0; range.len()];
-                        x.read(range.start, &mut values);
-                        with_terms!(form, terms => for value in &mut values {
-                            *value *= terms(*value).0;
-                        });
-                        y.write(range.start, &values);
+                        // In short pieces, so that memory is fetched while the last one is worked on.
+                        let mut piece = [0.0; 256];
+                        for start in range.clone().step_by(piece.len()) {
+                            let len = piece.len().min(range.end - start);
+                            let values = &mut piece[..len];
+                            x.read(start, values);
+                            with_terms!(form, terms => for value in &mut *values {
+                                *value *= terms(*value).0;
+                            });
+                            y.write(start, values);
+                        }
                     },
                 );
             }

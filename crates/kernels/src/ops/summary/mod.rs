@@ -35,8 +35,7 @@ impl Backend {
                     TASK_ELEMENTS,
                     #[inline(always)]
                     |range| {
-                        let mut values = vec![0.0; range.len()];
-                        x.read(range.start, &mut values);
+                        let values = x.widened(range.start, range.len());
                         [
                             sum_of(&values, |x| x * x),
                             max_of(&values, |x| if x.is_nan() { f32::INFINITY } else { x.abs() }),
