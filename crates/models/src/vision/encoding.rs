@@ -104,7 +104,17 @@ impl Autoencoder {
         self.network.encoder.read_out(weights, &self.encoder_positions, input, readout)
     }
 
+    /// The encoder's f32 output for the patches of `input`, as `[batch, patches, width]`. It is not guarded by itself.
+    #[doc(hidden)]
+    pub fn frozen_features(&self, input: &Input) -> Result<Tensor> {
+        let width = self.architecture().encoder.stack.width;
+        Ok(self.patch_features(&self.weights(), input)?.reshape((input.batch, (), width))?)
+    }
+
     pub(super) fn patch_features(&self, weights: &Weights, input: &Input) -> Result<Tensor> {
+        if let Some(features) = &input.features {
+            return Ok(features.flatten_to(1)?);
+        }
         let site = self.network.decoder.embedding.projection.site();
         pick(site, &self.token_features(weights, input)?, &input.encoder_patches, Precision::F32)
     }

@@ -35,6 +35,8 @@ pub struct Input {
     pub(super) encoder: Arrangement,
     /// The rows of the encoder's output that are patches.
     pub(super) encoder_patches: Tensor,
+    /// What a frozen encoder makes of the patches, if that is known already.
+    pub(super) features: Option<Tensor>,
     /// A deviation and a u32 seed for each image.
     pub(super) latent_noise: Option<(Tensor, Tensor)>,
     pub(super) decoder: Arrangement,
@@ -171,6 +173,7 @@ impl Input {
             hidden: if masked { hidden } else { Vec::new() },
             encoder: Arrangement::new(encoder_rows, encoder_positions, batch * seen, device)?,
             encoder_patches,
+            features: None,
             latent_noise: latent_noise(architecture, device, noise, training)?,
             decoder: Arrangement::new(decoder_rows, decoder_positions, batch * latents, device)?,
             decoder_patches,
@@ -182,6 +185,12 @@ impl Input {
     /// The number of images.
     pub fn batch(&self) -> usize {
         self.batch
+    }
+
+    /// Spares an RAE's encoder its pass. `features` are those of `Autoencoder::frozen_features`.
+    #[doc(hidden)]
+    pub fn with_features(self, features: Option<Tensor>) -> Self {
+        Self { features, ..self }
     }
 }
 

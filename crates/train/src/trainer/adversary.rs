@@ -70,6 +70,11 @@ impl Adversary {
         }
     }
 
+    /// Whether the step after `step` steps has any use for it.
+    pub(super) fn takes_part_after(&self, step: u64) -> bool {
+        self.counts_after(step) || self.updates_after(step) > 0
+    }
+
     /// These reconstructions' part of the decoder's adversarial loss, which is minus the mean logit, and its gradient.
     pub(super) fn fool(
         &self,

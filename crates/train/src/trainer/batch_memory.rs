@@ -16,9 +16,12 @@ pub(super) fn limits_beside_batch(model: &Autoencoder, config: &Config, ranks: &
     let pixels = (model.architecture().size().area() * model.architecture().pixel_format().bytes()) as u64;
     // The batch in use, and the one that is being decoded.
     let on_host = 2 * pixels;
-    // The adaptive weight needs two f32 gradients of every picture before any is taken backward.
-    let gradients = if config.gan.weight > 0.0 { 2 * 4 * pixels } else { 0 };
-    let mut on_device = pixels + gradients + BYTES_PER_PATCH * model.architecture().patches() as u64;
+    let patches = model.architecture().patches() as u64;
+    let features = patches * model.architecture().encoder.stack.width as u64;
+    // The adaptive weight needs two f32 gradients of every picture before any is taken backward. The features are
+    // there twice while their parts are joined.
+    let adversarial = if config.gan.weight > 0.0 { 2 * 4 * (pixels + features) } else { 0 };
+    let mut on_device = pixels + adversarial + BYTES_PER_PATCH * patches;
 
     let batch = config.train.batch;
     let share = batch.div_ceil(ranks.size()) as u64;

@@ -67,6 +67,8 @@ pub struct Trainer {
 #[derive(Clone, Copy)]
 struct Batch<'a> {
     images: &'a Tensor,
+    /// The frozen encoder's output, in a step that needs it more than once.
+    features: Option<&'a Tensor>,
     noise: &'a [Noise],
     spot_check: bool,
     /// Whether RAE's features get their noise.
@@ -144,7 +146,13 @@ impl Trainer {
     }
 
     pub(crate) fn step_with(&mut self, images: &Tensor, noise: &[Noise], spot_check: bool) -> Result<Step> {
-        let (batch, step) = (Batch { images, noise, spot_check, training: true }, self.step + 1);
+        let step = self.step + 1;
+        let batch = Batch { images, features: None, noise, spot_check, training: true };
+        let features = match self.adversary.as_ref().is_some_and(|adversary| adversary.takes_part_after(self.step)) {
+            true => Some(self.until_it_fits(batch, |_, pass| pass.features())?),
+            false => None,
+        };
+        let batch = Batch { features: features.as_ref(), ..batch };
         let Outcome { total, pixel, lpips, gan, scaled_norm } = self.until_it_fits(batch, |trainer, pass| {
             let Self { loss, lpips, adversary, timeline, gradients, .. } = trainer;
             let lpips = lpips.as_ref().filter(|(_, config)| pass.step >= timeline.steps_in(config.start));
@@ -204,8 +212,9 @@ impl Trainer {
         let each = here.div_ceil(here.div_ceil(self.plan.batch()));
         let part = |(index, noise): (usize, &[Noise])| {
             let input = model.prepare(batch.images.narrow(0, index * each, noise.len())?, noise, batch.training)?;
+            let features = batch.features.map(|all| all.narrow(0, index * each, noise.len())).transpose()?;
             let first = self.share.start + index * each;
-            Ok((input, first..first + noise.len()))
+            Ok((input.with_features(features), first..first + noise.len()))
         };
         Ok(Pass {
             model,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use candle_core::Tensor;
 use sconce_fit::Reducer;
 use sconce_models::vision::{Autoencoder, Input};
 use sconce_runtime::{Error, ErrorKind, Guard, Result, Rng};
@@ -23,6 +24,17 @@ pub(super) struct Pass<'a> {
 }
 
 impl Pass<'_> {
+    /// The frozen encoder's output for all of this rank's images, once the guard has accepted it.
+    pub(super) fn features(&self) -> Result<Tensor> {
+        self.reducer.ranks().guarded(self.guard, || {
+            let parts =
+                self.parts.iter().map(|(input, _)| self.model.frozen_features(input)).collect::<Result<Vec<_>>>()?;
+            let features = self.model.weights().site().concatenate(&parts)?;
+            self.model.runtime().require_finite("the encoder's output", &features)?;
+            Ok(features)
+        })
+    }
+
     /// The randomness of the discriminator's look number `turn` at this step's images.
     pub(super) fn augmentation_rng(&self, turn: u64) -> Rng {
         Rng::new(self.seed).named("augmentation").fork(self.step).fork(turn)

@@ -160,7 +160,7 @@ fn the_dispatch_counts_exactly_the_analytic_flops_of_a_whole_step() {
     let (first_layers, head_weights) = (3 * 64 * 64, 3 * (4 * 64 * 64 + 64));
 
     let generator = encoder + 2 * embed + decoder(3, 7) + 2 * last_layer + 3 * vgg + dino(2, 7) + 2 * 18 * head_weights;
-    let critic = encoder + embed + decoder(1, 2) + 2 * (dino(1, 2) + 18 * (3 * head_weights - first_layers));
+    let critic = embed + decoder(1, 2) + 2 * (dino(1, 2) + 18 * (3 * head_weights - first_layers));
     // One product for the singular values alone, and two for each of two steps of the power method.
     let spectral = 5 * 2 * head_weights;
     let mut trainer = trainer("paper", options(), &["lpips.start=0", "gan.start=0", "discriminator.start=0"]);
