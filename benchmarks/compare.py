@@ -19,21 +19,43 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 Figures = dict[str, Any]
 TORCH, LLAMA = ([sys.executable, str(Path(__file__).with_name(f"{name}_peer.py"))] for name in ("torch", "llama_cpp"))
 WORKLOAD = Path(__file__).with_name("serving_workload.py")
-# A job's arguments, and the peer's modes to compare it with.
-GPU_JOBS = {
-    "decoder --size XL --batch 64": ["eager", "compile"],
-    "decoder --size B --batch 64": ["compile"],
-    "nn --size B --batch 64": ["sdpa"],
-    "mae --batch 256": ["compile"],
-    "recipe --size XL --batch 64": ["compile"],
-}
-CPU_JOBS = {"decoder --size S --batch 4": ["sdpa"], "recipe --size S --batch 2": ["sdpa"]}
+
+
+@dataclass
+class Training:
+    job: str
+    peer_mode: str
+    # Where the peer names the same work differently.
+    peer_job: str = ""
+    portable: bool = False
+
+
+GPU_JOBS = [
+    Training("decoder --size XL --batch 64", "eager"),
+    Training("decoder --size XL --batch 64", "compile"),
+    Training("decoder --size XL --batch 64", "compile", portable=True),
+    Training("decoder --size XL --batch 16 --image-size 512", "compile", "decoder --size XL --batch 16 --tokens 1025"),
+    Training("decoder --size B --batch 64", "compile"),
+    Training("nn --size B --batch 64", "sdpa", "decoder --size B --batch 64"),
+    Training("mae --batch 256", "compile"),
+    Training("recipe --size XL --batch 64", "compile"),
+]
+# The guard checks one step in twenty, and a shorter run has more than that share.
+CPU_JOBS = [
+    Training("decoder --size S --batch 4 --steps 20", "sdpa", "decoder --size S --batch 4"),
+    Training("recipe --size S --batch 2", "sdpa"),
+]
+# Without bf16 instructions PyTorch's autocast is far slower than its f32, and so no peer.
+CPU_BF16_JOB = Training(
+    "decoder --size S --batch 4 --dtype bf16 --steps 20", "sdpa", "decoder --size S --batch 4 --dtype bf16"
+)
 # The XL decoder behind a frozen ViT-B encoder, for `sconce train` and `sconce bench` alike.
 WHOLE_MODEL = "--set model.encoder.size=B --set model.decoder.size=XL --set train.batch=64"
 WARM_UP_STEPS, TIMED_STEPS = 10, 100
@@ -94,19 +116,27 @@ def header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def training(sconce: str, cpu: bool) -> None:
-    def cell(figures: Figures) -> str:
-        memory = f", {figures['peak_gib']:.1f} GiB" if "peak_gib" in figures else ""
-        return f"{figures['images_per_s']:,.{0 if memory else 3}f} images/s{memory}"
+def training(sconce: str, cpu: bool, rounds: int) -> None:
+    def speed(turns: list[Figures]) -> float:
+        return float(statistics.median(figures["images_per_s"] for figures in turns))
 
+    def cell(turns: list[Figures]) -> str:
+        return (
+            f"{speed(turns):.3f} images/s" if cpu else f"{speed(turns):,.0f} images/s, {turns[0]['peak_gib']:.1f} GiB"
+        )
+
+    jobs = CPU_JOBS if cpu else GPU_JOBS
+    if cpu and "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+        jobs = [*jobs, CPU_BF16_JOB]
     header("Job", "Device", "Sconce", "PyTorch mode", "PyTorch", "Ratio")
-    for job, modes in (CPU_JOBS if cpu else GPU_JOBS).items():
-        ours = bench(sconce, job.split(), cpu)
-        for mode in modes:
-            # `nn` is the decoder again, from the public layers.
-            peer = measure([*TORCH, *job.replace("nn ", "decoder ").split(), "--mode", mode], cpu)
-            ratio = ours["images_per_s"] / peer["images_per_s"]
-            row(f"`{job}`", ours["device"], cell(ours), mode, cell(peer), f"{ratio:.2f}")
+    for job in jobs:
+        ours, theirs = [], []
+        # In turn, so that a busy neighbour slows both alike.
+        for _ in range(rounds):
+            ours.append(bench(sconce, job.job.split(), cpu, job.portable))
+            theirs.append(measure([*TORCH, *(job.peer_job or job.job).split(), "--mode", job.peer_mode], cpu))
+        device = ours[0]["device"] + (", portable kernels" if job.portable else "")
+        row(f"`{job.job}`", device, cell(ours), job.peer_mode, cell(theirs), f"{speed(ours) / speed(theirs):.2f}")
 
 
 def seconds_between_steps(command: list[str], first: int, last: int) -> float:
@@ -183,14 +213,14 @@ def faults(sconce: str) -> None:
     row("Compiled PyTorch, switched to TF32 by hand", peer["device"], f"{peer['images_per_s']:,.0f}", "", "")
 
 
-def gguf(sconce: str, files: list[Path], rounds: int) -> None:
+def gguf(sconce: str, files: list[Path], dtypes: list[str], rounds: int) -> None:
     def cells(ours: list[Figures], theirs: list[Figures], name: str) -> list[str]:
         mine, peer = (statistics.median(figures[name] for figures in side) for side in (ours, theirs))
         return [f"{mine:.1f}", f"{peer:.1f}", f"{mine / peer:.2f}"]
 
     header("Weights", "`--dtype`", "Decode", "llama.cpp", "Ratio", "Prefill", "llama.cpp", "Ratio")
     for file in files:
-        by_dtype: dict[str, list[Figures]] = {"f32": [], "bf16": []}
+        by_dtype: dict[str, list[Figures]] = {dtype: [] for dtype in dtypes}
         theirs = []
         # In turn, so that a busy neighbour slows both alike.
         for _ in range(rounds):
@@ -245,7 +275,10 @@ def gpu_gguf(sconce: str, files: list[Path], program: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sconce", default="sconce", help="the command to time")
-    parser.add_argument("--rounds", type=int, default=3, help="with --gguf, the turns whose median is taken")
+    parser.add_argument(
+        "--rounds", type=int, help="turns for a median: of training, or with --gguf (default: 7 on a CPU)"
+    )
+    parser.add_argument("--dtypes", nargs="+", default=["f32", "bf16"], help="with --gguf, Sconce's activations")
     parser.add_argument("--llama", default="llama-batched-bench", help="with --gpu-gguf, that program built for CUDA")
     table = parser.add_mutually_exclusive_group()
     table.add_argument("--cpu", action="store_true")
@@ -258,7 +291,7 @@ def main() -> None:
     table.add_argument("--formats", action="store_true")
     args = parser.parse_args()
     if args.gguf:
-        gguf(args.sconce, args.gguf, args.rounds)
+        gguf(args.sconce, args.gguf, args.dtypes, args.rounds or 7)
     elif args.gpu_gguf:
         gpu_gguf(args.sconce, args.gpu_gguf, args.llama)
     elif args.formats:
@@ -272,7 +305,7 @@ def main() -> None:
     elif args.qwen3:
         qwen3(args.sconce)
     else:
-        training(args.sconce, args.cpu)
+        training(args.sconce, args.cpu, args.rounds or (7 if args.cpu else 1))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+use sconce::models::vision::Resolution;
 use sconce::train::bench;
 use sconce::train::config::{Config, ModelConfig};
 use sconce::{Error, Result};
@@ -31,6 +32,9 @@ pub struct Training {
     /// Images in a step
     #[arg(long, default_value_t = 1, value_name = "N")]
     batch: usize,
+    /// The side of the images, with position tables interpolated [default: the model's own]
+    #[arg(long, value_name = "PIXELS")]
+    image_size: Option<usize>,
     /// Steps to time [default: 20 on a GPU, 5 on the CPU]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
@@ -64,11 +68,14 @@ fn training(job: &str, args: &Training, common: &Common, console: &Console) -> R
     };
     args.set.iter().try_for_each(|assignment| config.set(assignment))?;
     config.validate()?;
-    let (model, size) = match (config.model == ModelConfig::default(), &args.size) {
+    let (mut model, size) = match (config.model == ModelConfig::default(), &args.size) {
         (true, _) => (own_model?, size),
         (false, None) => (config.model.open(&common.hub(console))?, "custom"),
         (false, Some(_)) => return Err(Error::input("--size and --set model.* both choose the model. Give only one")),
     };
+    if let Some(side) = args.image_size {
+        model.0.architecture.set_size(Resolution::square(side)).map_err(|error| error.within("--image-size"))?;
+    }
     let runtime = common.runtime_options(console)?.open()?;
     let timing = bench::time(
         &runtime,
