@@ -89,6 +89,9 @@ fn open(options: RuntimeOptions) -> Result<Runtime> {
             (Err(error), _) => return Err(error),
         };
         let mut ladder = Ladder::new(&backend, options.first_route)?;
+        if let Some(route) = options.first_route.filter(|route| !backend.routes(precision).contains(route)) {
+            options.notify(format!("the route {route} does not multiply {precision}, which this job computes in"));
+        }
         let start_up = StartUp { options: &options, log: &log, prober: &prober, backend: &backend };
         let precision = start_up.working_precision(&mut ladder, precision)?;
         let tf32_everywhere = log.fallbacks().iter().any(|fallback| fallback.to == TF32);
