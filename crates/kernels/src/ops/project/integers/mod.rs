@@ -117,11 +117,11 @@ impl Strip {
     fn fill(&mut self, format: Format, order: Order, columns: &[u8; STRIP / 4], mut x: [f32; STRIP]) {
         self.unit = (max_of(&x, f32::abs) / LARGEST).max(f32::MIN_POSITIVE);
         x.iter_mut().for_each(|x| *x = (*x / self.unit).round_ties_even());
+        // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
+        let by_columns: [i32; STRIP] = array(|column| unsafe { x[column].to_int_unchecked() });
         let mut whole = [0; STRIP];
         for (whole, first) in whole.as_chunks_mut::<4>().0.iter_mut().zip(columns) {
-            let x = &x.as_chunks::<4>().0[usize::from(*first) / 4];
-            // SAFETY: the input is finite, so the quotient is within `LARGEST`. A checked cast does not vectorise.
-            *whole = array(|lane| unsafe { x[lane].to_int_unchecked::<i32>() });
+            *whole = by_columns.as_chunks().0[usize::from(*first) / 4];
         }
         if order == Order::Avx2 && matches!(format, Format::Iq4Nl | Format::Iq4Xs) {
             let [low, high] = &mut self.wide_digits;
