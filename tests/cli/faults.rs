@@ -151,16 +151,26 @@ fn a_broken_library_gives_way_to_our_own_product_in_the_same_type() {
     // Without SIMD the CPU uses no library, and with bf16 instructions it would not begin with one.
     let has_library = std::env::var("SCONCE_SIMD").as_deref() != Ok("none") || test_device() != "cpu";
     let first = if test_device() == "cpu" && has_library { "--gemm-route simd" } else { "" };
-    let own = ["tensor-cores", "amx", "avx512-bf16", "portable"].map(|route| format!("bf16 by {route}"));
+    let checks = strings(&Sandbox::new().json("doctor --dtype bf16")["checks"], Some("name"));
+    let mut own_routes = ["tensor-cores", "amx", "avx512-bf16", "portable"].into_iter();
+    let best = own_routes.find(|route| checks.contains(&format!("gemm by {route}"))).unwrap();
     let healthy = train("--dtype bf16").1;
     for_all(["kind=crash", "kind=wrong,after=180"], |fault| {
         let (result, losses) = train(&format!("--dtype bf16 {first} --inject-fault dtype=bf16,route=library,{fault}"));
         let runtime = &result["runtime"];
         assert!(runtime["dtype"] == "bf16" && strings(&runtime["pinned"], None).is_empty(), "{runtime}");
         let steps = strings(&runtime["fallbacks"], Some("to"));
-        assert_eq!(steps.iter().any(|step| own.contains(step)), has_library, "{runtime}");
+        assert_eq!(steps.contains(&format!("bf16 by {best}")), has_library, "{runtime}");
         assert_follows(&losses, &healthy, 2e-2);
     });
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn a_first_route_that_does_not_take_the_jobs_type_is_named() {
+    let line = format!("{EVAL} --device cuda:0 --dtype f32 --gemm-route tensor-cores");
+    Sandbox::new().says(&line, 0, &["the route tensor-cores does not multiply f32"]);
 }
 
 #[test]

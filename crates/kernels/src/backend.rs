@@ -23,7 +23,7 @@ pub struct Backend {
     device: Device,
     pub(crate) engine: Engine,
     pub(crate) team: Arc<Team>,
-    poison_outputs: bool,
+    on_trial: bool,
 }
 
 impl Backend {
@@ -33,7 +33,7 @@ impl Backend {
             device: Device::Cpu,
             engine: Engine::Cpu(simd.min(Simd::detect())),
             team: Arc::default(),
-            poison_outputs: false,
+            on_trial: false,
         }
     }
 
@@ -41,7 +41,7 @@ impl Backend {
     /// `portable`, it uses nothing that only some generations have.
     pub fn cuda(ordinal: usize, sync: bool, portable: bool) -> Result<Self> {
         let (device, gpu) = Gpu::open(ordinal, sync, portable)?;
-        Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), team: Arc::default(), poison_outputs: false })
+        Ok(Self { device, engine: Engine::Gpu(Arc::new(gpu)), team: Arc::default(), on_trial: false })
     }
 
     /// The device that tensors must be on.
@@ -105,9 +105,15 @@ impl Backend {
         Ok(self.f32_buffer(tensor, tensor.elem_count())?.address)
     }
 
-    /// The same backend, but new outputs start as NaN, so that an element left unwritten shows.
-    pub(crate) fn poisoning(&self) -> Self {
-        Self { poison_outputs: true, ..self.clone() }
+    /// The same backend for a kernel's check. New outputs start as NaN, so that an element left unwritten shows.
+    pub(crate) fn on_trial(&self) -> Self {
+        Self { on_trial: true, ..self.clone() }
+    }
+
+    /// The blocks of a kernel in which each stays on its multiprocessor and takes `tasks` in turn. On trial they are so
+    /// few that each must go on to another task, as it does at a real size.
+    pub(crate) fn persistent_blocks(&self, gpu: &Gpu, tasks: usize) -> usize {
+        tasks.min(if self.on_trial { 3 } else { gpu.info().multiprocessors })
     }
 
     /// A tensor of zeros.
@@ -142,7 +148,7 @@ impl Backend {
                 None => Tensor::empty(shape, precision.dtype(), &self.device)?,
             }
         };
-        if self.poison_outputs {
+        if self.on_trial {
             self.poison(&tensor)?;
         }
         Ok(tensor)

@@ -7,8 +7,8 @@ use candle_core::{Shape, Tensor};
 use crate::ops::gemm::FaultFlag;
 use crate::ops::{adamw, attention, cast, columns, gather, gelu, gemm, layer_norm, noise, patches, softmax, summary};
 use crate::ops::{
-    causal, checksum, decoder, distance, experts, gelu_product, im2col, matrix, pick, pictures, project, shortlist,
-    strided, token_norm, windows,
+    causal, checksum, conv3x3, decoder, distance, experts, gelu_product, im2col, matrix, pick, pictures, project,
+    shortlist, strided, token_norm, windows,
 };
 use crate::{Backend, Error, Precision, Result, Rng};
 
@@ -61,6 +61,7 @@ pub const KERNELS: &[Kernel] = &[
     on_first_use("tanh gelu", |trial| gelu::reference::check(trial, gelu::Gelu::Tanh)),
     on_first_use("gelu products", gelu_product::reference::check),
     on_first_use("windows", windows::reference::check),
+    on_first_use("direct convolution", conv3x3::reference::check),
     on_first_use("feature distance", distance::reference::check),
     on_first_use("pictures", pictures::reference::check),
     on_first_use("token norm", token_norm::reference::check),
@@ -119,7 +120,7 @@ const ARITHMETIC_ERROR: f64 = 4e-6;
 
 impl Trial {
     pub(crate) fn new(backend: &Backend, precision: Precision, Size { rows, width, .. }: Size, seed: u64) -> Self {
-        Self { backend: backend.poisoning(), precision, rows, width, rng: Rng::new(seed), worst: 0.0 }
+        Self { backend: backend.on_trial(), precision, rows, width, rng: Rng::new(seed), worst: 0.0 }
     }
 
     /// A tensor of normal values, and exactly those values for the reference.

@@ -81,6 +81,10 @@ impl Gpu {
         match *self {}
     }
 
+    pub(crate) fn tiled_tensor_map<const N: usize>(&self, _: usize, _: [usize; N], _: [usize; N]) -> Result<u64> {
+        match *self {}
+    }
+
     pub(crate) fn side_stream(&self) -> Result<SideStream> {
         match *self {}
     }

@@ -9,10 +9,11 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 17] = [
+const HEADERS: [(&CStr, &str); 19] = [
     (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
     (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
+    (c"conv3x3.cuh", concat!(include_str!("../ops/conv3x3/conv3x3.cuh"), "\0")),
     (c"gelu.cuh", concat!(include_str!("../ops/gelu/gelu.cuh"), "\0")),
     (c"gelu_product.cuh", concat!(include_str!("../ops/gelu_product/gelu_product.cuh"), "\0")),
     (c"pipeline.cuh", concat!(include_str!("pipeline.cuh"), "\0")),
@@ -25,6 +26,7 @@ const HEADERS: [(&CStr, &str); 17] = [
     (c"fragment.cuh", concat!(include_str!("../ops/attention/fragment.cuh"), "\0")),
     (c"forward_batch.cuh", concat!(include_str!("../ops/causal/forward_batch.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
+    (c"streamed.cuh", concat!(include_str!("../ops/attention/streamed.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
     (c"warp.cuh", concat!(include_str!("../ops/attention/warp.cuh"), "\0")),
 ];

@@ -33,6 +33,39 @@ struct Barrier {
     }
 };
 
+// Stages that one thread fills and some warps read, over and over. Both sides count the stages that they have passed.
+template <int STAGES> struct Ring {
+    Barrier loaded[STAGES], released[STAGES];
+
+    INLINE void set_up(int readers) {
+        if (threadIdx.x >= STAGES) return;
+        loaded[threadIdx.x].set_up(1);
+        released[threadIdx.x].set_up(readers);
+    }
+
+    // Waits until the stage is free. Its copies report to the barrier that is returned.
+    INLINE Barrier& begin_load(u32 passed, int bytes) {
+        released[passed % STAGES].wait(passed / STAGES - 1);
+        loaded[passed % STAGES].arrive_and_announce(bytes);
+        return loaded[passed % STAGES];
+    }
+
+    INLINE void wait_for_load(u32 passed) { loaded[passed % STAGES].wait(passed / STAGES); }
+
+    // Once for each reading warp.
+    INLINE void release(u32 passed) {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) released[passed % STAGES].arrive();
+    }
+};
+
+// A block's last warpgroup only copies, and leaves most of its registers to the `GROUPS` that multiply.
+template <int GROUPS> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 24 : 32)); }
+
+template <int GROUPS> INLINE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : GROUPS == 3 ? 160 : 112));
+}
+
 // After all barriers of the cluster have been set up, and before any is used.
 INLINE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -43,6 +76,17 @@ INLINE void publish_barriers() {
 INLINE void copy_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {
     asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+}
+
+// From a tensor of four dimensions. `at` lists them from the outermost, and may lie outside the tensor.
+INLINE void copy_box(void* target, const TensorMap& map, const int (&at)[4], Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(shared_address(target)), "l"(&map), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(shared_address(&done)) : "memory");
+}
+
+INLINE void copy_run(void* target, const void* source, int bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
 // To the same place in both blocks of a cluster.

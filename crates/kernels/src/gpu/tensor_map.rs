@@ -1,4 +1,4 @@
-//! How Hopper's copy engine finds the tiles of a matrix.
+//! How Hopper's copy engine finds the tiles of a tensor.
 
 use candle_core::cuda::cudarc::driver::sys;
 
@@ -6,7 +6,7 @@ use super::driver::driver_error;
 use super::{Argument, Gpu};
 use crate::Result;
 
-/// A matrix of 16-bit values, read in boxes of 64 columns with the 128-byte swizzle. Values outside it read as zero.
+/// A tensor of 16-bit values, read in boxes of 64 columns with the 128-byte swizzle. Values outside it read as zero.
 #[repr(transparent)]
 pub(crate) struct TensorMap(sys::CUtensorMap);
 
@@ -16,27 +16,53 @@ const _: () = assert!(size_of::<TensorMap>() == 128);
 impl Argument for TensorMap {}
 
 impl Gpu {
-    /// Rows are `pitch` values apart.
+    /// A matrix whose rows are `pitch` values apart.
     pub(crate) fn tensor_map(
         &self,
         address: usize,
-        [rows, columns]: [usize; 2],
+        dims: [usize; 2],
         pitch: usize,
         box_rows: u32,
     ) -> Result<TensorMap> {
+        self.strided_tensor_map(address, dims, [pitch, 1], [box_rows as usize, 64])
+    }
+
+    /// A contiguous tensor.
+    pub(crate) fn tiled_tensor_map<const N: usize>(
+        &self,
+        address: usize,
+        dims: [usize; N],
+        box_dims: [usize; N],
+    ) -> Result<TensorMap> {
+        let strides = std::array::from_fn(|axis| dims[axis + 1..].iter().product());
+        self.strided_tensor_map(address, dims, strides, box_dims)
+    }
+
+    fn strided_tensor_map<const N: usize>(
+        &self,
+        address: usize,
+        dims: [usize; N],
+        strides: [usize; N],
+        box_dims: [usize; N],
+    ) -> Result<TensorMap> {
+        // The driver lists the axes from the innermost.
+        let reversed = |values: [usize; N]| std::array::from_fn::<_, N, _>(|axis| values[N - 1 - axis]);
+        let sizes = reversed(dims).map(|size| size as u64);
+        let byte_strides = reversed(strides).map(|stride| 2 * stride as u64);
+        let box_sizes = reversed(box_dims).map(|size| size as u32);
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
         self.bind_to_thread()?;
-        let (mut map, sizes) = (sys::CUtensorMap { opaque: [0; 16] }, [columns as u64, rows as u64]);
-        // SAFETY: each array has an entry for both dimensions, except the strides, which leave out the first.
+        // SAFETY: each array has an entry for every axis, except the strides, which leave out the innermost.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &raw mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                2,
+                N as u32,
                 address as *mut _,
                 sizes.as_ptr(),
-                [2 * pitch as u64].as_ptr(),
-                [64, box_rows].as_ptr(),
-                [1; 2].as_ptr(),
+                byte_strides[1..].as_ptr(),
+                box_sizes.as_ptr(),
+                [1; N].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -6,6 +6,7 @@ pub(crate) mod cast;
 pub mod causal;
 pub mod checksum;
 pub mod columns;
+pub mod conv3x3;
 pub mod decoder;
 pub mod distance;
 pub mod experts;

@@ -6,7 +6,6 @@ use sconce_kernels::ops::gelu::Gelu;
 use sconce_kernels::ops::gelu_product::{Activated, GeluPass, GeluProduct, GeluProductShape};
 use sconce_kernels::ops::gemm::Gemm;
 
-use super::F32_LIMIT;
 use super::rung::{Call, Probe, Rung, SpotCheck};
 use crate::fault::Symptom;
 use crate::pass::Direction::{Backward, Forward};
@@ -103,11 +102,6 @@ impl Rung for FusedGelu<'_> {
     }
 
     fn what_is_out_of_range(&self) -> Result<Option<&'static str>> {
-        let [x, weight, third] = self.product.operands().map(|operand| self.site.largest(operand).map(f64::from));
-        let bound = x? * weight? * self.shape.k as f64 + third?;
-        if !bound.is_finite() {
-            return Ok(Some("input"));
-        }
-        Ok((bound > F32_LIMIT).then_some("output"))
+        self.site.out_of_range_in_fused_product(self.product.operands(), self.shape.k)
     }
 }

@@ -7,6 +7,7 @@
 
 pub(crate) mod attention;
 mod causal;
+mod convolution;
 mod experts;
 mod fused_attention;
 mod gelu;
@@ -42,5 +43,15 @@ impl Site {
 
     fn largest(&self, tensor: &Tensor) -> Result<f32> {
         Ok(self.backend().summary(tensor)?.largest)
+    }
+
+    /// What may have left the range of bf16, in sums of so many `terms` of the first two `operands`, plus the third.
+    fn out_of_range_in_fused_product(&self, operands: [&Tensor; 3], terms: usize) -> Result<Option<&'static str>> {
+        let [x, weight, third] = operands.map(|operand| self.largest(operand).map(f64::from));
+        let bound = x? * weight? * terms as f64 + third?;
+        if !bound.is_finite() {
+            return Ok(Some("input"));
+        }
+        Ok((bound > F32_LIMIT).then_some("output"))
     }
 }

@@ -17,10 +17,9 @@ pub(crate) type Varying = [bool; 3];
 const MAX_PROBE_ELEMENTS: usize = 1 << 27;
 
 pub(crate) struct Ladder {
-    /// Those of bf16, which has them all.
-    routes: Vec<Route>,
-    f16_routes: &'static [Route],
-    f32_routes: &'static [Route],
+    backend: Backend,
+    /// The route that the user put at the top.
+    first: Option<Route>,
     on_gpu: bool,
     /// Routes that failed the start-up probe at every size. They were reported then.
     condemned: Vec<(Route, Precision)>,
@@ -31,17 +30,17 @@ pub(crate) struct Ladder {
 
 impl Ladder {
     pub(crate) fn new(backend: &Backend, first: Option<Route>) -> Result<Self> {
-        let mut routes = backend.routes(Precision::Bf16).to_vec();
         if let Some(first) = first {
-            let known = || routes.iter().map(Route::to_string).collect::<Vec<_>>().join(", ");
-            let missing = || Error::input(format!("this device has no route {first}: it has {}", known()));
-            let position = routes.iter().position(|route| *route == first).ok_or_else(missing)?;
-            routes[..=position].rotate_right(1);
+            // bf16 has every route.
+            let all = backend.routes(Precision::Bf16);
+            if !all.contains(&first) {
+                let known = all.iter().map(Route::to_string).collect::<Vec<_>>().join(", ");
+                return Err(Error::input(format!("this device has no route {first}: it has {known}")));
+            }
         }
         Ok(Self {
-            routes,
-            f16_routes: backend.routes(Precision::F16),
-            f32_routes: backend.routes(Precision::F32),
+            backend: backend.clone(),
+            first,
             on_gpu: backend.gpu().is_some(),
             condemned: Vec::new(),
             suspicious: false,
@@ -53,12 +52,10 @@ impl Ladder {
     pub(crate) fn routes(&self, precision: Precision) -> impl Iterator<Item = Route> {
         let host = (self.on_gpu && precision == Precision::F32).then_some(Route::Host);
         let condemned = move |route: &Route| self.condemned.contains(&(*route, precision));
-        let takes = move |route: &Route| match precision {
-            Precision::F16 => self.f16_routes.contains(route),
-            Precision::F32 => self.f32_routes.contains(route),
-            _ => true,
-        };
-        self.routes.iter().copied().filter(takes).chain(host).filter(move |route| !condemned(route))
+        let routes = self.backend.routes(precision);
+        let first = self.first.filter(|first| routes.contains(first));
+        let others = routes.iter().copied().filter(move |route| Some(*route) != first);
+        first.into_iter().chain(others).chain(host).filter(move |route| !condemned(route))
     }
 
     pub(crate) fn condemn(&mut self, route: Route, precision: Precision) {

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use sconce_kernels::Backend;
 use sconce_kernels::ops::attention::{AttentionShape, probe_attention};
 use sconce_kernels::ops::causal::{Heads, probe_causal_attention};
+use sconce_kernels::ops::conv3x3::{Conv3x3Shape, probe_conv3x3};
 use sconce_kernels::ops::experts::{GroupedShape, probe_grouped_product};
 use sconce_kernels::ops::gelu_product::{GeluProductShape, probe_gelu_product};
 use sconce_kernels::ops::gemm::{GemmProbe, GemmShape, Pattern};
@@ -65,6 +66,10 @@ pub(crate) enum Job {
     },
     GeluProduct {
         shape: GeluProductShape,
+        symptom: Option<Symptom>,
+    },
+    Conv3x3 {
+        shape: Conv3x3Shape,
         symptom: Option<Symptom>,
     },
     /// Our own kernels: those of the start-up probe, or the one named.
@@ -157,6 +162,10 @@ impl Job {
             Self::GeluProduct { shape, symptom } => {
                 let strike = |output: &_| Symptom::strike(symptom, backend, output);
                 Ok(Passed { share: probe_gelu_product(backend, shape, &strike)?, tflops: None })
+            }
+            Self::Conv3x3 { shape, symptom } => {
+                let strike = |output: &_| Symptom::strike(symptom, backend, output);
+                Ok(Passed { share: probe_conv3x3(backend, shape, &strike)?, tflops: None })
             }
             Self::Kernels { precision, ref name, seed } => {
                 let chosen = KERNELS

@@ -121,7 +121,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 4 * GROUPS + 2 * ROW_REG
     QueryRows own;
     own.load(load_rows, qkv, output, log_sums, gradient, place);
     float2 terms[2];
-    own.leave_terms(terms, row_terms, place);
+    leave_terms(terms, own.grads, own.context, own.log_sums, row_terms, place);
 
     Sums sums = {};
     float to_log2 = scale * LOG2_E;

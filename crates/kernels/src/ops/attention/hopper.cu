@@ -80,14 +80,6 @@ INLINE void load_residents(const u16* first, u32 first_pitch, const u16* second,
     __syncthreads();
 }
 
-template <int COUNT> INLINE void round(u32 (&packed)[COUNT][2][2], const Scores* values) {
-    UNROLL for (int i = 0; i < 4 * COUNT; i++) {
-        const float* pair = values[i / 4][i / 2 % 2] + i % 2 * 2;
-        packed[i / 4][i / 2 % 2][i % 2] = pack(ELEMENT, pair[0], pair[1]);
-        asm volatile("" : "+r"(packed[i / 4][i / 2 % 2][i % 2])::"memory");
-    }
-}
-
 __host__ __device__ constexpr int tiles_from(int first) { return (PADDED - first < CHUNK ? PADDED - first : CHUNK) / TILE; }
 
 // Goes through the resident rows. `score(first, count)` starts a chunk's scores. `use(first, count)` works on them and
@@ -151,7 +143,7 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
     #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn++, place = next(place)) {
         float2 terms[2];
-        own.leave_terms(terms, row_terms, place);
+        leave_terms(terms, own.grads, own.context, own.log_sums, row_terms, place);
         Rows queries, output_grads;
         take(queries, own.queries, place), take(output_grads, own.grads, place);
         Sums sums;

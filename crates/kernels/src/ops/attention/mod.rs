@@ -5,6 +5,7 @@
 //! gradients are the same on every run.
 
 mod cpu;
+mod launch;
 pub(crate) mod reference;
 mod spot_check;
 
@@ -15,15 +16,13 @@ use serde::{Deserialize, Serialize};
 
 pub use reference::probe_attention;
 
+use self::launch::Call;
 use crate::backend::Engine;
-use crate::gpu::{Gpu, Launch, Source, cuda_source};
 use crate::memory::Buffer;
 use crate::ops::columns::Sink;
 use crate::ops::softmax::{Mask, Visibility};
 use crate::{Backend, Error, Precision, Result};
 
-const SOURCE: Source = cuda_source!("attention.cu");
-const HOPPER: Source = cuda_source!("hopper.cu");
 /// Rows that a warp owns.
 const TILE: usize = 16;
 
@@ -69,38 +68,6 @@ impl AttentionShape {
 
     fn width(&self) -> usize {
         self.heads * self.head_dim
-    }
-
-    fn launch(&self, gpu: &Gpu, kernel: &'static str, qkv: Buffer) -> Launch {
-        let launch =
-            self.on_hopper(kernel).filter(|_| gpu.runs_hopper_kernels()).unwrap_or_else(|| self.portable(kernel));
-        launch.element("ELEMENT", qkv.element).constant("HEAD", self.head_dim)
-    }
-
-    /// A block for each head, if two of them fit a multiprocessor and nothing is masked.
-    fn on_hopper(&self, kernel: &'static str) -> Option<Launch> {
-        let padded = self.tokens.next_multiple_of(TILE);
-        let bytes = padded * (4 * self.head_dim + 8);
-        // A warp's share of both matrices passes through its registers at once.
-        let fits = [32, 64, 72].contains(&self.head_dim) && padded <= 320 && padded * self.width() < 1 << 28;
-        let launch = Launch::new(&HOPPER, kernel).constant("PADDED", padded);
-        let is_masked = self.causal || self.padded;
-        (fits && !is_masked && self.precision != Precision::F32)
-            .then(|| launch.grid(self.batch * self.heads, 128).shared_bytes(bytes))
-    }
-
-    /// Cuts a head's tiles into the fewest blocks of at most eight warps, as evenly as possible.
-    fn portable(&self, kernel: &'static str) -> Launch {
-        let tiles = self.tokens.div_ceil(TILE).max(1);
-        let parts = tiles.div_ceil(8);
-        let warps = tiles.div_ceil(parts).max(2);
-        let (chunk, pitch) = chunk_and_pitch(self.head_dim, self.precision);
-        let stage_bytes = chunk * (2 * pitch + 8);
-        let launch = Launch::new(&SOURCE, kernel)
-            .constant("WARPS", warps)
-            .constant("CAUSAL", self.causal.into())
-            .constant("PADDING", self.padded.into());
-        launch.grid(self.batch * self.heads * parts, 32 * warps).shared_bytes(2 * stage_bytes)
     }
 }
 
@@ -173,10 +140,7 @@ impl Backend {
         match &self.engine {
             Engine::Cpu(simd) => cpu::forward(*simd, shape, visibility, qkv, output, log_sums),
             Engine::Gpu(gpu) => {
-                gpu.launch(
-                    &shape.launch(gpu, "attention", qkv),
-                    &[&qkv, &output, &log_sums, &shape.tokens, &shape.heads, &shape.scale(), &visibility.padding],
-                )?;
+                Call { backend: self, gpu, shape, qkv, output, log_sums, padding: visibility.padding }.forward()?;
             }
         }
         Ok(attended)
@@ -200,31 +164,8 @@ impl Backend {
                 result.clone()
             }
             Engine::Gpu(gpu) => {
-                let (tiles, scale) = (tokens.div_ceil(TILE), shape.scale());
-                let row_terms = self.output((batch * heads * tiles * TILE, 2), Precision::F32)?;
-                let sums = self.output((batch * tiles, 3 * shape.width()), Precision::F32)?;
-                let (row_terms, partials) = (Buffer::of(&row_terms)?, Buffer::of(&sums)?);
-                gpu.launch(
-                    &shape.launch(gpu, "attention_query_gradient", qkv),
-                    &[
-                        &qkv,
-                        &output,
-                        &log_sums,
-                        &gradient,
-                        &row_terms,
-                        &target,
-                        &partials,
-                        &tokens,
-                        &heads,
-                        &scale,
-                        &visibility.padding,
-                    ],
-                )?;
-                gpu.launch(
-                    &shape.launch(gpu, "attention_key_value_gradient", qkv),
-                    &[&qkv, &gradient, &row_terms, &target, &partials, &tokens, &heads, &scale, &visibility.padding],
-                )?;
-                sums
+                let call = Call { backend: self, gpu, shape, qkv, output, log_sums, padding: visibility.padding };
+                call.backward(gradient, target)?
             }
         };
         Ok((result, BiasSums(sums)))

@@ -104,9 +104,9 @@ pub fn probe_attention(
 }
 
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
-    // On Hopper, the second of the long cases is too long to stay in shared memory.
+    // On Hopper, only the first of the long cases stays in shared memory.
     let short = [8, 32, 64, 72, 128].map(|head_dim| (trial.rows.max(1), head_dim));
-    let cases: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72)] } else { &short };
+    let cases: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72), (344, 64), (384, 32)] } else { &short };
     for (index, &(tokens, head_dim)) in cases.iter().enumerate() {
         let masked = [(true, true), (true, false), (false, true)][index % 3];
         for (causal, padded) in [(false, false), masked] {

@@ -62,6 +62,15 @@ INLINE void accumulate(Sums& sums, const Scores& weights, const float (*tile)[PI
     }
 }
 
+// Scores as the left operand of an asynchronous product, which must find them in their registers.
+template <int COUNT> INLINE void round(u32 (&packed)[COUNT][2][2], const Scores* values) {
+    UNROLL for (int i = 0; i < 4 * COUNT; i++) {
+        const float* pair = values[i / 4][i / 2 % 2] + i % 2 * 2;
+        packed[i / 4][i / 2 % 2][i % 2] = pack(ELEMENT, pair[0], pair[1]);
+        asm volatile("" : "+r"(packed[i / 4][i / 2 % 2][i % 2])::"memory");
+    }
+}
+
 // Four neighbouring lanes share a row.
 INLINE float row_sum(float value) {
     value += __shfl_xor_sync(~0u, value, 1);

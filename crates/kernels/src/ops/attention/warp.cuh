@@ -107,6 +107,11 @@ struct Softmax {
     }
 };
 
+INLINE void load_log_sums(float (&own)[2], const Buffer& log_sums, const Place& place) {
+    UNROLL for (int half = 0; half < 2; half++)
+        own[half] = __ldg((const float*)log_sums.data + place.head * place.tokens + min(place.row(half), place.tokens - 1));
+}
+
 // What the gradient of 16 queries is made from.
 struct QueryRows {
     Rows queries, grads, context;
@@ -117,26 +122,26 @@ struct QueryRows {
         load_rows(queries, place.matrix(qkv, 3, 0), 3 * place.width, place);
         load_rows(grads, place.matrix(gradient, 1, 0), place.width, place);
         load_rows(context, place.matrix(output, 1, 0), place.width, place);
-        UNROLL for (int half = 0; half < 2; half++)
-            log_sums[half] = __ldg((const float*)all_log_sums.data + place.head * place.tokens + min(place.row(half), place.tokens - 1));
-    }
-
-    // Two terms of each query: its log sum in base 2, and its output dotted with its gradient. They also go to
-    // `row_terms`, for the keys' and values' kernel.
-    INLINE void leave_terms(float2 (&terms)[2], const Buffer& row_terms, const Place& place) const {
-        UNROLL for (int half = 0; half < 2; half++) {
-            float mean = 0;
-            UNROLL for (int group = 0; group < GROUPS; group++) {
-                float2 a = values_of(grads[group][half]), b = values_of(context[group][half]);
-                mean += a.x * b.x + a.y * b.y;
-            }
-            // An infinite log sum gives the rows past the end no weight.
-            int row = place.row(half);
-            terms[half] = {row < place.tokens ? log_sums[half] * LOG2_E : INFINITY, row_sum(mean)};
-            if (place.lane % 4 == 0 && row < place.padded()) ((float2*)row_terms.data)[place.head * place.padded() + row] = terms[half];
-        }
+        load_log_sums(log_sums, all_log_sums, place);
     }
 };
+
+// Two terms of each query: its log sum in base 2, and its output dotted with its gradient. They also go to
+// `row_terms`, for the keys' and values' kernel.
+INLINE void leave_terms(
+    float2 (&terms)[2], const Pair (*grads)[2], const Pair (*context)[2], const float (&log_sums)[2], const Buffer& row_terms, const Place& place) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        float mean = 0;
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            float2 a = values_of(grads[group][half]), b = values_of(context[group][half]);
+            mean += a.x * b.x + a.y * b.y;
+        }
+        // An infinite log sum gives the rows past the end no weight.
+        int row = place.row(half);
+        terms[half] = {row < place.tokens ? log_sums[half] * LOG2_E : INFINITY, row_sum(mean)};
+        if (place.lane % 4 == 0 && row < place.padded()) ((float2*)row_terms.data)[place.head * place.padded() + row] = terms[half];
+    }
+}
 
 // Turns the gradients of the weights into those of the scores, where a row is a query.
 INLINE void differentiate_rows(const Scores& scores, Scores& grads, const float2 (&terms)[2], float to_log2) {

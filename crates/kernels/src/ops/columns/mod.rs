@@ -119,7 +119,10 @@ impl Backend {
             accumulating |= usize::from(sink.is_some_and(|sink| sink.accumulate)) << position;
         }
         let (groups, stride) = partials.dims2()?;
-        let launch = Launch::new(&FINISH, "finish_sums").grid(stride.div_ceil(32), 1024);
+        let launch = match groups {
+            1 => Launch::new(&FINISH, "finish_one_sum").threads_for(stride),
+            _ => Launch::new(&FINISH, "finish_sums").grid(stride.div_ceil(32), 1024),
+        };
         let [first, second, third] = targets;
         gpu.launch(&launch, &[&Buffer::of(partials)?, &first, &second, &third, &accumulating, &groups, &stride, &width])
     }

@@ -1,24 +1,60 @@
+// `TEAM` neighbouring threads take a row, and each of them `LANES` columns at a time.
+// variant: FIRST=BF16 SECOND=BF16 GRADIENT=BF16 LANES=8 TEAM=8
+// variant: FIRST=F32 SECOND=F16 GRADIENT=F32 LANES=1 TEAM=32
 #include "common.cuh"
 
 constexpr float EPSILON = 1e-10f;
 
-// A warp takes a row.
-KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer terms, Buffer grads, i64 each, i64 images, float scale) {
-    i64 row = thread_index() / 32, start = row * weights.len;
-    if (row >= terms.len) return;
-    int lane = threadIdx.x % 32, width = weights.len;
-    auto a = [&](int i) { return relu(get(first, start + i)); };
-    auto b = [&](int i) { return relu(get(second, start + i)); };
-    float squares = 0, other_squares = 0, total = 0, along = 0, share = 1.0f / each;
-    for (int i = lane; i < width; i += 32) squares += a(i) * a(i), other_squares += b(i) * b(i);
-    float norm = sqrtf(warp_sum(squares)), inverse = 1 / (norm + EPSILON);
-    float other_inverse = 1 / (sqrtf(warp_sum(other_squares)) + EPSILON);
+INLINE float team_sum(float value) {
+    UNROLL for (int distance = TEAM / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+}
+
+// One thread's columns of both features, after ReLU, and their weights.
+struct Columns {
+    float a[LANES], b[LANES], weights[LANES];
+
+    INLINE Columns(const Buffer& first, const Buffer& second, const Buffer& all_weights, i64 start, int column) {
+        load(first, FIRST, start + column, a);
+        load(second, SECOND, start + column, b);
+        load(all_weights, F32, column, weights);
+        UNROLL for (int i = 0; i < LANES; i++) a[i] = relu(a[i]), b[i] = relu(b[i]);
+    }
+
     // Not fused, so that equal features are at a distance of exactly zero.
-    auto difference = [&](int i) { return __fmul_rn(a(i), inverse) - __fmul_rn(b(i), other_inverse); };
-    auto pull = [&](int i) { return share * ((const float*)weights.data)[i] * difference(i); };
-    for (int i = lane; i < width; i += 32) total += pull(i) * difference(i), along += pull(i) * a(i);
-    total = warp_sum(total), along = warp_sum(along) * inverse / norm;
-    if (lane == 0) ((float*)terms.data)[row % each * images + row / each] = total;
+    INLINE float difference(int i, float2 inverses) const { return __fmul_rn(a[i], inverses.x) - __fmul_rn(b[i], inverses.y); }
+};
+
+KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer terms, Buffer grads, i64 each, i64 images, float scale) {
+    // Teams past the end take the last row again, because the whole warp must shuffle.
+    const bool active = thread_index() / TEAM < terms.len;
+    const i64 row = min(thread_index() / TEAM, terms.len - 1), start = row * weights.len;
+    const int own_column = threadIdx.x % TEAM * LANES, width = weights.len;
+    auto for_own_columns = [&](auto visit) {
+        for (int column = own_column; column < width; column += TEAM * LANES) visit(Columns(first, second, weights, start, column), column);
+    };
+
+    float squares = 0, other_squares = 0;
+    for_own_columns([&](const Columns& own, int) {
+        UNROLL for (int i = 0; i < LANES; i++) squares += own.a[i] * own.a[i], other_squares += own.b[i] * own.b[i];
+    });
+    const float norm = sqrtf(team_sum(squares)), share = 1.0f / each;
+    const float2 inverses = {1 / (norm + EPSILON), 1 / (sqrtf(team_sum(other_squares)) + EPSILON)};
+    auto pull = [&](const Columns& own, int i) { return share * own.weights[i] * own.difference(i, inverses); };
+
+    float total = 0, along = 0;
+    for_own_columns([&](const Columns& own, int) {
+        UNROLL for (int i = 0; i < LANES; i++) total += pull(own, i) * own.difference(i, inverses), along += pull(own, i) * own.a[i];
+    });
+    total = team_sum(total);
+    along = team_sum(along) * inverses.x / norm;
+    if (!active) return;
+    if (own_column == 0) ((float*)terms.data)[row % each * images + row / each] = total;
     if (!grads.data) return;
-    for (int i = lane; i < width; i += 32) set(grads, start + i, a(i) > 0 ? 2 * scale * inverse * (pull(i) - a(i) * along) : 0);
+
+    for_own_columns([&](const Columns& own, int column) {
+        float values[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) values[i] = own.a[i] > 0 ? 2 * scale * inverses.x * (pull(own, i) - own.a[i] * along) : 0;
+        store(grads, GRADIENT, start + column, values);
+    });
 }

@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use super::columns::Sink;
 use crate::backend::Engine;
 use crate::cpu::math::{dot, relu};
-use crate::gpu::{Launch, Source, cuda_source};
+use crate::gpu::{Launch, Source, cuda_source, lanes};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
 
@@ -74,10 +74,18 @@ impl Backend {
                     },
                 );
             }
-            Engine::Gpu(gpu) => gpu.launch(
-                &Launch::new(&SOURCE, "feature_distance").warps_for(rows),
-                &[&first, &second, &weights, &results, &grads, &each, &images, &scale],
-            )?,
+            Engine::Gpu(gpu) => {
+                let lanes = lanes(8, width, &[first, second, weights]);
+                let team = (width / lanes).next_power_of_two().min(32);
+                let launch = Launch::new(&SOURCE, "feature_distance")
+                    .element("FIRST", first.element)
+                    .element("SECOND", second.element)
+                    .element("GRADIENT", if grads.is_present() { grads.element } else { first.element })
+                    .constant("LANES", lanes)
+                    .constant("TEAM", team)
+                    .threads_for(rows * team);
+                gpu.launch(&launch, &[&first, &second, &weights, &results, &grads, &each, &images, &scale])?;
+            }
         }
         self.column_sums(&terms, distance.distances).map(|()| gradient)
     }

@@ -129,7 +129,10 @@ INLINE void finish_piece(const Operands& p, i64 offset, bool inside, Words<4> pr
         column_sums[2 * i] += grad.x, column_sums[2 * i + 1] += grad.y;
         gradient.at[i] = pack(ELEMENT, grad.x, grad.y);
     }
-    if (inside) *(Words<4>*)(p.activated.data + offset) = activated, *(Words<4>*)(p.hidden.data + offset) = BACKWARD ? gradient : product;
+    if (!inside) return;
+    // The outputs are too large for the cache, and would only push the operands out of it.
+    __stcs((uint4*)(p.activated.data + offset), (const uint4&)activated);
+    __stcs((uint4*)(p.hidden.data + offset), (const uint4&)(BACKWARD ? gradient : product));
 }
 
 INLINE void finishers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(32 * FINISHERS) : "memory"); }

@@ -92,7 +92,7 @@ impl GemmProbe {
             let transposed = shape.transposed.get(operand) == Some(&true);
             let (lines, length) = if transposed { (columns, rows) } else { (rows, columns) };
             let padded =
-                backend.poisoning().output((outer, inner, lines, length + shape.padding[operand]), precision)?;
+                backend.on_trial().output((outer, inner, lines, length + shape.padding[operand]), precision)?;
             let stored = padded.narrow(3, 0, length)?;
             Ok::<_, Error>(if transposed { stored.t()? } else { stored })
         };

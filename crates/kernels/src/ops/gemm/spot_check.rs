@@ -114,3 +114,26 @@ impl Backend {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Simd;
+
+    #[test]
+    fn only_routes_that_flush_tiny_values_may_give_zero_for_them() -> Result<()> {
+        let backend = Backend::cpu(Simd::detect());
+        let zero_is_rejected = |route: Route, [a, b]: [f32; 2]| -> Result<bool> {
+            let [a, b, c] = [a, b, 0.0].map(|value| backend.upload(vec![value], (1, 1), Precision::Bf16).unwrap());
+            let (gemm, flag) = (Gemm::new(&a, &b, &c), FaultFlag::new(&backend)?);
+            backend.spot_check_gemm(gemm, &backend.sample_gemm(gemm, route, 0)?, &flag, 0)?;
+            Ok(flag.read(&backend)?.is_some())
+        };
+        let (subnormal, normal) = ([1e-39, 1e4], [1e-30, 1e4]);
+        assert!(zero_is_rejected(Route::Simd, subnormal)?);
+        for route in [Route::Amx, Route::Avx512Bf16] {
+            assert!(!zero_is_rejected(route, subnormal)? && zero_is_rejected(route, normal)?);
+        }
+        Ok(())
+    }
+}

@@ -10,7 +10,7 @@ use crate::backend::Engine;
 use crate::cpu::math::exp;
 use crate::gpu::twin::twin;
 use crate::gpu::{Argument, Launch, Source, cuda_source};
-use crate::memory::View;
+use crate::memory::{Buffer, View};
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("strided.cu");
@@ -62,18 +62,28 @@ impl Arithmetic {
     }
 }
 
+/// The right operand.
+#[derive(Clone, Copy)]
+enum Right<'a> {
+    Values(&'a Tensor),
+    /// It travels with the launch, since an upload would make the host wait.
+    Number(f32),
+}
+
 impl Backend {
     /// `arithmetic` on `a` and `b`, which are broadcast to one shape of up to four axes. The result is f32.
     pub fn combine(&self, a: &Tensor, arithmetic: Arithmetic, b: &Tensor) -> Result<Tensor> {
         let shape = a.shape().broadcast_shape_binary_op(b.shape(), "combine")?;
         let result = self.output(&shape, Precision::F32)?;
-        self.fill_with(&result, &a.broadcast_as(&shape)?, arithmetic, &b.broadcast_as(&shape)?)?;
+        self.fill_with(&result, &a.broadcast_as(&shape)?, arithmetic, Right::Values(&b.broadcast_as(&shape)?))?;
         Ok(result)
     }
 
     /// [`Self::combine`] with the same `number` everywhere.
     pub fn combine_with_number(&self, a: &Tensor, arithmetic: Arithmetic, number: f64) -> Result<Tensor> {
-        self.combine(a, arithmetic, &self.upload(vec![number as f32], (), Precision::F32)?)
+        let result = self.output(a.shape(), Precision::F32)?;
+        self.fill_with(&result, a, arithmetic, Right::Number(number as f32))?;
+        Ok(result)
     }
 
     /// The square root of each value, in f32.
@@ -83,7 +93,7 @@ impl Backend {
 
     /// Overwrites the view `target` with the values of the view `source`.
     pub fn copy_strided(&self, source: &Tensor, target: &Tensor) -> Result<()> {
-        self.fill_with(target, source, Arithmetic::Copy, source)
+        self.fill_with(target, source, Arithmetic::Copy, Right::Number(0.0))
     }
 
     /// The values of `x` in contiguous memory of their own.
@@ -121,8 +131,13 @@ impl Backend {
         Ok(whole)
     }
 
-    fn fill_with(&self, result: &Tensor, a: &Tensor, arithmetic: Arithmetic, b: &Tensor) -> Result<()> {
-        let mut views = [self.view(result)?, self.view(a)?, self.view(b)?];
+    fn fill_with(&self, result: &Tensor, a: &Tensor, arithmetic: Arithmetic, b: Right) -> Result<()> {
+        let left = self.view(a)?;
+        let (right, number) = match b {
+            Right::Values(b) => (self.view(b)?, 0.0),
+            Right::Number(number) => (View { buffer: Buffer::ABSENT, ..left }, number),
+        };
+        let mut views = [self.view(result)?, left, right];
         if views.iter().any(|view| view.dims != views[0].dims) {
             return Err(Error::input(format!("cannot fill {:?} from {:?}", result.dims(), a.dims())));
         }
@@ -139,16 +154,18 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let threads = columns.next_multiple_of(32).min(256);
                 let launch = Launch::new(&SOURCE, "strided").grid(lines * columns.div_ceil(SPAN), threads);
-                gpu.launch(&launch, &[&a, &b, &result, &arithmetic, &SPAN])
+                gpu.launch(&launch, &[&a, &b, &result, &arithmetic, &SPAN, &number])
             }
             Engine::Cpu(_) if result.is_transposed() => Err(Error::input("neither rows nor columns are contiguous")),
             Engine::Cpu(simd) => {
                 simd.map_rows(lines, columns, |lines| {
                     let mut left = vec![0.0; columns];
-                    let mut right = vec![0.0; columns];
+                    let mut right = vec![number; columns];
                     for (matrix, row) in lines.map(|line| (line / rows, line % rows)) {
                         read_row(&a, matrix, row, &mut left);
-                        read_row(&b, matrix, row, &mut right);
+                        if b.buffer.is_present() {
+                            read_row(&b, matrix, row, &mut right);
+                        }
                         for (left, right) in left.iter_mut().zip(&right) {
                             *left = arithmetic.apply(*left, *right);
                         }

@@ -18,14 +18,15 @@ INLINE float apply(Arithmetic arithmetic, float a, float b) {
     }
 }
 
-// A block takes up to `span` columns of one row.
-KERNEL void strided(View a, View b, View result, Arithmetic arithmetic, i64 span) {
+// A block takes up to `span` columns of one row. If `b` is absent, `number` stands for it.
+KERNEL void strided(View a, View b, View result, Arithmetic arithmetic, i64 span, float number) {
     const u32 columns = result.dims[3], rows = result.dims[2], spans = (columns + (u32)span - 1) / (u32)span;
     const u32 line = blockIdx.x / spans, first = blockIdx.x % spans * (u32)span;
     const i64 a_start = offset(a, line / rows, line % rows, 0), b_start = offset(b, line / rows, line % rows, 0);
     const i64 start = offset(result, line / rows, line % rows, 0);
     for (i64 column = first + threadIdx.x; column < min(first + span, (i64)columns); column += blockDim.x) {
-        float value = apply(arithmetic, get(a.buffer, a_start + column * a.strides[3]), get(b.buffer, b_start + column * b.strides[3]));
+        const float right = b.buffer.data ? get(b.buffer, b_start + column * b.strides[3]) : number;
+        const float value = apply(arithmetic, get(a.buffer, a_start + column * a.strides[3]), right);
         set(result.buffer, start + column * result.strides[3], value);
     }
 }

@@ -175,12 +175,21 @@ impl Discriminator {
             let patches = site.resample(&augmented, to_patches, site.precision())?;
             let features = self.backbone.forward(&patches, &depths, gradients.is_none())?;
 
-            let mut feature_grads = Vec::new();
+            let (mut logits, mut tapes) = (Vec::new(), Vec::new());
             for (head, scaled) in self.heads.iter().zip(&weights.0) {
-                let [first, _, last] = head.sites();
-                let (logits, saved) = head.forward(&self.weights, scaled, features.after(head.depth, first)?)?;
-                let grads = last.download(&logits)?.into_iter().map(&mut *grad).collect();
-                let grads = last.upload(grads, logits.shape(), Precision::F32)?;
+                let (of_head, saved) =
+                    head.forward(&self.weights, scaled, features.after(head.depth, head.sites()[0])?)?;
+                logits.push(of_head);
+                tapes.push(saved);
+            }
+            // All heads' at once, since the device idles while the host has them.
+            let logits = site.concatenate(&logits)?;
+            let grads = site.download(&logits)?.into_iter().map(&mut *grad).collect();
+            let grads = site.upload(grads, logits.shape(), Precision::F32)?.chunk(self.heads.len(), 0)?;
+
+            let mut feature_grads = Vec::new();
+            for (((head, scaled), saved), grads) in self.heads.iter().zip(&weights.0).zip(tapes).zip(grads) {
+                let first = head.sites()[0];
                 let of_pointwise = head.backward((&self.weights, scaled), gradients.as_deref_mut(), &grads, &saved)?;
                 if gradients.is_none() {
                     feature_grads.push((

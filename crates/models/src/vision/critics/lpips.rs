@@ -38,8 +38,8 @@ struct Stage {
 pub struct Lpips {
     stages: Vec<Stage>,
     weights: Weights,
-    /// The widest unfolded row at full resolution.
-    widest: usize,
+    /// The channels at full resolution.
+    channels: usize,
 }
 
 impl Lpips {
@@ -76,7 +76,7 @@ impl Lpips {
 
     fn new(runtime: &Runtime, found: Vec<LpipsStage>) -> Result<Self> {
         let (mut layout, mut values, mut stages) = (Layout::default(), HashMap::new(), Vec::new());
-        let widest = found[0].convolutions.iter().map(|[weight, _]| weight.dims()[1]).max().unwrap_or(1);
+        let channels = found[0].head.elem_count();
         for (stage, LpipsStage { convolutions, head }) in (1..).zip(found) {
             let mut layers = Vec::new();
             for (layer, [weight, bias]) in (1..).zip(convolutions) {
@@ -92,7 +92,7 @@ impl Lpips {
         let weights = Weights::new(runtime.unlisted_site("weights"), layout, |spec| {
             values.remove(&spec.name).ok_or_else(|| Error::failed(format!("{} was not read", spec.name)))
         })?;
-        Ok(Self { stages, weights, widest })
+        Ok(Self { stages, weights, channels })
     }
 
     /// The distance between each pair of packed RGB images of `side` by `side` pixels, computed under the guard.
@@ -135,8 +135,7 @@ impl Lpips {
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (site, size) = (self.weights.site(), Resolution::from(pictures.size()));
         Self::check_size(size)?;
-        let unfolded = if site.runtime().device().is_cpu() { 1 << 24 } else { 5 << 26 };
-        let most = unfolded / (size.area() * self.widest);
+        let most = self.pixels_at_once() / size.area();
         let (mut distances, mut gradients) = (Vec::new(), Vec::new());
         for (pictures, originals) in pictures.parts(most)?.iter().zip(originals.parts(most)?) {
             let (features, targets) = (self.features(pictures)?, self.features(&originals)?);
@@ -158,6 +157,16 @@ impl Lpips {
         Ok((site.concatenate(&distances)?, scale.map(|_| site.concatenate(&gradients)).transpose()?))
     }
 
+    /// An unfolded matrix is the largest that a pass makes. Without one, there is room to fill a GPU in the last stage too.
+    fn pixels_at_once(&self) -> usize {
+        let site = self.weights.site();
+        if !site.unfolds_conv3x3([self.channels; 2]) {
+            return 1 << 21;
+        }
+        let unfolded = if site.runtime().device().is_cpu() { 1 << 24 } else { 5 << 26 };
+        unfolded / (9 * self.channels.max(3))
+    }
+
     /// For each stage, its input and every convolution's output, all before ReLU.
     fn features(&self, pictures: &Pictures) -> Result<Vec<Vec<Tensor>>> {
         let (mut size, mut all) = (pictures.size(), Vec::<Vec<Tensor>>::new());
@@ -173,11 +182,14 @@ impl Lpips {
             };
             let mut features = vec![input?];
             for (index, layer) in convolutions.iter().enumerate() {
-                let rectify = index > 0 || !all.is_empty();
-                let unfolded =
-                    layer.site().unfold(&features[index], Window::square(size, 3), rectify, layer.precision())?;
-                let consumer = self.reader(all.len(), index).unwrap_or(layer);
-                features.push(layer.forward(&self.weights, &unfolded, consumer.precision())?);
+                let (x, consumer) = (&features[index], self.reader(all.len(), index).unwrap_or(layer).precision());
+                let output = if index == 0 && all.is_empty() {
+                    let unfolded = site.unfold(x, Window::square(size, 3), false, layer.precision())?;
+                    layer.forward(&self.weights, &unfolded, consumer)?
+                } else {
+                    layer.site().rectified_conv3x3(x, size, layer.parameters(&self.weights, consumer), consumer)?
+                };
+                features.push(output);
             }
             all.push(features);
         }
@@ -204,14 +216,19 @@ impl Lpips {
                     .flat_map(|stage| &stage.convolutions)
                     .chain(&convolutions[..index])
                     .last();
-                let output = earlier.map_or(Precision::F32, Linear::precision);
-                grad = layer.site().fold(Fold {
-                    gradient: &layer.input_gradient(&self.weights, &grad, earlier.unwrap_or(layer).precision())?,
-                    window: Window::square(size, 3),
-                    rectified: earlier.map(|_| &features[index]),
-                    added: None,
-                    output,
-                })?;
+                grad = match earlier {
+                    Some(earlier) => {
+                        let operands = [self.weights.get(layer.weight, layer.precision()), &features[index]];
+                        layer.site().rectified_conv3x3_backward(&grad, size, operands, earlier.precision())?
+                    }
+                    None => layer.site().fold(Fold {
+                        gradient: &layer.input_gradient(&self.weights, &grad, layer.precision())?,
+                        window: Window::square(size, 3),
+                        rectified: None,
+                        added: None,
+                        output: Precision::F32,
+                    })?,
+                };
             }
             below = Some(grad);
         }

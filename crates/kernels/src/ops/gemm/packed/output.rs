@@ -81,7 +81,7 @@ impl Stage<'_> {
     #[inline(always)]
     pub(super) fn prefetch<K: Kernel>(&self, top: usize, left: usize) {
         let Rows { buffer, pitch } = self.to;
-        let bytes = if buffer.element == Element::F32 { 4 } else { 2 };
+        let bytes = buffer.element.bytes();
         let first = buffer.address + (top * pitch + left + LINE - 1) * bytes;
         for row in 0..K::ROWS {
             for line in 0..K::LINES {
