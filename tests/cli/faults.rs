@@ -176,13 +176,14 @@ fn a_first_route_that_does_not_take_the_jobs_type_is_named() {
 #[test]
 fn one_wrong_value_in_a_checked_step_is_caught() {
     let healthy = train("--dtype f32").1;
-    // In the decoder's gradients some rows are zero, and a flip leaves those as they are. On Hopper, `fc2` has the
-    // product that is fused with GELU's gradient, and that is only sampled.
-    let sites = ["attn.qkv", "attn.proj", "mlp.fc1"].into_iter().cycle();
-    for_all([100, 131, 152, 173, 204, 235].into_iter().zip(sites), |(after, site)| {
+    // In the decoder's gradients some rows are zero, and a flip leaves those as they are.
+    let sites = ["attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"];
+    let cases = sites.into_iter().flat_map(|site| [100, 131, 152, 173].map(|after| (after, site)));
+    for_all(cases, |(after, site)| {
         let fault = format!("--inject-fault dtype=bf16,kind=flip,site=encoder.blocks.*.{site},after={after}");
         let (result, losses) = train(&format!("--dtype bf16 --set train.check_every=1 {fault}"));
-        assert!(strings(&result["runtime"]["fallbacks"], Some("reason"))[0].contains("wrong values"), "{result}");
+        let reasons = strings(&result["runtime"]["fallbacks"], Some("reason"));
+        assert!(reasons.iter().any(|reason| reason.contains("wrong values")), "{fault}: {result}");
         assert_follows(&losses, &healthy, 2e-2);
     });
 }

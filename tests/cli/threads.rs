@@ -139,3 +139,37 @@ fn the_averaged_model_is_left_alone_by_later_steps() {
         assert!((loss_of(&trainer.averaged_model().unwrap()) - before).abs() > 0.0);
     }
 }
+
+/// Opening a GPU waits for all of it, which the driver does not allow while any stream is being recorded.
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn opening_a_gpu_during_another_threads_recording_blames_no_kernel() {
+    use sconce::candle::Device;
+    use sconce::runtime::ops::{Replay, Workspace};
+
+    let through_sconce = || options(Precision::F32).strict(true).open().is_ok();
+    let around_sconce = || Device::new_cuda_with_stream(0).is_ok();
+    for (open, succeeds) in [(through_sconce as fn() -> bool, true), (around_sconce, false)] {
+        let runtime = options(Precision::F32).strict(true).open().unwrap();
+        let site = runtime.site("layer");
+        let ones = site.upload(vec![1.0; WIDTH * WIDTH], (WIDTH, WIDTH), Precision::F32).unwrap();
+        let (openers, calls) = (std::cell::RefCell::new(Vec::new()), std::cell::Cell::new(0));
+        let work = || {
+            // The second call is the one that is recorded.
+            if calls.replace(calls.get() + 1) == 1 {
+                openers.borrow_mut().push(thread::spawn(open));
+                thread::sleep(Duration::from_secs(2));
+            }
+            site.linear(&ones, &ones, None, Precision::F32)
+        };
+        let (mut replay, workspace) = (Replay::default(), Workspace::default());
+        for _ in 0..3 {
+            let sums = replay.run(&runtime, &workspace, ones.id(), work).unwrap();
+            assert_eq!(site.download(&sums).unwrap(), [WIDTH as f32; WIDTH * WIDTH]);
+        }
+        assert_eq!(openers.take().pop().unwrap().join().unwrap(), succeeds);
+        assert_eq!(calls.get() == 2, succeeds, "only a sound recording is replayed");
+        assert!(runtime.report().fallbacks.is_empty());
+    }
+}

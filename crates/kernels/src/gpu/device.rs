@@ -17,7 +17,7 @@ use candle_core::{DType, Device, Shape, Tensor};
 
 use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
-use super::graph::{Graph, Recorder};
+use super::graph::{Graph, Recorder, between_recordings};
 use super::profile::Profile;
 use super::{Argument, GpuInfo, Launch, SideStream, Workspace, blas, compile};
 use crate::memory::Buffer;
@@ -58,7 +58,7 @@ impl Drop for Gpu {
 
 impl Gpu {
     pub(crate) fn open(ordinal: usize, sync: bool, portable: bool) -> Result<(Device, Self)> {
-        let device = Device::new_cuda_with_stream(ordinal)?;
+        let device = between_recordings(|| Device::new_cuda_with_stream(ordinal))?;
         let cuda = device.as_cuda_device()?.clone();
         // SAFETY: all work on this device goes to its one stream, which orders it.
         unsafe { cuda.disable_event_tracking() };
@@ -153,6 +153,7 @@ impl Gpu {
         let outcome = match self.bind_to_thread().and_then(|()| work()) {
             Ok(()) if self.sync => wait(),
             Ok(()) => Ok(()),
+            Err(_) if self.recorder.is_spoiled() => Err(CannotRecord.into()),
             // A library reports an earlier kernel's fault as a failure of its own.
             Err(error) => wait().and(Err(error)),
         };

@@ -3,7 +3,7 @@
 //! The recording thread's launches go to a stream of their own. So allocations, which stay on the device's stream, are
 //! no part of the graph, and other threads can go on using the device.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread::{self, ThreadId};
 
 use candle_core::cuda::cudarc::driver::{CudaStream, sys};
@@ -12,6 +12,15 @@ use candle_core::{DType, Device, Shape, Tensor};
 use super::driver::driver_error;
 use super::workspace::{Allocator, Workspace};
 use crate::{CannotRecord, Result};
+
+/// Recordings share it. Waiting for a whole GPU fails during any of them, and spoils it.
+static RECORDINGS: RwLock<()> = RwLock::new(());
+
+/// Runs `work`, which may wait for a whole GPU, while no thread is recording.
+pub(super) fn between_recordings<T>(work: impl FnOnce() -> T) -> T {
+    let _alone = RECORDINGS.write().unwrap_or_else(PoisonError::into_inner);
+    work()
+}
 
 struct Recording {
     thread: ThreadId,
@@ -63,6 +72,12 @@ impl Recorder {
         self.with(|recording| recording.stream.clone())
     }
 
+    /// Whether a call from outside Sconce has spoiled this thread's recording. Every launch into it then fails.
+    pub(super) fn is_spoiled(&self) -> bool {
+        let status = self.stream().and_then(|stream| stream.capture_status().ok());
+        status == Some(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    }
+
     pub(super) fn keep(&self, output: &Tensor) {
         self.with(|recording| recording.outputs.push(output.clone()));
     }
@@ -85,6 +100,7 @@ impl Recorder {
         workspace: &Workspace,
         work: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Graph> {
+        let _shared = RECORDINGS.read().unwrap_or_else(PoisonError::into_inner);
         let stream = device.context().new_stream().map_err(driver_error)?;
         match &mut *self.lock() {
             Some(_) => return Err(CannotRecord.into()),

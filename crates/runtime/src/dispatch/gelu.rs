@@ -88,15 +88,22 @@ impl Rung for FusedGelu<'_> {
         if self.shape.backward { &output.hidden } else { &output.activated }
     }
 
+    fn product<'a>(&'a self, output: &'a Activated) -> &'a Tensor {
+        &output.hidden
+    }
+
     fn spot_check(&self, output: &Activated, check: SpotCheck) -> Result<()> {
         let backend = self.site.backend();
-        // The backward pass stores no plain product.
-        if let GeluPass::Forward { bias } = self.product.pass
-            && self.site.takes_checksums()
-        {
-            let weight = self.product.weight.t()?;
-            let gemm = Gemm { bias: Some(bias), ..Gemm::new(self.product.x, &weight, &output.hidden) };
-            backend.checksum_gemm(gemm, backend.checksum_addend(gemm)?.as_ref(), 0.0, check.flag, check.label)?;
+        match self.product.pass {
+            _ if !self.site.takes_checksums() => {}
+            GeluPass::Forward { bias } => {
+                let weight = self.product.weight.t()?;
+                let gemm = Gemm { bias: Some(bias), ..Gemm::new(self.product.x, &weight, &output.hidden) };
+                backend.checksum_gemm(gemm, backend.checksum_addend(gemm)?.as_ref(), 0.0, check.flag, check.label)?;
+            }
+            GeluPass::Backward { .. } => {
+                backend.repeat_gelu_product((self.product, output), check.flag, check.label)?
+            }
         }
         backend.spot_check_gelu_product((self.product, output), check.seed, check.flag, check.label)
     }

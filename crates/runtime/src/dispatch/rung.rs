@@ -40,8 +40,13 @@ pub(super) trait Rung {
     /// The backend refuses a launch that is past the device's limits.
     fn launch(&self) -> Result<Self::Output>;
 
-    /// The tensor that the product wrote.
+    /// The tensor that the next module reads.
     fn result<'a>(&'a self, output: &'a Self::Output) -> &'a Tensor;
+
+    /// The product itself, where the kernel also stores a function of it as its result.
+    fn product<'a>(&'a self, output: &'a Self::Output) -> &'a Tensor {
+        self.result(output)
+    }
 
     /// Recomputes some outputs or takes a checksum of all, and raises `check.flag` if they differ.
     fn spot_check(&self, output: &Self::Output, check: SpotCheck) -> Result<()>;
@@ -114,7 +119,7 @@ impl Site {
         }
         let launch = || {
             let output = rung.launch()?;
-            self.inject_fault(call, rung.result(&output))?;
+            self.inject_faults(call, rung.product(&output), rung.result(&output))?;
             Ok(output)
         };
         let output = match self.launch_or_ban(call.kernel, || self.supervised(call.kernel, launch))? {
@@ -193,12 +198,17 @@ impl Site {
 
     /// Counts a product of the job, and damages its `result` if an injected fault hits it.
     pub(super) fn inject_fault(&self, call: Call, result: &Tensor) -> Result<()> {
+        self.inject_faults(call, result, result)
+    }
+
+    /// A flip hits the `product`, and any other fault the `result`.
+    fn inject_faults(&self, call: Call, product: &Tensor, result: &Tensor) -> Result<()> {
         let state = &self.runtime.0;
         let earlier = state.products.fetch_add(1, Ordering::Relaxed);
         for (fault, is_done) in state.options.faults.iter().zip(&state.flips_done) {
             let is_due = fault.is_flip() && call.is_linear && fault.hits(self.target(call, Some(earlier)));
             if is_due && !is_done.swap(true, Ordering::Relaxed) {
-                self.backend().flip(result, earlier)?;
+                self.backend().flip(product, earlier)?;
             }
         }
         Symptom::strike(self.symptom(call, Some(earlier)), self.backend(), result)

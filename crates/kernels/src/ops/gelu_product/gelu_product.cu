@@ -1,11 +1,13 @@
 // A matrix product with GELU or its gradient behind it, on Hopper.
 //
 // A block takes tiles of 128 by 256, and shares each tile's weights with the other block of its cluster. Two
-// warpgroups multiply, while a third finishes the tile before.
+// warpgroups multiply, while a third finishes the tile before. With `REPEAT` it stores nothing, and checks the stored
+// gradient with each tile on other multiprocessors than made it.
 // target: sm_90a
-// variant: ELEMENT=BF16 BACKWARD=0 TANH=0
-// variant: ELEMENT=BF16 BACKWARD=1 TANH=0
-// variant: ELEMENT=BF16 BACKWARD=1 TANH=1
+// variant: ELEMENT=BF16 BACKWARD=0 TANH=0 REPEAT=0
+// variant: ELEMENT=BF16 BACKWARD=1 TANH=0 REPEAT=0
+// variant: ELEMENT=BF16 BACKWARD=1 TANH=1 REPEAT=0
+// variant: ELEMENT=BF16 BACKWARD=1 TANH=0 REPEAT=1
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 #include "gelu.cuh"
@@ -35,7 +37,7 @@ struct Tile {
     INLINE Tile(const Operands& p) : p(p) { advance(); }
     INLINE bool exists() const { return row - (int)blockIdx.x % 2 * HEIGHT < (int)p.m; }
     INLINE void advance() {
-        u32 index = blockIdx.x / 2 + ++turn * (gridDim.x / 2), across = ((u32)p.n + WIDTH - 1) / WIDTH;
+        u32 index = (blockIdx.x / 2 + REPEAT) % (gridDim.x / 2) + ++turn * (gridDim.x / 2), across = ((u32)p.n + WIDTH - 1) / WIDTH;
         row = (index / across * 2 + blockIdx.x % 2) * HEIGHT, column = index % across * WIDTH;
     }
 };
@@ -135,10 +137,24 @@ INLINE void finish_piece(const Operands& p, i64 offset, bool inside, Words<4> pr
     __stcs((uint4*)(p.hidden.data + offset), (const uint4&)(BACKWARD ? gradient : product));
 }
 
+// Whether the `stored` gradient is what `finish_piece` makes, to within a rounding.
+INLINE bool piece_agrees(Words<4> product, Words<4> hidden, Words<4> stored) {
+    auto agrees = [](float product, float hidden, float stored) {
+        const float expected = product * gelu_derivative(hidden), size = fabsf(expected);
+        return fabsf(stored - expected) <= 0x1p-7f * size + 1e-6f * fabsf(product) + 1e-37f || !(size < 1e37f);
+    };
+    bool all = true;
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float2 grad = unpack(ELEMENT, product.at[i]), x = unpack(ELEMENT, hidden.at[i]), got = unpack(ELEMENT, stored.at[i]);
+        all &= agrees(grad.x, x.x, got.x) & agrees(grad.y, x.y, got.y);
+    }
+    return all;
+}
+
 INLINE void finishers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(32 * FINISHERS) : "memory"); }
 
 // A warp finishes the rows of one warp from each group. Each tile leaves its column sums in a row of `partials`.
-INLINE void finish_tiles(const Operands& p, int finisher) {
+INLINE void finish_tiles(const Operands& p, int finisher, const Buffer& flag, u32 label) {
     constexpr int AHEAD = 8;
     const int lane = threadIdx.x % 32, m = p.m, n = p.n;
     const i64 pitch = 2 * p.n;
@@ -148,9 +164,13 @@ INLINE void finish_tiles(const Operands& p, int finisher) {
         auto below = [](int step) { return step / 16 * 64 + step % 16; };
         const int height = column < n ? m - top : 0;
         const i64 start = 2 * ((i64)top * n + column);
-        auto fetch = [&](i64 offset, bool inside) { return inside ? *(const Words<4>*)(p.third.data + offset) : Words<4>{}; };
-        Words<4> hidden[AHEAD];
-        if (BACKWARD) UNROLL for (int i = 0; i < AHEAD; i++) hidden[i] = fetch(start + i * pitch, i < height);
+        Words<4> hidden[AHEAD], stored[AHEAD];
+        auto fetch = [&](int slot, i64 offset, bool inside) {
+            if (BACKWARD) hidden[slot] = inside ? *(const Words<4>*)(p.third.data + offset) : Words<4>{};
+            if (REPEAT) stored[slot] = inside ? *(const Words<4>*)(p.hidden.data + offset) : Words<4>{};
+        };
+        UNROLL for (int i = 0; i < AHEAD; i++) fetch(i, start + i * pitch, i < height);
+        bool agrees = true;
         float column_sums[8] = {};
         #pragma unroll 1
         for (int first = 0; first < 32; first += AHEAD) {
@@ -159,12 +179,14 @@ INLINE void finish_tiles(const Operands& p, int finisher) {
             if (first % 16 == 0) shared->rounded[warp].wait(tile.turn);
             UNROLL for (int i = 0; i < AHEAD; i++, offset += pitch, ahead += pitch) {
                 Words<4> product = (const Words<4>&)shared->product[warp][first % 16 + i][lane ^ i];
-                finish_piece(p, offset, i < left, product, hidden[i], column_sums);
-                if (BACKWARD) hidden[i] = fetch(ahead, i < left_ahead);
+                if (REPEAT) agrees &= piece_agrees(product, hidden[i], stored[i]);
+                else finish_piece(p, offset, i < left, product, hidden[i], column_sums);
+                fetch(i, ahead, i < left_ahead);
             }
             if ((first + AHEAD) % 16 == 0) shared->finished[warp].arrive();
         }
-        if (!BACKWARD || tile.row >= m) continue;
+        if (!agrees) atomicMin((u32*)flag.data, label);
+        if (!BACKWARD || REPEAT || tile.row >= m) continue;
 
         finishers_meet();
         (Words<8>&)shared->column_sums[finisher][8 * lane] = (const Words<8>&)column_sums;
@@ -177,17 +199,19 @@ INLINE void finish_tiles(const Operands& p, int finisher) {
     }
 }
 
-// Two names, for profiles and fault reports.
-#if BACKWARD
+// Names for profiles and fault reports.
+#if REPEAT
+#define gelu_product repeat_gelu_product
+#elif BACKWARD
 #define gelu_product gelu_product_backward
 #endif
 
 KERNEL void __cluster_dims__(2) __launch_bounds__(32 * (WARPS + FINISHERS), 1)
-    gelu_product(const __grid_constant__ TensorMap rows, const __grid_constant__ TensorMap weights, const Operands p) {
+    gelu_product(const __grid_constant__ TensorMap rows, const __grid_constant__ TensorMap weights, const Operands p, Buffer flag, i64 label) {
     if (threadIdx.x < STAGES) shared->loaded[threadIdx.x].set_up(1), shared->multiplied[threadIdx.x].set_up(4);
     if (threadIdx.x < WARPS) shared->rounded[threadIdx.x].set_up(32), shared->finished[threadIdx.x].set_up(32);
     publish_barriers();
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < WARPS) multiply_tiles(rows, weights, p, warp);
-    else finish_tiles(p, warp - WARPS);
+    else finish_tiles(p, warp - WARPS, flag, label);
 }

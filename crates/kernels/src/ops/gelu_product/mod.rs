@@ -177,22 +177,47 @@ impl Backend {
 
     /// With at most `most_pairs` pairs of blocks.
     fn gelu_product_within(&self, product: GeluProduct, most_pairs: usize) -> Result<Activated> {
-        let shape @ GeluProductShape { m, n, k, backward, .. } = product.shape()?;
+        let GeluProductShape { m, n, backward, .. } = product.shape()?;
         let made = Activated {
             hidden: self.output((m, n), Precision::Bf16)?,
             activated: self.output((m, n), Precision::Bf16)?,
             partials: self.output((if backward { m.div_ceil(TILE[0]) } else { 0 }, n), Precision::F32)?,
         };
-        let (gpu, operands) = self.gelu_operands(&product, &made)?;
+        self.launch_gelu_product((product, &made), most_pairs, Buffer::ABSENT, 0)?;
+        Ok(made)
+    }
+
+    /// Computes a backward pass's gradient again on other multiprocessors, and raises `flag` with `label` if any value differs.
+    ///
+    /// It stands in for a checksum, which GELU's derivative does not allow.
+    pub fn repeat_gelu_product(&self, call: (GeluProduct, &Activated), flag: &FaultFlag, label: usize) -> Result<()> {
+        self.launch_gelu_product(call, usize::MAX, flag.buffer()?, label)
+    }
+
+    /// With a `flag` it is a repeat.
+    fn launch_gelu_product(
+        &self,
+        (product, made): (GeluProduct, &Activated),
+        most_pairs: usize,
+        flag: Buffer,
+        label: usize,
+    ) -> Result<()> {
+        let shape @ GeluProductShape { m, n, k, backward, .. } = product.shape()?;
+        let name = match (flag.is_present(), backward) {
+            (true, true) => "repeat_gelu_product",
+            (true, false) => return Err(Error::input("only a backward pass is repeated")),
+            (false, true) => "gelu_product_backward",
+            (false, false) => "gelu_product",
+        };
+        let (gpu, operands) = self.gelu_operands(&product, made)?;
         let rows = gpu.tensor_map(operands.x.address, [m, k], k, 64)?;
         let stored = if backward { [k, n] } else { [n, k] };
         let weights = gpu.tensor_map(operands.weight.address, stored, stored[1], 64)?;
         let pairs =
             (m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).min(gpu.info().multiprocessors.div_ceil(2)).min(most_pairs);
-        let launch = shape.launch(&SOURCE, if backward { "gelu_product_backward" } else { "gelu_product" });
+        let launch = shape.launch(&SOURCE, name).constant("REPEAT", flag.is_present().into());
         let launch = launch.element("ELEMENT", operands.x.element).grid(2 * pairs, 384).shared_bytes(SHARED_BYTES);
-        gpu.launch(&launch, &[&rows, &weights, &operands])?;
-        Ok(made)
+        gpu.launch(&launch, &[&rows, &weights, &operands, &flag, &label])
     }
 
     /// Finishes a backward pass's column sums into `sink`. As a step of its own, it is left out if that pass is rejected.

@@ -1,6 +1,6 @@
 use candle_core::Tensor;
 
-use super::{GeluPass, GeluProduct, GeluProductShape};
+use super::{Activated, GeluPass, GeluProduct, GeluProductShape};
 use crate::ops::columns::Sink;
 use crate::ops::gelu::Gelu;
 use crate::ops::gelu::reference::{derivative, value};
@@ -52,6 +52,9 @@ fn compare(
         expected.iter().enumerate().for_each(|(index, value)| sums[index % n] += value);
         backend.gelu_bias_gradient(&made, &Sink { tensor: tensor.clone(), accumulate: true })?;
         trial.expect_within("bias gradient", &tensor, &sums, sum_slack + 4.0 * rounding)?;
+        let copy = Activated { hidden: backend.duplicate(&made.hidden)?, ..made.clone() };
+        let one_row = copy.hidden.narrow(0, trial.rng.below(m), 1)?;
+        trial.expect_spot_check("row", &one_row, 0.9, |flag| backend.repeat_gelu_product((product, &copy), flag, 0))?;
     } else {
         let expected = whole(products.iter().zip(biases.iter().cycle()).map(|(sum, bias)| sum + bias).collect());
         trial.expect_within("product", &made.hidden, &expected, sum_slack)?;
