@@ -12,6 +12,7 @@ compare.py --sconce target/release/sconce --gpu-gguf FILE... # Qwen3 on a GPU, b
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -129,12 +130,22 @@ def training(sconce: str, cpu: bool, rounds: int) -> None:
     if cpu and "avx512_bf16" in Path("/proc/cpuinfo").read_text():
         jobs = [*jobs, CPU_BF16_JOB]
     header("Job", "Device", "Sconce", "PyTorch mode", "PyTorch", "Ratio")
+
+    # Rows that differ only on one side share the other side's turn.
+    @functools.cache
+    def our_turn(job: str, portable: bool, _turn: int) -> Figures:
+        return bench(sconce, job.split(), cpu, portable)
+
+    @functools.cache
+    def their_turn(job: str, mode: str, _turn: int) -> Figures:
+        return measure([*TORCH, *job.split(), "--mode", mode], cpu)
+
     for job in jobs:
         ours, theirs = [], []
         # In turn, so that a busy neighbour slows both alike.
-        for _ in range(rounds):
-            ours.append(bench(sconce, job.job.split(), cpu, job.portable))
-            theirs.append(measure([*TORCH, *(job.peer_job or job.job).split(), "--mode", job.peer_mode], cpu))
+        for turn in range(rounds):
+            ours.append(our_turn(job.job, job.portable, turn))
+            theirs.append(their_turn(job.peer_job or job.job, job.peer_mode, turn))
         device = ours[0]["device"] + (", portable kernels" if job.portable else "")
         row(f"`{job.job}`", device, cell(ours), job.peer_mode, cell(theirs), f"{speed(ours) / speed(theirs):.2f}")
 

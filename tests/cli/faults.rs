@@ -337,6 +337,30 @@ fn at_a_real_shape_runs_repeat_and_faults_in_fused_kernels_are_undone() {
     });
 }
 
+/// LPIPS's convolutions and DINO's 785 tokens take kernels that nothing smaller does.
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn the_whole_recipe_repeats_and_faults_in_its_fused_kernels_are_undone() {
+    let line = "bench recipe --size S --batch 2 --steps 2 --device cuda:0 --set train.check_every=1";
+    let run = |flags: &str| Sandbox::new().json(&format!("{line} {flags}"));
+    let healthy = number(&run("--strict")["loss"]);
+    assert_eq!(number(&run("--strict")["loss"]), healthy);
+    let faults = [
+        ("lpips.conv2_2", "kind=wrong", "a direct convolution"),
+        ("lpips.conv4_1", "kind=nan,after=1500", "a direct convolution"),
+        ("lpips.conv1_2", "kind=flip,after=1500", "a direct convolution"),
+        ("dino.blocks.3.attn.core", "kind=wrong", "fused"),
+        ("dino.blocks.3.attn.core", "kind=wrong,after=1500", "fused"),
+    ];
+    for_all(faults, |(site, fault, given_up)| {
+        let result = run(&format!("--inject-fault dtype=bf16,site={site},{fault}"));
+        let first = &result["runtime"]["fallbacks"][0];
+        assert!(first["site"] == site && first["from"].as_str().unwrap().contains(given_up), "{fault}: {result}");
+        assert_close(number(&result["loss"]), healthy, 2e-2 * healthy.abs());
+    });
+}
+
 #[test]
 fn the_kernel_suite_narrows_to_one_kernel_and_one_type() {
     let types = |flags| {

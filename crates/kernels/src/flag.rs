@@ -7,7 +7,7 @@ use candle_core::Tensor;
 
 use crate::memory::Buffer;
 use crate::ops::causal::launch_attention_checks;
-use crate::ops::checksum::launch_layer_checks;
+use crate::ops::checksum::{launch_batch_checks, launch_layer_checks};
 use crate::{Backend, Result};
 
 const CLEAR: u32 = u32::MAX;
@@ -18,13 +18,15 @@ const MAX_PUT_OFF_TOKENS: usize = 8192;
 pub struct FaultFlag {
     host: AtomicU32,
     device: Option<Tensor>,
-    queues: Mutex<[Queue; 2]>,
+    queues: Mutex<[Queue; 3]>,
 }
 
 /// The checks that a GPU puts off. While decoding, a launch for each would cost as much as the layer.
 #[derive(Clone, Copy)]
 pub(crate) enum CheckKind {
     Layer,
+    /// A layer that is one plain product of many tokens.
+    Batch,
     Attention,
 }
 
@@ -59,6 +61,7 @@ impl FaultFlag {
     /// Launches the checks that were put off. A recording must end with this.
     pub fn launch_pending(&self, backend: &Backend) -> Result<()> {
         self.launch(backend, CheckKind::Layer)?;
+        self.launch(backend, CheckKind::Batch)?;
         self.launch(backend, CheckKind::Attention)
     }
 
@@ -112,6 +115,7 @@ impl FaultFlag {
         let buffers = [Buffer::of(&table)?, self.buffer()?];
         match kind {
             CheckKind::Layer => launch_layer_checks(gpu, buffers, queue.count, queue.tokens),
+            CheckKind::Batch => launch_batch_checks(gpu, buffers, queue.count, queue.tokens),
             CheckKind::Attention => launch_attention_checks(gpu, buffers, queue.count, queue.tokens),
         }
     }

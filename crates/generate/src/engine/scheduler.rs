@@ -54,13 +54,20 @@ impl Scheduler {
             plan.add(*id, suspect, pages, self.prefill_chunk);
             return plan;
         }
+        let budget = self.prompt_budget();
         for (id, sequence) in &self.running {
-            plan.add(*id, sequence, pages, self.prefill_chunk);
+            plan.add(*id, sequence, pages, budget);
         }
         if had_room {
-            self.admit(&mut plan, pages);
+            self.admit(&mut plan, pages, budget);
         }
         plan
+    }
+
+    /// The prompt tokens of the next pass. Full passes then all have one size, so none waits for a library to load a kernel.
+    fn prompt_budget(&self) -> usize {
+        let decoding = self.running.values().filter(|sequence| sequence.is_decoding()).count();
+        self.prefill_chunk - decoding.min(self.prefill_chunk / 2)
     }
 
     /// Gives each running request a slot for its newest token. Returns whether that pre-empted none.
@@ -87,9 +94,9 @@ impl Scheduler {
         }
     }
 
-    fn admit(&mut self, plan: &mut Plan, pages: &mut Pages) {
+    fn admit(&mut self, plan: &mut Plan, pages: &mut Pages, budget: usize) {
         while self.running.len() < self.batch
-            && plan.prefilled < self.prefill_chunk
+            && plan.prefilled < budget
             && let Some((id, mut sequence)) = self.waiting.pop_first()
         {
             if let Some(error) = why_not_to_run(&sequence, pages) {
@@ -108,7 +115,7 @@ impl Scheduler {
                 return;
             }
             sequence.start(table, cached);
-            plan.add(id, &sequence, pages, self.prefill_chunk);
+            plan.add(id, &sequence, pages, budget);
             self.running.insert(id, sequence);
         }
     }
@@ -122,10 +129,10 @@ impl Scheduler {
 }
 
 impl Plan {
-    fn add(&mut self, id: u64, sequence: &Sequence, pages: &Pages, prefill_chunk: usize) {
+    fn add(&mut self, id: u64, sequence: &Sequence, pages: &Pages, budget: usize) {
         let mut count = sequence.unread();
         if !sequence.is_decoding() {
-            count = count.min(prefill_chunk - self.prefilled);
+            count = count.min(budget - self.prefilled);
             if sequence.is_scoring() {
                 count = count.min(MAX_SCORED_ROWS - self.scored);
                 self.scored += count;

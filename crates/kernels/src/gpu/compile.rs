@@ -9,8 +9,9 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 19] = [
+const HEADERS: [(&CStr, &str); 21] = [
     (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
+    (c"layer.cuh", concat!(include_str!("../ops/checksum/layer.cuh"), "\0")),
     (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
     (c"common.cuh", concat!(include_str!("common.cuh"), "\0")),
     (c"conv3x3.cuh", concat!(include_str!("../ops/conv3x3/conv3x3.cuh"), "\0")),
@@ -25,6 +26,7 @@ const HEADERS: [(&CStr, &str); 19] = [
     (c"share.cuh", concat!(include_str!("../ops/project/share.cuh"), "\0")),
     (c"fragment.cuh", concat!(include_str!("../ops/attention/fragment.cuh"), "\0")),
     (c"forward_batch.cuh", concat!(include_str!("../ops/causal/forward_batch.cuh"), "\0")),
+    (c"splits.cuh", concat!(include_str!("../ops/causal/splits.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
     (c"streamed.cuh", concat!(include_str!("../ops/attention/streamed.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),

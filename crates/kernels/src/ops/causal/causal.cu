@@ -5,12 +5,10 @@
 // variant: ELEMENT=F16 HEAD=24 WARPS=4
 // variant: ELEMENT=F32 HEAD=128 WARPS=8
 #include "forward_batch.cuh"
-#include "tiles.cuh"
+#include "splits.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILES = CHUNK / TILE;
 static_assert(PAGE % CHUNK == 0, "a chunk lies in one page");
-// A split's sums, its maximum in base 2, and its total weight.
-constexpr int PART = HEAD + 2;
 // A larger grid hides the wait for its first keys behind its other blocks.
 constexpr int PREFETCHING_BLOCKS = 512;
 
@@ -19,9 +17,6 @@ struct Stage {
 };
 
 extern __shared__ __align__(16) Stage stages[];
-
-// Whole chunks, so that a short context leaves the later splits with nothing.
-INLINE int keys_per_split(int keys, int splits) { return ((keys + CHUNK - 1) / CHUNK + splits - 1) / splits * CHUNK; }
 
 KERNEL void __launch_bounds__(THREADS, TF32 ? 1 : 12 / WARPS) attend(Layer layer, Buffer queries, Buffer context, Buffer parts, i64 splits, float scale) {
     let_next_kernel_start();

@@ -22,6 +22,8 @@ const CPU_PAGE_TOKENS: usize = 16;
 /// A span is long if it has tiles for every multiprocessor, and enough work in them to hide their start.
 const LONG_PROMPT_TOKENS: usize = 384;
 const LONG_PROMPT_SCORES: usize = 1 << 21;
+/// So are shorter prompts that have this many tokens together.
+const LONG_PASS_TOKENS: usize = 2048;
 /// The size of `Place` in `forward_batch.cuh`, and of a tile and of a cache in the table.
 const PLACE_WORDS: usize = 4;
 const TILE_WORDS: usize = 3;
@@ -87,7 +89,7 @@ pub struct ForwardBatch {
     pub(super) tiling: Tiling,
     /// Each token's span and position.
     pub(super) places: Vec<[usize; 2]>,
-    /// A span's first token and length, and a tile's first row in it. The longest work comes first.
+    /// A span's first token and length, and a tile's first row in it. Prompts come before single tokens, and the longest work first.
     pub(super) tiles: Vec<[usize; 3]>,
     /// The tokens, the places, the tiles, each layer's caches as two halves of an address and their slots, and the pages.
     pub(super) table: Tensor,
@@ -106,6 +108,13 @@ pub(super) struct Layer<'a> {
 twin!(layout_is_cudas: struct Layer as Layer in "forward_batch.cuh" { table, offsets as places, heads as query_heads, tokens });
 
 impl Argument for Layer<'_> {}
+
+impl Layer<'_> {
+    pub(super) fn skipping_tiles(mut self, count: usize) -> Self {
+        self.offsets[1] += TILE_WORDS * count;
+        self
+    }
+}
 
 /// How attention is shared out. A tile's rows are query heads that share one key head, counted over tokens.
 #[derive(Clone, Copy, PartialEq)]
@@ -219,9 +228,12 @@ impl Backend {
         earlier: Option<ForwardBatch>,
     ) -> Result<ForwardBatch> {
         let is_long = |span: &Span| span.len >= LONG_PROMPT_TOKENS && span.len * span.end() >= LONG_PROMPT_SCORES;
+        let prompt_tokens: usize =
+            sequences.spans.iter().map(|span| span.len).filter(|len| *len >= GPU_PAGE_TOKENS).sum();
+        let has_long_prompts = prompt_tokens >= LONG_PASS_TOKENS || sequences.spans.iter().any(is_long);
         let tiling = if sequences.tokens.len() == sequences.spans.len() {
             Tiling::Decoding
-        } else if self.has_long_prompt_kernel(heads) && sequences.spans.iter().any(is_long) {
+        } else if self.has_long_prompt_kernel(heads) && has_long_prompts {
             Tiling::LongPrompts
         } else {
             Tiling::Prompts
@@ -249,7 +261,8 @@ impl Backend {
             tiles.extend(rows.map(|row| [places.len(), span.len, row]));
             places.extend((span.start..span.end()).map(|position| [index, position]));
         }
-        tiles.sort_by_key(|[first_token, _, row]| Reverse(places[*first_token][1] + row / heads.group()));
+        tiles
+            .sort_by_key(|[first_token, len, row]| (*len == 1, Reverse(places[*first_token][1] + row / heads.group())));
 
         let mut words = tokens;
         let first_pages = (1 + PLACE_WORDS) * places.len() + TILE_WORDS * tiles.len() + cache_words.len();

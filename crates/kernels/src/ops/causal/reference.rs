@@ -98,14 +98,18 @@ pub fn probe_causal_attention(
     compare(&mut trial, heads, Tiling::Prompts, &[(0, 67), (120, 11), (5, 1)], tamper)?;
     compare(&mut trial, heads, Tiling::Prompts, &[(250, 11)], tamper)?;
     if backend.has_long_prompt_kernel(heads) {
-        compare(&mut trial, heads, Tiling::LongPrompts, &[(0, 35), (520, 5)], tamper)?;
+        compare(&mut trial, heads, Tiling::LongPrompts, &[(70, 1), (0, 35), (520, 5)], tamper)?;
+    }
+    if backend.gpu().is_some() {
+        // A larger batch takes another build of the kernel.
+        compare(&mut trial, heads, Tiling::Decoding, &[(17, 1); 9], tamper)?;
     }
     compare(&mut trial, heads, Tiling::Decoding, &[(0, 1), (200, 1)], tamper).map(|()| trial.worst)
 }
 
 pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
     let (len, start) = (trial.rows.clamp(1, 150), trial.width);
-    for (queries, keys, dim) in [(4, 1, 128), (6, 2, 24), (2, 2, 64)] {
+    for (queries, keys, dim) in [(4, 1, 128), (6, 2, 24), (2, 2, 64), (16, 2, 64)] {
         let heads = Heads { queries, keys, dim };
         if trial.backend.fuses_causal_attention(heads) {
             compare(trial, heads, Tiling::Prompts, &[(0, len), (start, 9)], &|_| Ok(()))?;
@@ -115,13 +119,19 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
             compare(trial, heads, Tiling::Decoding, &[(0, 1), (2 * start, 1), (len - 1, 1)], &|_| Ok(()))?;
         }
     }
+    // So many sequences that a GPU splits the keys of none.
+    let spans: Vec<_> = (0..64).map(|index| (3 * index, 1)).collect();
+    let heads = Heads { queries: 16, keys: 8, dim: 64 };
+    if trial.rows == Size::RAGGED.rows && trial.backend.fuses_causal_attention(heads) {
+        compare(trial, heads, Tiling::Decoding, &spans, &|_| Ok(()))?;
+    }
     Ok(())
 }
 
 pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
-    // With a hundred tokens, a GPU's warp takes several heads.
     let wide = trial.width.min(132).next_multiple_of(2);
-    for (dim, len, normed, interleaved) in [(wide, trial.rows.clamp(1, 5), true, false), (6, 100, false, true)] {
+    let len = trial.rows.clamp(1, 5);
+    for (dim, normed, interleaved) in [(wide, true, false), (6, false, true), (128, true, false), (64, true, true)] {
         let heads = Heads { queries: 2, keys: 1, dim };
         let (batch, mut caches) = random_batch(trial, heads, Tiling::Prompts, &[(0, len), (trial.rows, 1)])?;
         let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;

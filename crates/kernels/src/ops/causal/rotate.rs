@@ -4,12 +4,13 @@ use candle_core::Tensor;
 
 use super::{ForwardBatch, Heads};
 use crate::backend::Engine;
-use crate::gpu::{Launch, Source, cuda_source};
-use crate::memory::{Buffer, Element};
+use crate::gpu::{Launch, Source, cuda_source, lanes};
+use crate::memory::Buffer;
 use crate::ops::decoder::normalise;
 use crate::{Backend, Result};
 
 const SOURCE: Source = cuda_source!("rotate.cu");
+const MASK: Source = cuda_source!("mask_future.cu");
 
 /// How queries and keys are prepared. All of it is computed in f32.
 #[derive(Clone, Copy)]
@@ -24,10 +25,6 @@ pub struct Rotation<'a> {
     pub magnitude: f32,
     /// Whether pairs are neighbours. Otherwise they are half a head apart.
     pub interleaved: bool,
-}
-
-fn kernel(name: &'static str, [input, output]: [Element; 2]) -> Launch {
-    Launch::new(&SOURCE, name).element("INPUT", input).element("OUTPUT", output)
 }
 
 impl Backend {
@@ -71,25 +68,20 @@ impl Backend {
                 });
             }
             Engine::Gpu(gpu) => {
-                // Few tokens need a warp for each head to keep the GPU busy.
-                let each = (tokens / 32).clamp(1, 8);
-                let launch = kernel("rotate", [qkv.element, result.element]).warps_for(tokens * heads.div_ceil(each));
+                let lanes = lanes(8, dim / 2, &[qkv]);
+                let team = (dim / 2 / lanes).next_power_of_two().min(32);
+                let launch = Launch::new(&SOURCE, "rotate")
+                    .element("INPUT", qkv.element)
+                    .element("OUTPUT", result.element)
+                    .constant("LANES", lanes)
+                    .constant("TEAM", team)
+                    .constant("INTERLEAVED", rotation.interleaved.into())
+                    .grid(tokens, (heads * team).next_multiple_of(32).min(512))
+                    .shared_bytes(3 * dim * size_of::<f32>());
                 let ([query_gain, key_gain], layer) = (&gains, batch.layer(layer)?);
                 gpu.launch(
                     &launch.overlapping(),
-                    &[
-                        &layer,
-                        &qkv,
-                        query_gain,
-                        key_gain,
-                        &frequencies,
-                        &result,
-                        &stride,
-                        &apart,
-                        &each,
-                        &eps,
-                        &magnitude,
-                    ],
+                    &[&layer, &qkv, query_gain, key_gain, &frequencies, &result, &eps, &magnitude],
                 )?;
             }
         }
@@ -112,10 +104,9 @@ impl Backend {
                 }
                 Ok(())
             }
-            Engine::Gpu(gpu) => gpu.launch(
-                &kernel("mask_future", [scores.element; 2]).warps_for(rows),
-                &[&scores, &queries, &keys, &pitch],
-            ),
+            Engine::Gpu(gpu) => {
+                gpu.launch(&Launch::new(&MASK, "mask_future").warps_for(rows), &[&scores, &queries, &keys, &pitch])
+            }
         }
     }
 }

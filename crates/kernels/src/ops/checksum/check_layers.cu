@@ -1,19 +1,6 @@
 // The twin of the CPU code in layer.rs. One launch checks all the layers of a pass.
-#include "checksum.cuh"
+#include "layer.cuh"
 #include "matrix.cuh"
-
-// The twin of `Check` in layer.rs.
-struct Check {
-    Buffer x, gain, residual, y, products, sums[2], experts;
-    i64 expert_pitch, fan_out, tokens, n, k, pitch, first, count, label;
-    Element normed_as;
-    Tolerance tolerance;
-    float eps, weight_underflow, output_error, output_floor;
-};
-TWIN(Check, 304, AT(x, 0) && AT(gain, 24) && AT(residual, 48) && AT(y, 72) && AT(products, 96) && AT(sums, 120) &&
-     AT(experts, 168) && AT(expert_pitch, 192) && AT(fan_out, 200) && AT(tokens, 208) && AT(n, 216) && AT(k, 224) &&
-     AT(pitch, 232) && AT(first, 240) && AT(count, 248) && AT(label, 256) && AT(normed_as, 264) && AT(tolerance, 272) &&
-     AT(eps, 288) && AT(weight_underflow, 292) && AT(output_error, 296) && AT(output_floor, 300));
 
 // Where the block's sums are: a signed sum and a sum of squares for each product, from its inputs and then from its
 // outputs, and the squares of the inputs before and after their gain.
@@ -79,11 +66,8 @@ template <int LANES> INLINE bool sum_outputs(const Check& check, i64 token, floa
 
 // A block takes one token of one check.
 KERNEL void __launch_bounds__(512, 2) check_layers(Buffer table, Buffer flag, i64 blocks_each) {
-    __shared__ Check check;
     __shared__ float scratch[32][SUMS];
-    const u32* record = (const u32*)table.data + blockIdx.x / (u32)blocks_each * (sizeof(Check) / 4);
-    if (threadIdx.x < sizeof(Check) / 4) ((u32*)&check)[threadIdx.x] = record[threadIdx.x];
-    __syncthreads();
+    const Check& check = own_check(table, blocks_each);
     const i64 token = blockIdx.x % (u32)blocks_each;
     if (token >= check.tokens) return;
 

@@ -9,15 +9,20 @@ use crate::backend::Engine;
 use crate::cpu::math::dot;
 use crate::flag::{CheckKind, FaultFlag};
 use crate::gpu::twin::twin;
-use crate::gpu::{Gpu, Launch, Source, cuda_source};
+use crate::gpu::{Gpu, Launch, Source, cuda_source, lanes};
 use crate::memory::{Buffer, Element};
 use crate::ops::decoder::gate;
 use crate::ops::project::Projection;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("check_layers.cu");
+const BATCHES: Source = cuda_source!("check_batches.cu");
+/// The tokens that one of its blocks takes.
+const BATCH_TOKENS: usize = 4;
+/// Up to here, checks wait for memory and not for their arithmetic.
+const FEW_TOKENS: usize = 8;
 
-/// One segment of a [`Projection`]. Its twin is in `check_layers.cu`.
+/// One segment of a [`Projection`]. Its twin is in `layer.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Check<'a> {
@@ -52,7 +57,7 @@ struct Check<'a> {
     output_floor: f32,
 }
 
-twin!(layout_is_cudas: struct Check as Check in "check_layers.cu" {
+twin!(layout_is_cudas: struct Check as Check in "layer.cuh" {
     x, gain, residual, y, products, sums, experts, expert_pitch, fan_out, tokens, n, k, pitch, first, count, label,
     normed_as, tolerance, eps, weight_underflow, output_error, output_floor
 });
@@ -145,8 +150,9 @@ impl Backend {
             Engine::Gpu(_) => {
                 let optional = [layer.norm.map(|norm| norm.gain), layer.residual, layer.products, experts];
                 let tensors = [layer.x, layer.y].into_iter().chain(optional.into_iter().flatten()).chain(sums);
+                let kind = if checks.iter().all(Check::is_plain_batch) { CheckKind::Batch } else { CheckKind::Layer };
                 // SAFETY: a `Check` has no padding, and points into these tensors only.
-                unsafe { flag.put_off(self, CheckKind::Layer, &checks, tokens, tensors.cloned().collect()) }
+                unsafe { flag.put_off(self, kind, &checks, tokens, tensors.cloned().collect()) }
             }
         }
     }
@@ -154,12 +160,25 @@ impl Backend {
 
 /// Runs `count` checks, each of up to `tokens`.
 pub(crate) fn launch_layer_checks(gpu: &Gpu, [table, flag]: [Buffer; 2], count: usize, tokens: usize) -> Result<()> {
-    // Few tokens wait for memory, and many for the sums across each block.
-    let threads = if tokens > 8 { 128 } else { 512 };
+    let threads = if tokens > FEW_TOKENS { 128 } else { 512 };
     gpu.launch(&Launch::new(&SOURCE, "check_layers").grid(count * tokens, threads), &[&table, &flag, &tokens])
 }
 
+/// The same for checks that are each of a plain batch.
+pub(crate) fn launch_batch_checks(gpu: &Gpu, [table, flag]: [Buffer; 2], count: usize, tokens: usize) -> Result<()> {
+    let blocks_each = tokens.div_ceil(BATCH_TOKENS);
+    gpu.launch(&Launch::new(&BATCHES, "check_batches").blocks(count * blocks_each), &[&table, &flag, &blocks_each])
+}
+
 impl Check<'_> {
+    /// Whether `check_batches.cu` takes it.
+    fn is_plain_batch(&self) -> bool {
+        let has_extras = [self.gain, self.products, self.sums[1], self.experts].iter().any(Buffer::is_present);
+        let is_aligned = lanes(8, self.k | self.n | self.pitch, &[self.x, self.y, self.residual, self.sums[0]]) == 8;
+        let adds_in_f32 = !self.residual.is_present() || self.y.element == Element::F32;
+        self.tokens > FEW_TOKENS && !has_extras && is_aligned && adds_in_f32
+    }
+
     #[inline(always)]
     fn holds_for(&self, token: usize) -> bool {
         let Self { tokens, n, k, first, count, .. } = *self;

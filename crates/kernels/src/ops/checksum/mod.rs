@@ -12,7 +12,7 @@ mod weights;
 use std::sync::LazyLock;
 
 pub use gemm::LineSums;
-pub(crate) use layer::launch_layer_checks;
+pub(crate) use layer::{launch_batch_checks, launch_layer_checks};
 pub(crate) use weights::WeightSums;
 
 use crate::Precision;

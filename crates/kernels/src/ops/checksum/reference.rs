@@ -24,7 +24,12 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
         return Ok(());
     }
     check_gemm(trial)?;
-    check_layer(trial)
+    let (n, k) = if trial.rows > 1000 { (SEGMENT + 70, 24) } else { (trial.rows, trial.width) };
+    check_layer(trial, [3, n, k], false)?;
+    // A GPU has another kernel for many tokens in aligned rows.
+    let batch = [11, n.next_multiple_of(8), k.next_multiple_of(8)];
+    check_layer(trial, batch, false)?;
+    check_layer(trial, batch, true)
 }
 
 fn check_gemm(trial: &mut Trial) -> Result<()> {
@@ -54,22 +59,25 @@ fn check_gemm(trial: &mut Trial) -> Result<()> {
     trial.expect_checksum("sum", &before, |flag| backend.checksum_gemm(gemm, addend.as_ref(), 0.0, flag, 0))
 }
 
-fn check_layer(trial: &mut Trial) -> Result<()> {
+fn check_layer(trial: &mut Trial, [tokens, n, k]: [usize; 3], has_residual: bool) -> Result<()> {
     let backend = trial.backend.clone();
     let precision = trial.precision;
-    let (n, k) = if trial.rows > 1000 { (SEGMENT + 70, 24) } else { (trial.rows, trial.width) };
-    let tokens = 3;
     let (x, inputs) = trial.normal((tokens, k), precision, 0.0, 1.0)?;
     let (weights, values) = random(precision.into(), [n, k], 0.1, &mut trial.rng)?;
     let weights = backend.place(vec![weights])?.remove(0);
     let rows: Vec<f64> = values.iter().copied().cycle().take(n * k).collect();
-    let y = upload(trial, &product(&inputs, &rows, k), (tokens, n), precision)?;
+    let mut exact = product(&inputs, &rows, k);
+    let (residual, added) = trial.normal((tokens, n), Precision::F32, 0.0, 1.0)?;
+    if has_residual {
+        exact.iter_mut().zip(added).for_each(|(value, added)| *value += added);
+    }
+    let y = upload(trial, &exact, (tokens, n), if has_residual { Precision::F32 } else { precision })?;
     let layer = Projection {
         x: &x,
         norm: None,
         weights: &weights,
         up: None,
-        residual: None,
+        residual: has_residual.then_some(&residual),
         y: &y,
         products: None,
         precision,

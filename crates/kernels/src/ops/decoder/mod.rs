@@ -34,6 +34,13 @@ pub(crate) fn gate(gates: &mut [f32], ups: &[f32]) {
     gates.iter_mut().zip(ups).for_each(|(gate, up)| *gate = *gate / (1.0 + exp(-*gate)) * up);
 }
 
+fn kernel(name: &'static str, [input, output]: [Buffer; 2], lanes: usize) -> Launch {
+    Launch::new(&SOURCE, name)
+        .element("INPUT", input.element)
+        .element("OUTPUT", output.element)
+        .constant("LANES", lanes)
+}
+
 impl Backend {
     /// Calls `task` for each row, with two rows of scratch space. It must be an `#[inline(always)]` closure.
     fn each_row(&self, simd: Simd, [rows, width]: [usize; 2], task: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
@@ -67,7 +74,7 @@ impl Backend {
                 },
             ),
             Engine::Gpu(gpu) => {
-                let launch = Launch::new(&SOURCE, "rms_norm").constant("LANES", lanes(4, width, &[x, gain]));
+                let launch = kernel("rms_norm", [x, y], lanes(4, width, &[x, gain]));
                 gpu.launch(&launch.blocks(rows).overlapping(), &[&x, &gain, &y, &norm.eps])?;
             }
         }
@@ -92,8 +99,8 @@ impl Backend {
                 },
             ),
             Engine::Gpu(gpu) => {
-                let lanes = lanes(4, width, &[both]);
-                let launch = Launch::new(&SOURCE, "swiglu").constant("LANES", lanes).threads_for(rows * width / lanes);
+                let lanes = lanes(8, width, &[both]);
+                let launch = kernel("swiglu", [both, y], lanes).threads_for(rows * width / lanes);
                 gpu.launch(&launch.overlapping(), &[&both, &y, &width])?;
             }
         }
@@ -125,7 +132,7 @@ impl Backend {
             ),
             Engine::Gpu(gpu) => {
                 let lanes = lanes(4, width, &[target, source]);
-                let launch = Launch::new(&SOURCE, "add_rows").constant("LANES", lanes);
+                let launch = kernel("add_rows", [source, target], lanes);
                 gpu.launch(&launch.threads_for(count * width / lanes), &[&target, &source, &rows, &shares, &width])?;
             }
         }

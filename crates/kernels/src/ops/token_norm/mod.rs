@@ -9,11 +9,12 @@ use candle_core::Tensor;
 use super::columns::Sink;
 use crate::backend::Engine;
 use crate::cpu::math::add_to;
-use crate::gpu::{Launch, Source, cuda_source};
+use crate::gpu::{Launch, Source, cuda_source, lanes};
 use crate::memory::Buffer;
 use crate::{Backend, Error, Precision, Result};
 
 const SOURCE: Source = cuda_source!("token_norm.cu");
+const THREADS: usize = 256;
 /// The slope below zero. The CUDA source has the same.
 const LEAK: f32 = 0.2;
 
@@ -47,9 +48,15 @@ struct Operands<'a> {
 }
 
 impl Operands<'_> {
-    /// A block takes as many whole groups of one sequence as fit a warp.
-    fn launch(&self, kernel: &'static str) -> Launch {
-        Launch::new(&SOURCE, kernel).grid(self.sequences * self.width.div_ceil(32 / self.group * self.group), 512)
+    /// A block takes as many whole groups of one sequence as fit 32 channels. `other` is the second input, if there is one.
+    fn launch(&self, kernel: &'static str, other: Buffer, output: Buffer) -> Launch {
+        let span = 32 / self.group * self.group;
+        Launch::new(&SOURCE, kernel)
+            .element("INPUT", self.x.element)
+            .element("OTHER", if other.is_present() { other.element } else { self.x.element })
+            .element("OUTPUT", output.element)
+            .constant("LANES", lanes(8, self.width | span, &[self.x, other, self.weight, self.bias]))
+            .grid(self.sequences * self.width.div_ceil(span), THREADS)
     }
 
     /// The sum of each column.
@@ -135,9 +142,10 @@ impl Backend {
                     },
                 );
             }
-            Engine::Gpu(gpu) => {
-                gpu.launch(&operands.launch("token_norm"), &[&x, &weight, &bias, &skip, &y, &tokens, &group, &epsilon])?
-            }
+            Engine::Gpu(gpu) => gpu.launch(
+                &operands.launch("token_norm", skip, y),
+                &[&x, &weight, &bias, &skip, &y, &tokens, &group, &epsilon],
+            )?,
         }
         Ok(output)
     }
@@ -185,7 +193,7 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let partials = self.output((operands.sequences, 3 * width), Precision::F32)?;
                 gpu.launch(
-                    &operands.launch("token_norm_backward"),
+                    &operands.launch("token_norm_backward", gradient, dx),
                     &[&x, &weight, &bias, &gradient, &dx, &Buffer::of(&partials)?, &tokens, &group, &epsilon],
                 )?;
                 self.finish_on_gpu(gpu, &partials, width, &sinks)?;
