@@ -65,11 +65,6 @@ impl Route {
         !matches!(self, Self::TensorCores | Self::Amx | Self::Avx512Bf16 | Self::Portable | Self::Host)
     }
 
-    /// The error that it may add to any output, by taking values below 1e-38 for zero.
-    fn flush_error(self) -> f64 {
-        if matches!(self, Self::Amx | Self::Avx512Bf16) { 1e-30 } else { 0.0 }
-    }
-
     /// The relative error that it may add to each term, by rounding both operands.
     #[doc(hidden)]
     pub fn operand_error(self) -> f64 {

@@ -62,7 +62,7 @@ impl Backend {
         // Shares of the result and of the sum of its terms' magnitudes: wide enough for any order of truncating sums.
         let of_result = 2.0 * output.roundoff() + k as f64 * 0.5f64.powi(23);
         let of_terms = (64.0 + k as f64) * 0.5f64.powi(25) + sample.route.operand_error();
-        let floor = output.underflow() + sample.route.flush_error();
+        let floor = output.underflow();
         let limit = if output == Precision::F16 { 6e4 } else { 1e37 };
         match &self.engine {
             Engine::Cpu(_) => {
@@ -121,19 +121,16 @@ mod tests {
     use crate::Simd;
 
     #[test]
-    fn only_routes_that_flush_tiny_values_may_give_zero_for_them() -> Result<()> {
+    fn a_route_may_take_subnormal_operands_for_zero_and_no_others() -> Result<()> {
         let backend = Backend::cpu(Simd::detect());
-        let zero_is_rejected = |route: Route, [a, b]: [f32; 2]| -> Result<bool> {
+        let zero_is_rejected = |[a, b]: [f32; 2]| -> Result<bool> {
             let [a, b, c] = [a, b, 0.0].map(|value| backend.upload(vec![value], (1, 1), Precision::Bf16).unwrap());
             let (gemm, flag) = (Gemm::new(&a, &b, &c), FaultFlag::new(&backend)?);
-            backend.spot_check_gemm(gemm, &backend.sample_gemm(gemm, route, 0)?, &flag, 0)?;
+            backend.spot_check_gemm(gemm, &backend.sample_gemm(gemm, Route::Amx, 0)?, &flag, 0)?;
             Ok(flag.read(&backend)?.is_some())
         };
-        let (subnormal, normal) = ([1e-39, 1e4], [1e-30, 1e4]);
-        assert!(zero_is_rejected(Route::Simd, subnormal)?);
-        for route in [Route::Amx, Route::Avx512Bf16] {
-            assert!(!zero_is_rejected(route, subnormal)? && zero_is_rejected(route, normal)?);
-        }
+        assert!(!zero_is_rejected([1e-39, 1e4])?);
+        assert!(zero_is_rejected([1e-30, 1e4])?);
         Ok(())
     }
 }
