@@ -349,7 +349,8 @@ fn the_whole_recipe_repeats_and_faults_in_its_fused_kernels_are_undone() {
     let faults = [
         ("lpips.conv2_2", "kind=wrong", "a direct convolution"),
         ("lpips.conv4_1", "kind=nan,after=1500", "a direct convolution"),
-        ("lpips.conv1_2", "kind=flip,after=1500", "a direct convolution"),
+        // A step has about 700 products, and the second and third are an unchecked warm-up.
+        ("lpips.conv1_2", "kind=flip,after=2400", "a direct convolution"),
         ("dino.blocks.3.attn.core", "kind=wrong", "fused"),
         ("dino.blocks.3.attn.core", "kind=wrong,after=1500", "fused"),
     ];

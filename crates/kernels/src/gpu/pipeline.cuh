@@ -34,13 +34,14 @@ struct Barrier {
 };
 
 // Stages that one thread fills and some warps read, over and over. Both sides count the stages that they have passed.
-template <int STAGES> struct Ring {
+// So many `LANES` of each warp arrive when it has read a stage.
+template <int STAGES, int LANES = 1> struct Ring {
     Barrier loaded[STAGES], released[STAGES];
 
-    INLINE void set_up(int readers) {
+    INLINE void set_up(int warps) {
         if (threadIdx.x >= STAGES) return;
         loaded[threadIdx.x].set_up(1);
-        released[threadIdx.x].set_up(readers);
+        released[threadIdx.x].set_up(warps * LANES);
     }
 
     // Waits until the stage is free. Its copies report to the barrier that is returned.
@@ -55,7 +56,7 @@ template <int STAGES> struct Ring {
     // Once for each reading warp.
     INLINE void release(u32 passed) {
         __syncwarp();
-        if (threadIdx.x % 32 == 0) released[passed % STAGES].arrive();
+        if (threadIdx.x % 32 < LANES) released[passed % STAGES].arrive();
     }
 };
 

@@ -67,14 +67,14 @@ impl Call<'_> {
     fn design(&self) -> Design {
         let shape = self.shape;
         let is_plain = !shape.causal && !shape.padded && shape.precision != Precision::F32;
-        if !self.gpu.runs_hopper_kernels() || !is_plain || ![32, 64, 72].contains(&shape.head_dim) {
+        // The resident kernels index a sequence with 32 bits.
+        let fits = [32, 64, 72].contains(&shape.head_dim) && RESIDENT_TOKENS * shape.width() < 1 << 28;
+        if !self.gpu.runs_hopper_kernels() || !is_plain || !fits {
             Design::Portable
-        } else if shape.tokens <= RESIDENT_TOKENS && shape.tokens.next_multiple_of(TILE) * shape.width() < 1 << 28 {
+        } else if shape.tokens <= RESIDENT_TOKENS {
             Design::Resident
-        } else if shape.tokens > RESIDENT_TOKENS {
-            Design::Streamed
         } else {
-            Design::Portable
+            Design::Streamed
         }
     }
 

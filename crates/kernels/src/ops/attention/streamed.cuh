@@ -50,7 +50,8 @@ struct Shared {
     Stage stages[STAGES];
     // The next task's own rows, and the last one's results.
     Tiles coming[OWN], staging;
-    Ring<STAGES> ring;
+    // Every lane reads row terms, and racecheck takes a lane's reads to be over only when that lane has arrived.
+    Ring<STAGES, HAS_ROW_TERMS ? 32 : 1> ring;
 };
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -95,11 +96,11 @@ INLINE void fetch_stages(Task task, const Origin& first, const Origin& second, c
         #pragma unroll 1
         for (int token = 0; token < task.tokens; token += CHUNK, passed++) {
             Stage& stage = shared->stages[passed % STAGES];
-            const int term_bytes = row_terms ? min(CHUNK, padded - token) * sizeof(float2) : 0;
+            const int term_bytes = HAS_ROW_TERMS ? min(CHUNK, padded - token) * sizeof(float2) : 0;
             Barrier& loaded = shared->ring.begin_load(passed, 2 * sizeof(Matrix) + term_bytes);
             first.fetch(stage.first, task, token, loaded);
             second.fetch(stage.second, task, token, loaded);
-            if (row_terms) copy_run(stage.row_terms, row_terms + (i64)task.head() * padded + token, term_bytes, loaded);
+            if (HAS_ROW_TERMS) copy_run(stage.row_terms, row_terms + (i64)task.head() * padded + token, term_bytes, loaded);
         }
     }
 }

@@ -4,6 +4,7 @@
 // variant: ELEMENT=BF16 HEAD=64 WARPS=8 LAST_TILES=2
 // variant: ELEMENT=F16 HEAD=32 WARPS=8 LAST_TILES=4
 constexpr int OWN = 2;
+constexpr bool HAS_ROW_TERMS = true;
 #include "streamed.cuh"
 
 // The warp owns keys and values, so its scores are transposed: a column is a query.

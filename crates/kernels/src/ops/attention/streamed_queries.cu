@@ -4,6 +4,7 @@
 // variant: ELEMENT=BF16 HEAD=64 WARPS=8 LAST_TILES=2
 // variant: ELEMENT=F16 HEAD=32 WARPS=8 LAST_TILES=4
 constexpr int OWN = 3;
+constexpr bool HAS_ROW_TERMS = false;
 #include "streamed.cuh"
 
 KERNEL void __launch_bounds__(THREADS, 1) attention_query_gradient(
