@@ -160,7 +160,8 @@ impl Lpips {
     /// An unfolded matrix is the largest that a pass makes. Without one, there is room to fill a GPU in the last stage too.
     fn pixels_at_once(&self) -> usize {
         let site = self.weights.site();
-        if !site.unfolds_conv3x3([self.channels; 2]) {
+        let widest = self.stages[0].convolutions.get(1);
+        if widest.is_some_and(|layer| !layer.site().unfolds_conv3x3([self.channels; 2])) {
             return 1 << 21;
         }
         let unfolded = if site.runtime().device().is_cpu() { 1 << 24 } else { 5 << 26 };
