@@ -178,12 +178,12 @@ fn one_wrong_value_in_a_checked_step_is_caught() {
     let healthy = train("--dtype f32").1;
     // In the decoder's gradients some rows are zero, and a flip leaves those as they are.
     let sites = ["attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"];
-    let cases = sites.into_iter().flat_map(|site| [100, 131, 152, 173].map(|after| (after, site)));
+    let cases = sites.into_iter().flat_map(|site| [100, 131, 152, 173, 204, 235].map(|after| (after, site)));
     for_all(cases, |(after, site)| {
         let fault = format!("--inject-fault dtype=bf16,kind=flip,site=encoder.blocks.*.{site},after={after}");
         let (result, losses) = train(&format!("--dtype bf16 --set train.check_every=1 {fault}"));
         let reasons = strings(&result["runtime"]["fallbacks"], Some("reason"));
-        assert!(reasons.iter().any(|reason| reason.contains("wrong values")), "{fault}: {result}");
+        assert!(reasons.first().is_some_and(|reason| reason.contains("wrong values")), "{fault}: {result}");
         assert_follows(&losses, &healthy, 2e-2);
     });
 }

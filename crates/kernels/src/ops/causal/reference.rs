@@ -130,8 +130,9 @@ pub(crate) fn check_attention(trial: &mut Trial) -> Result<()> {
 
 pub(crate) fn check_rotation(trial: &mut Trial) -> Result<()> {
     let wide = trial.width.min(132).next_multiple_of(2);
-    let len = trial.rows.clamp(1, 5);
-    for (dim, normed, interleaved) in [(wide, true, false), (6, false, true), (128, true, false), (64, true, true)] {
+    let few = trial.rows.clamp(1, 5);
+    let cases = [(wide, few, true, false), (6, 100, false, true), (128, few, true, false), (64, few, true, true)];
+    for (dim, len, normed, interleaved) in cases {
         let heads = Heads { queries: 2, keys: 1, dim };
         let (batch, mut caches) = random_batch(trial, heads, Tiling::Prompts, &[(0, len), (trial.rows, 1)])?;
         let (qkv, inputs) = trial.normal((len + 1, 4 * dim), trial.precision, 0.0, 2.0)?;
