@@ -124,10 +124,13 @@ INLINE void set(const Buffer& buffer, i64 index, float value) {
     store(buffer, buffer.element, index, values);
 }
 
-template <typename T> INLINE T warp_sum(T value) {
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+// Over each `SIZE` neighbouring lanes.
+template <int SIZE, typename T> INLINE T team_sum(T value) {
+    UNROLL for (int distance = SIZE / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
     return value;
 }
+
+template <typename T> INLINE T warp_sum(T value) { return team_sum<32>(value); }
 
 INLINE float warp_max(float value) {
     UNROLL for (int distance = 16; distance > 0; distance /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));

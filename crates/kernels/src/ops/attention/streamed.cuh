@@ -50,7 +50,7 @@ struct Shared {
     Stage stages[STAGES];
     // The next task's own rows, and the last one's results.
     Tiles coming[OWN], staging;
-    // Every lane reads row terms, and racecheck takes a lane's reads to be over only when that lane has arrived.
+    // Every lane reads row terms, and racecheck reports those reads if one lane arrives for its whole warp.
     Ring<STAGES, HAS_ROW_TERMS ? 32 : 1> ring;
 };
 

@@ -109,11 +109,7 @@ INLINE void attend_rows(const Layer& layer, const Buffer& queries, const Buffer&
         if ((turn + 1) * KEYS > unmasked) UNROLL for (int i = 0; i < 8 * TILES; i++)
             if (turn * KEYS + i / 4 * 8 + lane % 4 * 2 + i % 2 >= limits[i / 2 % 2]) scores[i / 8][i / 4 % 2][i % 4] = -INFINITY;
         weigh(scores, sums, maxima, totals, to_log2);
-        UNROLL for (int i = 0; i < 4 * TILES; i++) {
-            const float* pair = scores[i / 4][i / 2 % 2] + i % 2 * 2;
-            weights[i / 4][i / 2 % 2][i % 2] = pack(ELEMENT, pair[0], pair[1]);
-            asm volatile("" : "+r"(weights[i / 4][i / 2 % 2][i % 2])::"memory");
-        }
+        round(weights, scores);
         pin<HEAD>(sums[0]);
     };
     u32 weights[TILES][2][2];

@@ -46,7 +46,7 @@ KERNEL void __launch_bounds__(512) rotate(Layer layer, Buffer qkv, Buffer query_
             Pairs values(qkv, INPUT, from, pair, dim);
             UNROLL for (int i = 0; i < LANES; i++) squares += values.at(i, 0) * values.at(i, 0) + values.at(i, 1) * values.at(i, 1);
         }
-        UNROLL for (int distance = TEAM / 2; distance > 0; distance /= 2) squares += __shfl_xor_sync(~0u, squares, distance);
+        squares = team_sum<TEAM>(squares);
         if (wanted >= heads) continue;
 
         const float scale = (query_gain.data ? rsqrtf(squares / dim + eps) : 1) * magnitude;

@@ -37,9 +37,9 @@ impl Backend {
         let [query_gain, key_gain] =
             [0, 1].map(|which| self.optional_f32(rotation.gains.map(|gains| gains[which]), dim));
         let (gains, frequencies) = ([query_gain?, key_gain?], self.f32_buffer(rotation.frequencies, dim / 2)?);
-        let (stride, apart) = if rotation.interleaved { (2usize, 1) } else { (1, dim / 2) };
         match &self.engine {
             Engine::Cpu(_) => {
+                let (stride, apart) = if rotation.interleaved { (2, 1) } else { (1, dim / 2) };
                 let caches = batch.buffers(layer)?;
                 let gains = rotation.gains.map(|_| gains.map(|gain| gain.to_vec_or(1.0, dim)));
                 self.team.run(tokens, &|token| {

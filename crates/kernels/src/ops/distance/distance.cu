@@ -5,11 +5,6 @@
 
 constexpr float EPSILON = 1e-10f;
 
-INLINE float team_sum(float value) {
-    UNROLL for (int distance = TEAM / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-    return value;
-}
-
 // One thread's columns of both features, after ReLU, and their weights.
 struct Columns {
     float a[LANES], b[LANES], weights[LANES];
@@ -38,16 +33,16 @@ KERNEL void feature_distance(Buffer first, Buffer second, Buffer weights, Buffer
     for_own_columns([&](const Columns& own, int) {
         UNROLL for (int i = 0; i < LANES; i++) squares += own.a[i] * own.a[i], other_squares += own.b[i] * own.b[i];
     });
-    const float norm = sqrtf(team_sum(squares)), share = 1.0f / each;
-    const float2 inverses = {1 / (norm + EPSILON), 1 / (sqrtf(team_sum(other_squares)) + EPSILON)};
+    const float norm = sqrtf(team_sum<TEAM>(squares)), share = 1.0f / each;
+    const float2 inverses = {1 / (norm + EPSILON), 1 / (sqrtf(team_sum<TEAM>(other_squares)) + EPSILON)};
     auto pull = [&](const Columns& own, int i) { return share * own.weights[i] * own.difference(i, inverses); };
 
     float total = 0, along = 0;
     for_own_columns([&](const Columns& own, int) {
         UNROLL for (int i = 0; i < LANES; i++) total += pull(own, i) * own.difference(i, inverses), along += pull(own, i) * own.a[i];
     });
-    total = team_sum(total);
-    along = team_sum(along) * inverses.x / norm;
+    total = team_sum<TEAM>(total);
+    along = team_sum<TEAM>(along) * inverses.x / norm;
     if (!active) return;
     if (own_column == 0) ((float*)terms.data)[row % each * images + row / each] = total;
     if (!grads.data) return;
