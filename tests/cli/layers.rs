@@ -146,6 +146,19 @@ fn batches_past_the_grids_limit_are_split() {
 }
 
 #[test]
+fn a_long_causal_sequence_is_not_taken_for_a_faulty_kernel() {
+    let runtime = options(Precision::Bf16).strict(true).open().unwrap();
+    let ops = Ops::new(Variables::new(&runtime, 0).builder().pp("long")).unwrap();
+    // At this length a GPU's rounding of the first queries' weights comes closest to a probe's tolerance.
+    let ones = Var::from_tensor(&Tensor::ones((1, 2, 411, 32), DType::F32, runtime.device()).unwrap()).unwrap();
+    let output = ops.attention(&ones, &ones, &ones, &Mask::causal()).unwrap();
+    let gradients = output.sum_all().unwrap().backward().unwrap();
+    // Equal values leave the scores no gradient, and each query's weights add up to 1.
+    let of_values = floats(gradients.get(&ones).unwrap());
+    assert_close(of_values.iter().sum::<f32>().into(), of_values.len() as f64, 0.01 * of_values.len() as f64);
+}
+
+#[test]
 fn what_does_not_fit_a_layer_is_refused_with_its_path() {
     let runtime = options(Precision::F32).open().unwrap();
     let variables = Variables::new(&runtime, 0);

@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 21] = [
+const HEADERS: [(&CStr, &str); 24] = [
     (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
     (c"layer.cuh", concat!(include_str!("../ops/checksum/layer.cuh"), "\0")),
     (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
@@ -28,7 +28,10 @@ const HEADERS: [(&CStr, &str); 21] = [
     (c"forward_batch.cuh", concat!(include_str!("../ops/causal/forward_batch.cuh"), "\0")),
     (c"splits.cuh", concat!(include_str!("../ops/causal/splits.cuh"), "\0")),
     (c"mma.cuh", concat!(include_str!("mma.cuh"), "\0")),
-    (c"streamed.cuh", concat!(include_str!("../ops/attention/streamed.cuh"), "\0")),
+    (c"boxes.cuh", concat!(include_str!("../ops/attention/boxes.cuh"), "\0")),
+    (c"one_pass.cuh", concat!(include_str!("../ops/attention/one_pass.cuh"), "\0")),
+    (c"sum_keys.cuh", concat!(include_str!("../ops/attention/sum_keys.cuh"), "\0")),
+    (c"sum_queries.cuh", concat!(include_str!("../ops/attention/sum_queries.cuh"), "\0")),
     (c"tiles.cuh", concat!(include_str!("../ops/attention/tiles.cuh"), "\0")),
     (c"warp.cuh", concat!(include_str!("../ops/attention/warp.cuh"), "\0")),
 ];

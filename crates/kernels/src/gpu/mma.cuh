@@ -44,6 +44,12 @@ INLINE void mma8(float (&c)[4], const float2 (&a)[2], float2 b) {
         "r"(__float_as_uint(a[0].y)), "r"(__float_as_uint(a[1].y)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
 }
 
+// A square of 8 by 8, of which each lane has two values.
+INLINE u32 transposed(u32 square) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(square));
+    return square;
+}
+
 #define LOAD_MATRICES_4(FORM, b, pointer)                                                \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                  : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                        \

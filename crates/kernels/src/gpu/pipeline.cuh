@@ -60,12 +60,20 @@ template <int STAGES, int LANES = 1> struct Ring {
     }
 };
 
-// A block's last warpgroup only copies, and leaves most of its registers to the `GROUPS` that multiply.
-template <int GROUPS> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 24 : 32)); }
-
-template <int GROUPS> INLINE void take_registers() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : GROUPS == 3 ? 160 : 112));
+// True in one lane of the warp. The compiler then knows that a copy is asked for once, and writes no loop around it.
+INLINE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+    return elected;
 }
+
+// For each thread of a warpgroup. A raise waits until other warpgroups have given up enough.
+template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A block's last warpgroup only copies, and leaves most of its registers to the `GROUPS` that multiply.
+template <int GROUPS> INLINE void give_registers() { lower_registers<GROUPS == 2 ? 24 : 32>(); }
+template <int GROUPS> INLINE void take_registers() { raise_registers<GROUPS == 2 ? 240 : GROUPS == 3 ? 160 : 112>(); }
 
 // After all barriers of the cluster have been set up, and before any is used.
 INLINE void publish_barriers() {
@@ -84,6 +92,18 @@ INLINE void copy_box(void* target, const TensorMap& map, const int (&at)[4], Bar
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(shared_address(target)), "l"(&map), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(shared_address(&done)) : "memory");
 }
+
+// After a thread's own stores to shared memory, and before the copy engine or the tensor cores read them.
+INLINE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The other way. What lies outside the tensor is left out.
+INLINE void store_box(const TensorMap& map, const int (&at)[4], const void* source) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;"
+                 ::"l"(&map), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(shared_address(source)) : "memory");
+}
+
+// Until the sources of this thread's `store_box` calls may be overwritten.
+INLINE void wait_for_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 INLINE void copy_run(void* target, const void* source, int bytes, Barrier& done) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

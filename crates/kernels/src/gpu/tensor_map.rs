@@ -6,7 +6,9 @@ use super::driver::driver_error;
 use super::{Argument, Gpu};
 use crate::Result;
 
-/// A tensor of 16-bit values, read in boxes of 64 columns with the 128-byte swizzle. Values outside it read as zero.
+/// A tensor of 16-bit values, moved in boxes. Values outside it read as zero.
+///
+/// Boxes of 16, 32 or 64 columns have the swizzle of that width.
 #[repr(transparent)]
 pub(crate) struct TensorMap(sys::CUtensorMap);
 
@@ -50,6 +52,12 @@ impl Gpu {
         let sizes = reversed(dims).map(|size| size as u64);
         let byte_strides = reversed(strides).map(|stride| 2 * stride as u64);
         let box_sizes = reversed(box_dims).map(|size| size as u32);
+        let swizzle = match box_sizes[0] {
+            16 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+            32 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            64 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            _ => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        };
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         self.bind_to_thread()?;
         // SAFETY: each array has an entry for every axis, except the strides, which leave out the innermost.
@@ -64,7 +72,7 @@ impl Gpu {
                 box_sizes.as_ptr(),
                 [1; N].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

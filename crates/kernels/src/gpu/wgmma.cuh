@@ -3,11 +3,17 @@
 #pragma once
 #include "mma.cuh"
 
-enum Swizzle : u64 { NO_SWIZZLE = 0, SWIZZLE_128 = 1 };
+enum Swizzle : u64 { NO_SWIZZLE = 0, SWIZZLE_128 = 1, SWIZZLE_64 = 2, SWIZZLE_32 = 3 };
 
 // An operand in shared memory. PTX calls the two distances, in bytes, the leading and the stride offset.
 INLINE u64 descriptor(u32 address, u32 leading, u32 stride, Swizzle swizzle) {
     return (address >> 4 & 0x3fff) | leading >> 4 << 16 | (u64)(stride >> 4) << 32 | swizzle << 62;
+}
+
+// The operand `bytes` further on. Only the low word changes, which halves the instructions.
+INLINE u64 advanced(u64 operand, u32 bytes) {
+    asm("mov.b64 %0, {%1, %2};" : "=l"(operand) : "r"((u32)operand + bytes / 16), "r"((u32)(operand >> 32)));
+    return operand;
 }
 
 // Before a batch of products whose registers other instructions have touched.
@@ -73,8 +79,11 @@ template <int N, bool ROW_MAJOR> INLINE void multiply(float* sums, const u32 (&l
 // The same with `a` in shared memory too, where with `A_TRANSPOSED` it has a row for each term.
 template <int N, bool ROW_MAJOR, bool A_TRANSPOSED = false> INLINE void multiply(float* sums, u64 a, u64 b, int add) {
 #define INPUTS "r"(add), "l"(a), "l"(b), "n"((int)A_TRANSPOSED), "n"((int)ROW_MAJOR)
-    static_assert(N == 32 || N == 256, "no instruction is spelt out for this width");
+    static_assert(N == 16 || N == 32 || N == 64 || N == 72 || N == 256, "no instruction is spelt out for this width");
+    if constexpr (N == 16) { WGMMA(16, "%8", "%9, %10, add, 1, 1, %11, %12", INPUTS); }
     if constexpr (N == 32) { WGMMA(32, "%16", "%17, %18, add, 1, 1, %19, %20", INPUTS); }
+    if constexpr (N == 64) { WGMMA(64, "%32", "%33, %34, add, 1, 1, %35, %36", INPUTS); }
+    if constexpr (N == 72) { WGMMA(72, "%36", "%37, %38, add, 1, 1, %39, %40", INPUTS); }
     if constexpr (N == 256) { WGMMA(256, "%128", "%129, %130, add, 1, 1, %131, %132", INPUTS); }
 #undef INPUTS
 }

@@ -39,8 +39,9 @@ impl FusedForward<'_> {
     /// One short sequence with the same tail.
     fn shape_to_probe(&self) -> AttentionShape {
         let AttentionShape { tokens, heads, .. } = self.shape;
-        let longest = if self.site.backend().gpu().is_some() { 384 } else { 32 };
-        let tokens = if tokens > longest + 64 { longest + tokens % 64 } else { tokens };
+        // Past `longest` one set of kernels runs, and what they do with the tail repeats with `period`.
+        let [longest, period] = if self.site.backend().gpu().is_some() { [321, 256] } else { [32, 64] };
+        let tokens = if tokens > longest { longest + (tokens - longest) % period } else { tokens };
         AttentionShape { batch: 1, tokens, heads: heads.min(2), ..self.shape }
     }
 }

@@ -26,6 +26,8 @@ struct Stage {
 
 extern __shared__ __align__(16) Stage stages[];
 
+INLINE Staging& own_staging() { return ((Staging*)stages)[threadIdx.x / 32]; }
+
 INLINE Place own_place(i64 tokens, i64 heads) {
     u32 parts = ((u32)tokens + TILE * WARPS - 1) / (TILE * WARPS);
     return Place(tokens, heads, blockIdx.x / parts, (blockIdx.x % parts * WARPS + threadIdx.x / 32) * TILE);
@@ -50,18 +52,23 @@ template <Ownership OWNS> INLINE void hide_masked(Scores& scores, int first_toke
 // Two matrices, and optionally two numbers for each of their rows, passing through two stages of shared memory.
 struct Stream {
     const Value *first, *second;
-    i64 first_pitch, second_pitch;
+    u32 first_pitch, second_pitch;
     const float2* row_terms;
     int tokens;
 
-    // Rows past the end are zero, up to the end of their tile.
+    // Rows past the end repeat the last one, up to the end of their tile.
     INLINE void fetch(int start) const {
         Stage& stage = stages[start / CHUNK % 2];
         int rows = min(CHUNK, (tokens - start + TILE - 1) / TILE * TILE);
-        for (int index = threadIdx.x; index < rows * COPIES; index += THREADS) {
-            int row = index / COPIES, column = index % COPIES * VALUES_PER_COPY, token = min(start + row, tokens - 1);
-            copy_async(&stage.first[row][column], first + token * first_pitch + column, start + row < tokens);
-            copy_async(&stage.second[row][column], second + token * second_pitch + column, start + row < tokens);
+        // A thread keeps its column, which saves most of the arithmetic.
+        constexpr int ROWS_AT_ONCE = THREADS / COPIES;
+        const u32 top = threadIdx.x / COPIES, column = threadIdx.x % COPIES * VALUES_PER_COPY;
+        UNROLL for (int below = 0; below < CHUNK; below += ROWS_AT_ONCE) {
+            const int row = top + below;
+            if (top >= ROWS_AT_ONCE || row >= rows) break;
+            const u32 token = min(start + row, tokens - 1);
+            copy_async(&stage.first[row][column], first + column + (u64)token * first_pitch, true);
+            copy_async(&stage.second[row][column], second + column + (u64)token * second_pitch, true);
         }
         if (row_terms && 2 * threadIdx.x < rows) copy_async(&stage.row_terms[2 * threadIdx.x], row_terms + start + 2 * threadIdx.x, true);
     }
@@ -86,7 +93,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 4 * GROUPS + ROW_REGISTE
     attention(Buffer qkv, Buffer output, Buffer log_sums, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);
-    i64 pitch = 3 * place.width;
+    u32 pitch = 3 * place.width;
     Stream stream = {place.matrix(qkv, 3, 1), place.matrix(qkv, 3, 2), pitch, pitch, nullptr, place.tokens};
     stream.fetch(0);
     Rows queries;
@@ -108,14 +115,14 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(72 + 4 * GROUPS + ROW_REGISTE
     if (PADDING) UNROLL for (int half = 0; half < 2; half++) {
         if (softmax.maxima[half] == NO_SCORE) softmax.maxima[half] = 0, softmax.totals[half] = 0.25f;
     }
-    if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.context, softmax.finish(log_sums, place), stages, place);
+    if (place.active()) store_rows(place.matrix(output, 1, 0), place.width, softmax.context, softmax.finish(log_sums, place), own_staging(), place);
 }
 
 KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 4 * GROUPS + 2 * ROW_REGISTERS)) attention_query_gradient(
     Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);
-    i64 pitch = 3 * place.width;
+    u32 pitch = 3 * place.width;
     Stream stream = {place.matrix(qkv, 3, 1), place.matrix(qkv, 3, 2), pitch, pitch, nullptr, place.tokens};
     stream.fetch(0);
     QueryRows own;
@@ -137,7 +144,7 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(64 + 4 * GROUPS + 2 * ROW_REG
             accumulate(sums, score_grads, stage.first + first + t * TILE);
         }
     });
-    if (place.active()) store_gradient(result, partials, 0, sums, scale, stages, place);
+    if (place.active()) store_gradient(result, partials, 0, sums, scale, own_staging(), place);
 }
 
 // The warp owns keys and values, so its scores are transposed: a column is a query.
@@ -145,9 +152,9 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 4 * GROUPS + 2 * ROW_REG
     attention_key_value_gradient(Buffer qkv, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale,
     Buffer padding) {
     Place place = own_place(tokens, heads);
-    i64 pitch = 3 * place.width;
+    u32 pitch = 3 * place.width;
     const float2* own_terms = (const float2*)row_terms.data + place.head * place.padded();
-    Stream stream = {place.matrix(qkv, 3, 0), place.matrix(gradient, 1, 0), pitch, place.width, own_terms, place.tokens};
+    Stream stream = {place.matrix(qkv, 3, 0), place.matrix(gradient, 1, 0), pitch, (u32)place.width, own_terms, place.tokens};
     stream.fetch(0);
     Rows keys, values;
     load_rows(keys, place.matrix(qkv, 3, 1), pitch, place);
@@ -169,6 +176,6 @@ KERNEL void __launch_bounds__(THREADS, blocks_with(96 + 4 * GROUPS + 2 * ROW_REG
         }
     });
     if (!place.active()) return;
-    store_gradient(result, partials, 1, key_sums, scale, stages, place);
-    store_gradient(result, partials, 2, value_sums, 1, stages, place);
+    store_gradient(result, partials, 1, key_sums, scale, own_staging(), place);
+    store_gradient(result, partials, 2, value_sums, 1, own_staging(), place);
 }

@@ -24,13 +24,6 @@ INLINE void load_shuffled(Rows& rows, const u16* matrix, u32 pitch, const Place&
     }
 }
 
-INLINE void round_rows(Rows& rows, const Sums& sums, float2 factors) {
-    UNROLL for (int group = 0; group < GROUPS; group++) {
-        rows[group][0] = pack(ELEMENT, sums[group][0] * factors.x, sums[group][1] * factors.x);
-        rows[group][1] = pack(ELEMENT, sums[group][2] * factors.y, sums[group][3] * factors.y);
-    }
-}
-
 INLINE void store_shuffled(u16* matrix, u32 pitch, const Rows& rows, const Place& place) {
     UNROLL for (int half = 0; half < 2; half++) {
         if (place.row(half) >= place.tokens) continue;
@@ -52,11 +45,7 @@ INLINE void store_shuffled_gradient(const Buffer& result, const Buffer& partials
         inside[half][0] = inside[half][1] = pack(ELEMENT, row < place.tokens, row + 1 < place.tokens);
     }
     Sums totals = {};
-    UNROLL for (int group = 0; group < GROUPS; group++) {
-        u32 columns[2];
-        UNROLL for (int half = 0; half < 2; half++) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(columns[half]) : "r"(rows[group][half]));
-        mma16(totals[group], inside[0], inside[1], columns[0], columns[1]);
-    }
+    UNROLL for (int group = 0; group < GROUPS; group++) mma16(totals[group], inside[0], inside[1], transposed(rows[group][0]), transposed(rows[group][1]));
     float* column_sums = place.partial_sums(partials, part);
     if (place.lane < 4) UNROLL for (int group = 0; group < GROUPS; group++) *(float2*)pair_in(column_sums, group) = {totals[group][0], totals[group][1]};
 }

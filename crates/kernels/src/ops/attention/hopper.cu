@@ -1,4 +1,5 @@
-// The kernels of attention.cu for short sequences on Hopper, with the same arguments.
+// The kernels of attention.cu for short sequences on Hopper, with the same arguments. Past 128 tokens, one_pass.cu
+// takes the backward pass.
 //
 // A block takes a head. Two of its matrices stay in shared memory, and its four warps take 64 rows of the others at a
 // time, in registers. Two or more blocks share a multiprocessor, so that one multiplies while another does not.
@@ -7,6 +8,7 @@
 // variant: ELEMENT=BF16 HEAD=64 PADDED=64
 // variant: ELEMENT=F16 HEAD=32 PADDED=240
 #include "fragment.cuh"
+#include "pipeline.cuh"
 #include "wgmma.cuh"
 
 constexpr int THREADS = 128, STRIDE = THREADS / 32 * TILE, TURNS = (PADDED + STRIDE - 1) / STRIDE;
@@ -76,7 +78,8 @@ INLINE void load_residents(const u16* first, u32 first_pitch, const u16* second,
         if ((turn + 1) * STRIDE > PADDED && next(place, turn).first_row >= PADDED) break;
         shared->first.put(rows[turn][0], next(place, turn)), shared->second.put(rows[turn][1], next(place, turn));
     }
-    asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    publish_stores();
     __syncthreads();
 }
 

@@ -1,8 +1,8 @@
 //! Fused self-attention, forward and backward. The scores never reach memory.
 //!
-//! Queries, keys and values are read where the projection left them, in rows of `[3, heads, head_dim]`. The backward
-//! pass computes the scores twice, once for the queries and once for the keys and values: that needs no atomics, so
-//! gradients are the same on every run.
+//! Queries, keys and values are read where the projection left them, in rows of `[3, heads, head_dim]`. Every sum of the
+//! backward pass has a fixed order, so gradients are the same on every run. For that most kernels compute the scores twice,
+//! once for the queries and once for the keys and values.
 
 mod cpu;
 mod launch;

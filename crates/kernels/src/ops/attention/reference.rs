@@ -47,15 +47,40 @@ fn attention(
     (output, result)
 }
 
-fn compare(
-    trial: &mut Trial,
+/// Random operands, with the exact values of `qkv` and of the output's gradient.
+struct Case {
     shape: AttentionShape,
-    backward: bool,
-    tamper: &dyn Fn(&Tensor) -> Result<()>,
-) -> Result<()> {
-    let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
-    let (gradient, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
-    let known = KnownMask::draw(trial, [shape.batch, shape.tokens], shape.causal, shape.padded)?;
+    qkv: Tensor,
+    inputs: Vec<f64>,
+    grads: Vec<f64>,
+    known: KnownMask,
+}
+
+impl Case {
+    fn draw(trial: &mut Trial, shape: AttentionShape) -> Result<Self> {
+        let (qkv, inputs) = trial.normal((shape.rows(), 3 * shape.width()), shape.precision, 0.0, 1.0)?;
+        let (_, grads) = trial.normal((shape.rows(), shape.width()), shape.precision, 0.0, 1.0)?;
+        let known = KnownMask::draw(trial, [shape.batch, shape.tokens], shape.causal, shape.padded)?;
+        Ok(Self { shape, qkv, inputs, grads, known })
+    }
+
+    /// Gives every query's terms one size. The first of a causal sequence sees few keys, and the mere rounding of its
+    /// large weights would exceed a tolerance that goes by the typical result, at about one length in thirty.
+    fn with_even_terms(mut self) -> Self {
+        let AttentionShape { tokens, precision, .. } = self.shape;
+        for (row, grads) in self.grads.chunks_mut(self.shape.width()).enumerate() {
+            let seen = (0..tokens).filter(|key| self.known.sees(row / tokens, row % tokens, *key)).count();
+            let factor = (seen.max(1) as f32 / tokens as f32).sqrt();
+            grads.iter_mut().for_each(|grad| *grad = precision.round(*grad as f32 * factor).into());
+        }
+        self
+    }
+}
+
+fn compare(trial: &mut Trial, case: Case, backward: bool, tamper: &dyn Fn(&Tensor) -> Result<()>) -> Result<()> {
+    let Case { shape, qkv, inputs, grads, known } = case;
+    let values = grads.iter().map(|grad| *grad as f32).collect();
+    let gradient = trial.backend.upload(values, (shape.rows(), shape.width()), shape.precision)?;
     // The kernels round the probabilities and the score gradients to the 16-bit type. TF32, which cuts the operands of
     // both too, is held to what bf16 is.
     let slack = 8.0 * (shape.precision.roundoff() + 4.0 * trial.backend.fused_operand_error(shape.precision)) + 2e-5;
@@ -100,22 +125,30 @@ pub fn probe_attention(
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<f64> {
     let mut trial = Trial::new(backend, shape.precision, Size::RAGGED, seed);
-    compare(&mut trial, shape, backward, tamper).map(|()| trial.worst)
+    let case = Case::draw(&mut trial, shape)?;
+    let case = if shape.causal { case.with_even_terms() } else { case };
+    compare(&mut trial, case, backward, tamper).map(|()| trial.worst)
 }
 
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
-    // On Hopper, only the first of the long cases stays in shared memory.
     let short = [8, 32, 64, 72, 128].map(|head_dim| (trial.rows.max(1), head_dim));
-    let cases: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72), (344, 64), (384, 32)] } else { &short };
-    for (index, &(tokens, head_dim)) in cases.iter().enumerate() {
+    // On Hopper, only the first of the long cases stays in shared memory.
+    let sizes: &[_] = if trial.rows > 200 { &[(257, 72), (385, 72), (344, 64), (384, 32)] } else { &short };
+    let mut cases = Vec::new();
+    for (index, size) in sizes.iter().enumerate() {
         let masked = [(true, true), (true, false), (false, true)][index % 3];
-        for (causal, padded) in [(false, false), masked] {
-            let batch = trial.rows.min(2);
-            let shape =
-                AttentionShape { batch, tokens, heads: 2, head_dim, precision: trial.precision, causal, padded };
-            if trial.backend.fuses_attention(&shape) {
-                compare(trial, shape, true, &|_| Ok(()))?;
-            }
+        cases.extend([(*size, (false, false)), (*size, masked)]);
+    }
+    if trial.rows > 200 {
+        // Hopper's gradient by teams of one, two and three blocks, the second with a tile left over.
+        cases.extend([(161, 64), (523, 72), (600, 64)].map(|size| (size, (false, false))));
+    }
+    for ((tokens, head_dim), (causal, padded)) in cases {
+        let batch = trial.rows.min(2);
+        let shape = AttentionShape { batch, tokens, heads: 2, head_dim, precision: trial.precision, causal, padded };
+        if trial.backend.fuses_attention(&shape) {
+            let case = Case::draw(trial, shape)?;
+            compare(trial, case, true, &|_| Ok(()))?;
         }
     }
     Ok(())

@@ -10,6 +10,7 @@ constexpr float DOT_ERROR = ELEMENT == F32 ? 2e-3f : 4e-6f;
 // The dot product of two rows, and the sum of its terms' magnitudes.
 INLINE float2 dot(const Buffer& a, i64 a_start, const Buffer& b, i64 b_start, int len) {
     float2 sums = {0, 0};
+    #pragma unroll 4
     for (int i = 0; i < len; i += 8) {
         float left[8], right[8];
         load(a, ELEMENT, a_start + i, left);
@@ -50,7 +51,7 @@ KERNEL void spot_check_attention(Buffer qkv, Buffer output, Buffer log_sums, Buf
         slacks[threadIdx.x] = (of_terms + DOT_ERROR * scale * score.y) * fabsf(weight) + noise + floor;
         __syncthreads();
         if (threadIdx.x >= head_dim) continue;
-        #pragma unroll 8
+        #pragma unroll 32
         for (int i = 0; i < min((i64)THREADS, tokens - first); i++) {
             i64 row = part == 2 ? start(1, 0, first + i) : start(3, backward ? 1 - part : 2, first + i);
             float term[1];

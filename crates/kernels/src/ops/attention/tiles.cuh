@@ -2,7 +2,7 @@
 #pragma once
 #include "mma.cuh"
 
-constexpr int TILE = 16, CHUNK = TF32 ? 32 : 64, GROUPS = HEAD / 8, COPIES = HEAD / VALUES_PER_COPY;
+constexpr int TILE = 16, CHUNK = TF32 ? 32 : 64, GROUPS = HEAD / 8, SLICES = (HEAD + 15) / 16, COPIES = HEAD / VALUES_PER_COPY;
 // An odd number of groups in a row keeps loads along it free of bank conflicts.
 constexpr int PITCH = (GROUPS | 1) * 8;
 
@@ -19,9 +19,10 @@ INLINE void multiply_transposed(Scores& scores, const u32 (&own)[GROUPS][2], con
     u32 b[4];
     UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = 0;
     UNROLL for (int group = 0; group + 1 < GROUPS; group += 2) {
-        LOAD_MATRICES_4("", b, &tile[lane % 16][8 * (group + lane / 16)]);
-        mma16(scores[0], own[group], own[group + 1], b[0], b[2]);
-        mma16(scores[1], own[group], own[group + 1], b[1], b[3]);
+        // In this order each product's two registers are neighbours, as it needs them.
+        LOAD_MATRICES_4("", b, &tile[lane / 16 * 8 + lane % 8][8 * (group + lane / 8 % 2)]);
+        mma16(scores[0], own[group], own[group + 1], b[0], b[1]);
+        mma16(scores[1], own[group], own[group + 1], b[2], b[3]);
     }
     if (GROUPS % 2) {
         LOAD_MATRICES_2("", b, &tile[lane % 16][HEAD - 8]);

@@ -32,18 +32,25 @@ INLINE void load_rows(Rows& rows, const Value* matrix, i64 pitch, const Place& p
     }
 }
 
-// Goes through this warp's tile of `staging`, so that the stores are 16 bytes wide.
-INLINE void store_rows(u16* matrix, u32 pitch, const Sums& sums, float2 factors, void* staging, const Place& place) {
-    u16(*tile)[PITCH] = (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE;
+INLINE void round_rows(u32 (&rows)[GROUPS][2], const Sums& sums, float2 factors) {
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+        rows[group][0] = pack(ELEMENT, sums[group][0] * factors.x, sums[group][1] * factors.x);
+        rows[group][1] = pack(ELEMENT, sums[group][2] * factors.y, sums[group][3] * factors.y);
+    }
+}
+
+// A warp's own shared memory, through which its stores become 16 bytes wide.
+typedef u16 Staging[TILE][PITCH];
+
+INLINE void store_rows(u16* matrix, u32 pitch, const Sums& sums, float2 factors, Staging& tile, const Place& place) {
     u32 lane = place.lane;
     // Otherwise the addresses are computed ahead of the caller's loops, and crowd their registers.
     asm volatile("" : "+r"(lane));
     __syncwarp();
-    UNROLL for (int half = 0; half < 2; half++) {
-        float factor = half ? factors.y : factors.x;
-        UNROLL for (int group = 0; group < GROUPS; group++)
-            *(u32*)&tile[lane / 4 + 8 * half][8 * group + lane % 4 * 2] = pack(ELEMENT, sums[group][2 * half] * factor, sums[group][2 * half + 1] * factor);
-    }
+    u32 rows[GROUPS][2];
+    round_rows(rows, sums, factors);
+    UNROLL for (int half = 0; half < 2; half++) UNROLL for (int group = 0; group < GROUPS; group++)
+        *(u32*)&tile[lane / 4 + 8 * half][8 * group + lane % 4 * 2] = rows[group][half];
     __syncwarp();
     UNROLL for (int half = 0; half < 2; half++) UNROLL for (int group = 0; group < GROUPS; group += 4) {
         if (group + lane % 4 >= GROUPS) continue;
@@ -54,7 +61,7 @@ INLINE void store_rows(u16* matrix, u32 pitch, const Sums& sums, float2 factors,
 }
 
 // In f32, four lanes fill a sector as they are.
-INLINE void store_rows(float* matrix, u32 pitch, const Sums& sums, float2 factors, void*, const Place& place) {
+INLINE void store_rows(float* matrix, u32 pitch, const Sums& sums, float2 factors, Staging&, const Place& place) {
     UNROLL for (int half = 0; half < 2; half++) {
         if (place.row(half) >= place.tokens) continue;
         float factor = half ? factors.y : factors.x;
@@ -63,23 +70,46 @@ INLINE void store_rows(float* matrix, u32 pitch, const Sums& sums, float2 factor
     }
 }
 
+// Where this lane points `ldmatrix` and `stmatrix` for 16 columns: to the top squares, then the bottom ones. An odd last group counts twice.
+INLINE u16* squares_of(Staging& tile, int slice, const Place& place) {
+    const u32 lane = place.lane;
+    return &tile[lane / 16 * 8 + lane % 8][8 * (2 * slice + (2 * slice + 1 < GROUPS ? lane / 8 % 2 : 0))];
+}
+
+// Stores the column sums of the rows in `tile` that are inside the sequence. One product gives them all, a slice in each of its columns.
+INLINE void store_column_sums(float* column_sums, Staging& tile, const Place& place) {
+    u32 inside[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        const int row = place.first_row + 8 * half + place.lane % 4 * 2;
+        inside[half] = pack(ELEMENT, row < place.tokens, row + 1 < place.tokens);
+    }
+    float totals[4] = {};
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        u32 columns[4];
+        LOAD_MATRICES_4(".trans", columns, squares_of(tile, slice, place));
+        const bool is_own = place.lane / 4 == slice;
+        mma16(totals, {columns[0], columns[1]}, {columns[2], columns[3]}, is_own ? inside[0] : 0, is_own ? inside[1] : 0);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int column = 16 * (place.lane % 4 * 2 + i % 2) + i / 2 * 8 + place.lane / 4;
+        if (column < HEAD) column_sums[column] = totals[i];
+    }
+}
+
 // Stores one of the three parts of the gradient, and the column sums of what was stored.
-INLINE void store_gradient(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, void* staging, const Place& place) {
+INLINE void store_gradient(const Buffer& result, const Buffer& partials, int part, const Sums& sums, float factor, Staging& staging, const Place& place) {
     store_rows(place.matrix(result, 3, part), 3 * place.width, sums, {factor, factor}, staging, place);
-    Sums totals = {};
+    float* column_sums = place.partial_sums(partials, part);
     if constexpr (TF32) {
         UNROLL for (int group = 0; group < GROUPS; group++) UNROLL for (int column = 0; column < 2; column++) {
-            float& total = totals[group][column];
+            float total = 0;
             UNROLL for (int half = 0; half < 2; half++) total += place.row(half) < place.tokens ? sums[group][2 * half + column] * factor : 0;
             UNROLL for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+            if (place.lane < 4) column_sums[8 * group + 2 * place.lane + column] = total;
         }
     } else {
-        Scores inside;
-        UNROLL for (int i = 0; i < 8; i++) inside[i / 4][i % 4] = place.first_row + i / 4 * 8 + place.lane % 4 * 2 + i % 2 < place.tokens;
-        accumulate(totals, inside, (u16(*)[PITCH])staging + threadIdx.x / 32 * TILE);
+        store_column_sums(column_sums, staging, place);
     }
-    float2* column_sums = (float2*)place.partial_sums(partials, part);
-    if (place.lane < 4) UNROLL for (int group = 0; group < GROUPS; group++) column_sums[4 * group + place.lane] = {totals[group][0], totals[group][1]};
 }
 
 INLINE void mask_past_the_end(Scores& scores, int first_token, const Place& place) {
@@ -143,15 +173,16 @@ INLINE void leave_terms(
     }
 }
 
-// Turns the gradients of the weights into those of the scores, where a row is a query.
-INLINE void differentiate_rows(const Scores& scores, Scores& grads, const float2 (&terms)[2], float to_log2) {
+// Turns `scores` into weights, and the gradients of the weights into those of the scores, where a row is a query.
+INLINE void differentiate_rows(Scores& scores, Scores& grads, const float2 (&terms)[2], float to_log2) {
     UNROLL for (int i = 0; i < 8; i++) {
         float2 term = terms[i % 4 / 2];
-        grads[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] * to_log2 - term.x) * (grads[i / 4][i % 4] - term.y);
+        scores[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] * to_log2 - term.x);
+        grads[i / 4][i % 4] = scores[i / 4][i % 4] * (grads[i / 4][i % 4] - term.y);
     }
 }
 
-// The same where a column is a query. It also turns `scores` into weights.
+// The same where a column is a query.
 INLINE void differentiate_columns(Scores& scores, Scores& grads, const float2* terms, float to_log2) {
     UNROLL for (int group = 0; group < 2; group++) {
         float4 pair = *(const float4*)&terms[8 * group + threadIdx.x % 4 * 2];

@@ -73,7 +73,7 @@ INLINE void fetch_pages(const Layer& layer) {
 
 INLINE const Stage& loaded_stage(int turn) {
     shared->loaded[turn % STAGES].wait(turn / STAGES);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_stores();
     return shared->stages[turn % STAGES];
 }
 

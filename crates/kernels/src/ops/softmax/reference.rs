@@ -32,8 +32,12 @@ impl KnownMask {
         Ok(Self { mask: Mask { causal, padding }, kept, keys })
     }
 
+    pub(crate) fn sees(&self, sequence: usize, query: usize, key: usize) -> bool {
+        self.kept[sequence * self.keys + key] > 0.0 && (!self.mask.causal || key <= query)
+    }
+
     pub(crate) fn softmax(&self, sequence: usize, query: usize, scores: &[f64]) -> Vec<f64> {
-        let sees = |key: usize| self.kept[sequence * self.keys + key] > 0.0 && (!self.mask.causal || key <= query);
+        let sees = |key: usize| self.sees(sequence, query, key);
         let seen: Vec<f64> = (0..scores.len()).filter(|key| sees(*key)).map(|key| scores[key]).collect();
         let mut weights = softmax(&seen).into_iter();
         (0..scores.len()).map(|key| if sees(key) { weights.next().unwrap_or_default() } else { 0.0 }).collect()
