@@ -2,13 +2,14 @@
 
 use candle_core::Tensor;
 
-use super::{FaultFlag, Gemm, Operands, Route, SOURCE};
+use super::{FaultFlag, Gemm, Operands, Route};
 use crate::backend::Engine;
-use crate::gpu::Launch;
+use crate::gpu::{Launch, Source, cuda_source};
 use crate::memory::{Buffer, View};
 use crate::rng::draw;
 use crate::{Backend, Precision, Result};
 
+const SOURCE: Source = cuda_source!("spot_check_gemm.cu");
 /// Outputs checked in each product. The CPU checks every pass, so it can afford fewer.
 const GPU_SAMPLES: usize = 32;
 const CPU_SAMPLES: usize = 8;
@@ -43,7 +44,9 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let values = self.output(GPU_SAMPLES, Precision::F32)?;
                 gpu.launch(
-                    &Launch::new(&SOURCE, "sample_outputs").grid(1, GPU_SAMPLES),
+                    &Launch::new(&SOURCE, "sample_outputs")
+                        .element("INPUT", self.view(gemm.a)?.buffer.element)
+                        .grid(1, GPU_SAMPLES),
                     &[&c, &Buffer::of(&values)?, &seed],
                 )?;
                 Some(values)
@@ -94,6 +97,7 @@ impl Backend {
             }
             Engine::Gpu(gpu) => gpu.launch(
                 &Launch::new(&SOURCE, "spot_check_gemm")
+                    .element("INPUT", a.buffer.element)
                     .grid(GPU_SAMPLES, k.div_ceil(4).next_multiple_of(32).min(1024)),
                 &[
                     &a,
