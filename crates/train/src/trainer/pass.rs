@@ -29,10 +29,7 @@ impl Pass<'_> {
         self.reducer.ranks().guarded(self.guard, || {
             let parts =
                 self.parts.iter().map(|(input, _)| self.model.frozen_features(input)).collect::<Result<Vec<_>>>()?;
-            let features = match &parts[..] {
-                [whole] => whole.clone(),
-                _ => self.model.weights().site().concatenate(&parts)?,
-            };
+            let features = self.model.weights().site().concatenate(&parts)?;
             self.model.runtime().require_finite("the encoder's output", &features)?;
             Ok(features)
         })

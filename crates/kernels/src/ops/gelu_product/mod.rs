@@ -172,18 +172,13 @@ impl Backend {
 
     /// Computes `product`, unchecked.
     pub fn gelu_product(&self, product: GeluProduct) -> Result<Activated> {
-        self.gelu_product_within(product, usize::MAX)
-    }
-
-    /// With at most `most_pairs` pairs of blocks.
-    fn gelu_product_within(&self, product: GeluProduct, most_pairs: usize) -> Result<Activated> {
         let GeluProductShape { m, n, backward, .. } = product.shape()?;
         let made = Activated {
             hidden: self.output((m, n), Precision::Bf16)?,
             activated: self.output((m, n), Precision::Bf16)?,
             partials: self.output((if backward { m.div_ceil(TILE[0]) } else { 0 }, n), Precision::F32)?,
         };
-        self.launch_gelu_product((product, &made), most_pairs, Buffer::ABSENT, 0)?;
+        self.launch_gelu_product((product, &made), Buffer::ABSENT, 0)?;
         Ok(made)
     }
 
@@ -191,14 +186,13 @@ impl Backend {
     ///
     /// It stands in for a checksum, which GELU's derivative does not allow.
     pub fn repeat_gelu_product(&self, call: (GeluProduct, &Activated), flag: &FaultFlag, label: usize) -> Result<()> {
-        self.launch_gelu_product(call, usize::MAX, flag.buffer()?, label)
+        self.launch_gelu_product(call, flag.buffer()?, label)
     }
 
     /// With a `flag` it is a repeat.
     fn launch_gelu_product(
         &self,
         (product, made): (GeluProduct, &Activated),
-        most_pairs: usize,
         flag: Buffer,
         label: usize,
     ) -> Result<()> {
@@ -213,8 +207,7 @@ impl Backend {
         let rows = gpu.tensor_map(operands.x.address, [m, k], k, 64)?;
         let stored = if backward { [k, n] } else { [n, k] };
         let weights = gpu.tensor_map(operands.weight.address, stored, stored[1], 64)?;
-        let pairs =
-            (m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).min(gpu.info().multiprocessors.div_ceil(2)).min(most_pairs);
+        let pairs = self.persistent_blocks(gpu, 2 * m.div_ceil(2 * TILE[0]) * n.div_ceil(TILE[1])).div_ceil(2);
         let launch = shape.launch(&SOURCE, name).constant("REPEAT", flag.is_present().into());
         let launch = launch.element("ELEMENT", operands.x.element).grid(2 * pairs, 384).shared_bytes(SHARED_BYTES);
         gpu.launch(&launch, &[&rows, &weights, &operands, &flag, &label])

@@ -10,12 +10,7 @@ use crate::{Backend, Precision, Result};
 /// The rows of `x` repeat this often, which no tile does. So the reference is cheap at any height.
 const PERIOD: usize = 5;
 
-fn compare(
-    trial: &mut Trial,
-    shape: GeluProductShape,
-    most_pairs: usize,
-    tamper: &dyn Fn(&Tensor) -> Result<()>,
-) -> Result<()> {
+fn compare(trial: &mut Trial, shape: GeluProductShape, tamper: &dyn Fn(&Tensor) -> Result<()>) -> Result<()> {
     let (GeluProductShape { m, n, k, form, backward }, backend) = (shape, trial.backend.clone());
     let repeated = |values: &[f64], width| {
         let values = values.iter().cycle().take(m * width).map(|value| *value as f32);
@@ -37,7 +32,7 @@ fn compare(
     };
     let products: Vec<f64> = (0..PERIOD * n).map(dot).collect();
     let whole = |values: Vec<f64>| values.into_iter().cycle().take(m * n).collect::<Vec<_>>();
-    let made = backend.gelu_product_within(product, most_pairs)?;
+    let made = backend.gelu_product(product)?;
     tamper(if backward { &made.hidden } else { &made.activated })?;
 
     // The sum is made in f32, and rounded once more before a derivative multiplies it.
@@ -76,19 +71,17 @@ pub fn probe_gelu_product(
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<f64> {
     let mut trial = Trial::new(backend, Precision::Bf16, Size::RAGGED, 0);
-    // So few blocks must each go on from one tile to the next, as they do at a real size.
-    compare(&mut trial, shape, 2, tamper).map(|()| trial.worst)
+    compare(&mut trial, shape, tamper).map(|()| trial.worst)
 }
 
 pub(crate) fn check(trial: &mut Trial) -> Result<()> {
     if trial.precision != Precision::Bf16 || trial.backend.gpu().is_none() {
         return Ok(());
     }
-    // At the largest size some blocks take a second tile.
     let (m, n, k) =
         (4 * trial.rows - trial.rows % 2, trial.width.next_multiple_of(8), (trial.width % 1000).next_multiple_of(8));
     let passes = [(Gelu::Erf, false), (Gelu::Erf, true), (Gelu::Tanh, false), (Gelu::Tanh, true)];
-    passes.into_iter().try_for_each(|(form, backward)| {
-        compare(trial, GeluProductShape { m, n, k, form, backward }, usize::MAX, &|_| Ok(()))
-    })
+    passes
+        .into_iter()
+        .try_for_each(|(form, backward)| compare(trial, GeluProductShape { m, n, k, form, backward }, &|_| Ok(())))
 }

@@ -117,8 +117,11 @@ impl Backend {
         if x.is_contiguous() { Ok(x.clone()) } else { self.duplicate(x) }
     }
 
-    /// Contiguous `parts` of one type, one after the other along the first axis.
+    /// Contiguous `parts` of one type, one after the other along the first axis. A single part is not copied.
     pub fn concatenate(&self, parts: &[Tensor]) -> Result<Tensor> {
+        if let [whole] = parts {
+            return Ok(whole.clone());
+        }
         let first = parts.first().ok_or_else(|| Error::input("there is nothing to concatenate"))?;
         let mut dims = first.dims().to_vec();
         dims[0] = parts.iter().map(|part| part.dim(0)).sum::<candle_core::Result<_>>()?;

@@ -20,7 +20,7 @@ struct Stage {
 struct Shared {
     Stage stages[STAGES];
     Staging staging[WARPS];
-    Barrier loaded[STAGES], multiplied[STAGES];
+    Ring<STAGES> ring;
 };
 
 static_assert(sizeof(Shared) <= (212 << 10) + 64, "`HOPPER` in mod.rs");
@@ -44,11 +44,10 @@ INLINE void fetch_tiles(const TensorMap& a, const TensorMap& b, const Product& p
     for (u32 index = blockIdx.x; index < tile_count(p); index += gridDim.x) {
         const OwnTile tile(p, index);
         for (int step = tile.first_step; step < tile.first_step + tile.steps; step++, fetched++) {
-            const u32 slot = fetched % STAGES;
-            shared->multiplied[slot].wait(fetched / STAGES - 1);
-            shared->loaded[slot].arrive_and_announce(sizeof(Stage));
-            fetch<A_BY_TERM>(shared->stages[slot].a, a, tile.row, step * BOX, shared->loaded[slot]);
-            fetch<B_BY_TERM>(shared->stages[slot].b, b, tile.column, step * BOX, shared->loaded[slot]);
+            Stage& stage = shared->stages[fetched % STAGES];
+            Barrier& loaded = shared->ring.begin_load(fetched, sizeof(Stage));
+            fetch<A_BY_TERM>(stage.a, a, tile.row, step * BOX, loaded);
+            fetch<B_BY_TERM>(stage.b, b, tile.column, step * BOX, loaded);
         }
     }
 }
@@ -60,15 +59,12 @@ template <bool BY_TERM> INLINE u64 operand(const Box& box, int slice) {
 
 INLINE void multiply_tiles(const Product& p, int warp) {
     u32 taken = 0;
-    auto release_last = [&] {
-        if (threadIdx.x % 32 == 0) shared->multiplied[(taken - 1) % STAGES].arrive();
-    };
     for (u32 index = blockIdx.x; index < tile_count(p); index += gridDim.x) {
         const OwnTile tile(p, index);
         float sums[WIDTH / 2];
         for (int step = 0; step < tile.steps; step++, taken++) {
             const Stage& stage = shared->stages[taken % STAGES];
-            shared->loaded[taken % STAGES].wait(taken / STAGES);
+            shared->ring.wait_for_load(taken);
             begin_products();
             UNROLL for (int slice = 0; slice < BOX / 16; slice++) {
                 u64 a = operand<A_BY_TERM>(stage.a[warp / 4], slice), b = operand<B_BY_TERM>(stage.b[0], slice);
@@ -76,10 +72,10 @@ INLINE void multiply_tiles(const Product& p, int warp) {
             }
             end_products();
             wait_for_products<1>();
-            if (step > 0) release_last();
+            if (step > 0) shared->ring.release(taken - 1);
         }
         wait_for_products();
-        release_last();
+        shared->ring.release(taken - 1);
         pin<WIDTH>(sums);
         finish_rows<WIDTH>(p, tile.matrix * p.c.strides[1], tile.row + 16 * warp, tile.column, sums, shared->staging[warp]);
     }
@@ -87,10 +83,7 @@ INLINE void multiply_tiles(const Product& p, int warp) {
 
 KERNEL void __launch_bounds__(32 * (WARPS + 1), 1)
     gemm_hopper(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const Product p) {
-    if (threadIdx.x < STAGES) {
-        shared->loaded[threadIdx.x].set_up(1);
-        shared->multiplied[threadIdx.x].set_up(WARPS);
-    }
+    shared->ring.set_up(WARPS);
     publish_barriers();
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < WARPS) multiply_tiles(p, warp);
