@@ -60,6 +60,10 @@ impl TextStream {
         self.release(self.unfinished.len() - if may_continue { last_invalid.len() } else { 0 })
     }
 
+    pub(crate) fn has_stops(&self) -> bool {
+        !self.stops.is_empty()
+    }
+
     /// Whether a stop string has appeared. Later tokens give no text.
     pub fn stopped(&self) -> bool {
         self.stopped
@@ -86,7 +90,8 @@ impl TextStream {
         }
         let begins_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
         let free = self.held.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(self.held.len());
-        self.held.drain(..free).collect()
+        let rest = self.held.split_off(free);
+        std::mem::replace(&mut self.held, rest)
     }
 }
 

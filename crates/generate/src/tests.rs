@@ -189,7 +189,9 @@ fn the_dispatch_counts_every_product() -> Result<()> {
         let masked = if asks_for_eager || !runtime.device().is_cpu() { 7 * 8 / 2 } else { 0 };
         let (tokens, keys_seen) = (11, 11 * 12 / 2 + masked);
         let layer = tokens * 2 * 64 * (256 + 128 + 3 * 128) + keys_seen * 4 * 128;
-        assert_eq!(runtime.flops(), 2 * layer + 4 * 2 * 64 * 320);
+        // The last feed-forward takes only the last of the prompt's tokens.
+        let skipped = 7 * 2 * 64 * 3 * 128;
+        assert_eq!(runtime.flops(), 2 * layer - skipped + 4 * 2 * 64 * 320);
     }
     Ok(())
 }

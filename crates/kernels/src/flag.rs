@@ -1,9 +1,9 @@
 //! Where checks say that they failed, without anyone waiting for them.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 
 use crate::memory::Buffer;
 use crate::ops::causal::launch_attention_checks;
@@ -17,7 +17,9 @@ const MAX_PUT_OFF_TOKENS: usize = 8192;
 /// Holds the smallest label of the checks that failed.
 pub struct FaultFlag {
     host: AtomicU32,
-    device: Option<Tensor>,
+    gpu: Option<Device>,
+    /// Made for the first check there. A replayed pass has none, since its graph holds a flag of its own.
+    on_gpu: OnceLock<Tensor>,
     queues: Mutex<[Queue; 3]>,
 }
 
@@ -44,14 +46,14 @@ struct Queue {
 impl FaultFlag {
     /// A flag that no check has raised.
     pub fn new(backend: &Backend) -> Result<Self> {
-        let device = backend.gpu().map(|_| Tensor::new(&[CLEAR], backend.device())).transpose()?;
-        Ok(Self { host: AtomicU32::new(CLEAR), device, queues: Mutex::default() })
+        let gpu = backend.gpu().map(|_| backend.device().clone());
+        Ok(Self { host: AtomicU32::new(CLEAR), gpu, on_gpu: OnceLock::new(), queues: Mutex::default() })
     }
 
     /// Waits for the checks so far, and returns the first label that failed.
     pub fn read(&self, backend: &Backend) -> Result<Option<usize>> {
         self.launch_pending(backend)?;
-        let label = match &self.device {
+        let label = match self.on_gpu.get() {
             Some(word) => backend.to_host(word)?.to_vec1::<u32>()?[0],
             None => self.host.load(Ordering::Relaxed),
         };
@@ -70,7 +72,12 @@ impl FaultFlag {
     }
 
     pub(crate) fn buffer(&self) -> Result<Buffer<'_>> {
-        self.device.as_ref().map_or(Ok(Buffer::ABSENT), Buffer::of)
+        let Some(gpu) = &self.gpu else { return Ok(Buffer::ABSENT) };
+        if let Some(word) = self.on_gpu.get() {
+            return Buffer::of(word);
+        }
+        let word = Tensor::new(&[CLEAR], gpu)?;
+        Buffer::of(self.on_gpu.get_or_init(|| word))
     }
 
     /// Keeps `caches` until the attention checks are launched. A recording does not, since each replay's table names its own.

@@ -9,6 +9,7 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 mod warm_up;
+mod wording;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver};
@@ -185,8 +186,8 @@ impl<'a> Engine<'a> {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Add(id, sequence, recipient) => {
-                self.outbox.open(id, recipient);
+            Command::Add(id, mut sequence, recipient) => {
+                self.outbox.open(id, recipient, sequence.wording.take_if(|wording| !wording.can_stop()));
                 self.scheduler.waiting.insert(id, *sequence);
             }
             Command::Abort(id) => {
@@ -234,34 +235,37 @@ impl<'a> Engine<'a> {
 
     fn forward(&mut self, reads: &BTreeMap<u64, usize>) -> Result<()> {
         let Self { session, memory, scheduler, outbox, .. } = self;
-        let mut feeds = Vec::new();
+        let mut picks = Vec::with_capacity(reads.len());
+        let mut all_rows = Vec::with_capacity(reads.len());
+        for (id, count) in reads {
+            let first = picks.len();
+            picks.extend(scheduler.running[id].picks(*count));
+            all_rows.push(first..picks.len());
+        }
+        let mut feeds = Vec::with_capacity(reads.len());
         let mut guides = Vec::new();
-        for (id, sequence) in &mut scheduler.running {
-            let Some(&count) = reads.get(id) else { continue };
-            let picks = sequence.picks(count);
+        let readers = scheduler.running.iter_mut().filter_map(|(id, sequence)| Some((sequence, reads.get(id)?)));
+        for ((sequence, count), rows) in readers.zip(&all_rows) {
             let start = sequence.computed;
             feeds.push(PagedFeed {
                 start,
-                tokens: &sequence.tokens[start..][..count],
+                tokens: &sequence.tokens[start..][..*count],
                 pages: &sequence.table.pages,
-                picks,
+                picks: &picks[rows.clone()],
             });
             guides.extend(&mut sequence.guide);
         }
-        let row_counts: Vec<usize> = feeds.iter().map(|feed| feed.picks.len()).collect();
         let logits = session.advance_paged(&mut memory.cache, &feeds, &mut || {
             outbox.deliver();
             guides.iter_mut().for_each(|guide| guide.prepare());
         })?;
 
-        let mut rows = 0..0;
-        for ((&id, count), row_count) in reads.iter().zip(row_counts) {
-            rows = rows.end..rows.end + row_count;
+        for ((&id, count), rows) in reads.iter().zip(all_rows) {
             let Some(sequence) = scheduler.running.get_mut(&id) else { continue };
             sequence.computed += count;
             sequence.is_suspect = false;
             memory.pages.publish(&mut sequence.table, &sequence.tokens[..sequence.computed]);
-            let token = match sequence.advance(&logits, rows.clone()) {
+            let token = match sequence.advance(&logits, rows) {
                 Ok(None) => continue,
                 Ok(Some(token)) => Ok(token),
                 Err(error) if error.kind() == ErrorKind::DeviceFault => return Err(error),

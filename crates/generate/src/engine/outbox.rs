@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use sconce_runtime::{Error, ErrorKind, Result};
 
+use super::wording::Wording;
 use crate::Token;
 
 /// Gets a request's tokens.
@@ -38,13 +39,14 @@ impl Drop for Recipient {
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    recipients: HashMap<u64, Recipient>,
+    /// With the wording, if that was left until now.
+    recipients: HashMap<u64, (Recipient, Option<Wording>)>,
     pending: Vec<(u64, Result<Token>)>,
 }
 
 impl Outbox {
-    pub fn open(&mut self, id: u64, recipient: Recipient) {
-        self.recipients.insert(id, recipient);
+    pub fn open(&mut self, id: u64, recipient: Recipient, wording: Option<Wording>) {
+        self.recipients.insert(id, (recipient, wording));
     }
 
     pub fn close(&mut self, id: u64) {
@@ -56,8 +58,11 @@ impl Outbox {
     }
 
     pub fn deliver(&mut self) {
-        for (id, token) in self.pending.drain(..) {
-            let Some(recipient) = self.recipients.get_mut(&id) else { continue };
+        for (id, mut token) in self.pending.drain(..) {
+            let Some((recipient, wording)) = self.recipients.get_mut(&id) else { continue };
+            if let (Ok(token), Some(wording)) = (&mut token, wording) {
+                wording.complete(token);
+            }
             recipient.send(token);
             if recipient.0.is_none() {
                 self.recipients.remove(&id);
@@ -68,7 +73,7 @@ impl Outbox {
     /// Ends every request with `error`, after the tokens that it was owed.
     pub fn fail_all(&mut self, error: &Error) {
         self.deliver();
-        for (_, mut recipient) in self.recipients.drain() {
+        for (_, (mut recipient, _)) in self.recipients.drain() {
             recipient.send(Err(error.clone()));
         }
     }

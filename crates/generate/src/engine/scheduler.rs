@@ -74,15 +74,22 @@ impl Scheduler {
     fn make_room(&mut self, pages: &mut Pages) -> bool {
         let mut had_room = true;
         let mut next = 0;
-        while let Some((id, sequence)) = self.running.range_mut(next..).next() {
-            if pages.grow(&mut sequence.table, sequence.tokens.len(), 0) {
-                next = id + 1;
-            } else {
-                self.preempt_youngest(pages);
-                had_room = false;
-            }
+        while let Some(id) = self.grow_from(next, pages) {
+            self.preempt_youngest(pages);
+            had_room = false;
+            next = id;
         }
         had_room
+    }
+
+    /// Gives the requests from `first` on their slots, and returns the first that finds none.
+    fn grow_from(&mut self, first: u64, pages: &mut Pages) -> Option<u64> {
+        for (id, sequence) in self.running.range_mut(first..) {
+            if !pages.grow(&mut sequence.table, sequence.tokens.len(), 0) {
+                return Some(*id);
+            }
+        }
+        None
     }
 
     /// Its full pages stay in the cache until they are needed, so it may not have much to compute again.

@@ -8,6 +8,7 @@ use sconce_runtime::ops::Pick;
 use sconce_runtime::{Error, Result, Rng};
 
 use super::pages::PageTable;
+use super::wording::Wording;
 use crate::guide::Guide;
 use crate::sampling::{Choice, likeliest};
 use crate::settings::check_prompt;
@@ -31,7 +32,8 @@ pub(crate) struct Sequence {
     /// The length at which it ends.
     limit: usize,
     sampler: Sampler,
-    text: Option<TextStream>,
+    /// Absent without a tokenizer, and once the outbox has taken it.
+    pub(super) wording: Option<Wording>,
     eos_tokens: Vec<u32>,
     top_logprobs: usize,
     prompt_logprobs: bool,
@@ -56,6 +58,7 @@ impl Sequence {
         }
         let every_id = TokenIds { end: config.vocab_size, gaps: Vec::new() };
         let ids = tokenizer.map_or(every_id, |tokenizer| tokenizer.ids().clone());
+        let text = tokenizer.map(|tokenizer| TextStream::new(tokenizer, &settings.stop_strings)).transpose()?;
         Ok(Self {
             index: stream,
             prompt_len: prompt.len(),
@@ -66,7 +69,7 @@ impl Sequence {
             prefill: Some(Prefill::default()),
             limit: settings.limit(prompt.len())?.min(config.max_position_embeddings).min(cache_tokens),
             sampler: Sampler::new(&settings.sampling, ids, &prompt, Rng::new(settings.seed).fork(stream as u64))?,
-            text: tokenizer.map(|tokenizer| TextStream::new(tokenizer, &settings.stop_strings)).transpose()?,
+            wording: text.map(|text| Wording::new(text, &settings.eos_tokens)),
             eos_tokens: settings.eos_tokens.clone(),
             top_logprobs: settings.top_logprobs,
             prompt_logprobs: settings.prompt_logprobs,
@@ -113,14 +116,14 @@ impl Sequence {
     }
 
     /// What it wants of a pass that reads its next `count` tokens.
-    pub(super) fn picks(&self, count: usize) -> Vec<Pick> {
+    pub(super) fn picks(&self, count: usize) -> impl Iterator<Item = Pick> {
         let end = self.computed + count;
         let first = if self.is_scoring() { self.computed + 1 } else { end };
         let pick = |position: usize| match self.tokens.get(position) {
             Some(known) => Pick::Token(*known),
             None => self.guide.as_ref().and_then(Guide::pick).unwrap_or_else(|| self.sampler.pick()),
         };
-        (first..=end).map(pick).collect()
+        (first..=end).map(pick)
     }
 
     /// Takes the rows of `logits` that its picks were for. That gives a token, unless it has more to read.
@@ -184,18 +187,13 @@ impl Sequence {
             is_over = guide.is_complete();
         }
         let is_too_long = self.tokens.len() >= self.limit;
-        let mut text = String::new();
-        if let Some(stream) = &mut self.text {
-            if !ends_turn {
-                text = stream.push(id);
-            }
-            if is_over || is_too_long {
-                text += &stream.finish();
-            }
-            is_over |= stream.stopped();
-        }
         let finish_reason =
             if is_over { Some(FinishReason::Stop) } else { is_too_long.then_some(FinishReason::Length) };
-        Ok(Token { prompt: self.index, id, logprob, top_logprobs, text, prefill: self.prefill.take(), finish_reason })
+        let (text, prefill) = (String::new(), self.prefill.take());
+        let mut token = Token { prompt: self.index, id, logprob, top_logprobs, text, prefill, finish_reason };
+        if let Some(wording) = &mut self.wording {
+            wording.complete(&mut token);
+        }
+        Ok(token)
     }
 }

@@ -20,7 +20,8 @@ pub(super) fn warm_up(model: &Qwen3, session: &mut Session, batch: usize, prefil
     let mut cache = PagedCache::new(model, pages.len());
     // The sequences of a pass are all the same, so they can write to the same pages.
     let mut rehearse = |sequences: usize, len: usize, rows: usize| {
-        let feed = |_| PagedFeed { start: 0, tokens: &tokens[..len], pages: &pages, picks: vec![Pick::Nothing; rows] };
+        let picks = vec![Pick::Nothing; rows];
+        let feed = |_| PagedFeed { start: 0, tokens: &tokens[..len], pages: &pages, picks: &picks };
         session.advance_paged(&mut cache, &(0..sequences).map(feed).collect::<Vec<_>>(), &mut || ()).map(drop)
     };
     // Products are probed by the power of two that their tokens reach.

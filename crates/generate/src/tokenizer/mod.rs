@@ -9,6 +9,7 @@ mod folder;
 mod gguf;
 mod pipeline;
 mod special;
+mod spellings;
 #[cfg(test)]
 mod tests;
 
@@ -30,6 +31,7 @@ use tokenizers::{
 
 pub(crate) use self::config::TokenizerConfig;
 pub(crate) use self::special::SpecialTokens;
+use self::spellings::{Spellings, byte_spelled_by};
 use crate::guide::Compiler;
 
 const MAX_ID: u32 = 1 << 24;
@@ -50,6 +52,8 @@ struct Vocabulary {
     /// The encoder's added tokens, set to pass over the special ones.
     without_special: AddedVocabulary,
     ids: TokenIds,
+    /// A control token has none.
+    spellings: Spellings,
     /// No token stands for more bytes of normalised text.
     longest_token: usize,
     /// Made for the first grammar.
@@ -97,18 +101,26 @@ impl Tokenizer {
         let vocab = encoder.get_vocab(false);
         let added_lengths = added.values().map(|token| token.content.len());
         let longest_token = vocab.keys().map(|token| token.chars().count()).chain(added_lengths).max().unwrap_or(0);
-        let used: BTreeSet<u32> = vocab.into_values().chain(added.keys().copied()).collect();
+        let used: BTreeSet<u32> = vocab.values().copied().chain(added.keys().copied()).collect();
         let Some(&last) = used.last().filter(|&&last| last < MAX_ID) else {
             return Err(Error::input(format!("the vocabulary is empty, or has ids of {MAX_ID} or more")));
         };
         let gaps = (0..last).filter(|id| !used.contains(id)).collect();
         let ids = TokenIds { end: last as usize + 1, gaps };
+        let mut spellings = Spellings::new(ids.end);
+        for (token, id) in &vocab {
+            spellings.set_spelled(*id, token);
+        }
+        for (id, token) in &added {
+            spellings.set(*id, if token.special { "" } else { &token.content }.bytes());
+        }
         let special = SpecialTokens::new(&added)?;
         let mut without_special = encoder.get_added_vocabulary().clone();
         without_special.set_encode_special_tokens(true);
         let (prefix, suffix) = around_a_text(&encoder)?;
         let compiler = OnceLock::new();
-        let shared = Arc::new(Vocabulary { encoder, added, special, without_special, ids, longest_token, compiler });
+        let shared =
+            Arc::new(Vocabulary { encoder, added, special, without_special, ids, spellings, longest_token, compiler });
         Ok(Self { shared, prefix, suffix })
     }
 
@@ -153,14 +165,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn append_bytes(&self, id: u32, bytes: &mut Vec<u8>) {
-        if let Some(added) = self.shared.added.get(&id) {
-            if !added.special {
-                bytes.extend(added.content.bytes());
-            }
-        } else if let Some(token) = self.shared.encoder.id_to_token(id) {
-            let spelled: Option<Vec<u8>> = token.chars().map(byte_spelled_by).collect();
-            bytes.extend(spelled.unwrap_or_else(|| token.into_bytes()));
-        }
+        bytes.extend_from_slice(self.shared.spellings.of(id));
     }
 }
 
@@ -186,15 +191,6 @@ fn around_a_text(encoder: &tokenizers::Tokenizer) -> Result<(Vec<u32>, Vec<u32>)
     match processed.get_ids().split(|&id| id == MAX_ID).collect::<Vec<_>>()[..] {
         [prefix, suffix] => Ok((prefix.to_vec(), suffix.to_vec())),
         _ => Err(Error::input("the post_processor must have the text exactly once")),
-    }
-}
-
-/// A printable Latin-1 byte spells itself. The other 68 are spelled, in order, from U+0100 on.
-fn byte_spelled_by(letter: char) -> Option<u8> {
-    match u32::from(letter) {
-        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
-        code @ 0x100.. => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(code as usize - 0x100),
-        _ => None,
     }
 }
 

@@ -30,7 +30,7 @@ pub struct PagedFeed<'a> {
     /// The sequence's pages, which have room for them.
     pub pages: &'a [u32],
     /// One for each of its last tokens that gets a row of logits.
-    pub picks: Vec<Pick>,
+    pub picks: &'a [Pick],
 }
 
 /// Runs one model's passes. On a GPU it replays those that repeat as a CUDA graph.
@@ -80,7 +80,7 @@ impl Pass {
     /// Fills its tokens and its rows up to their buckets, with sequences of one token that nobody reads.
     fn pad(&mut self, model: &Qwen3) {
         for slot in (0..PADDING_SLOTS as u32).take(model.bucket(self.tokens.len()) - self.tokens.len()) {
-            self.add(Span { start: 0, len: 1, cache: 0, pages: vec![slot] }, &[self.tokens[0]], &[]);
+            self.add(Span { start: 0, len: 1, cache: 0, pages: [slot].into() }, &[self.tokens[0]], &[]);
         }
         self.rows.resize(model.bucket(self.rows.len()), 0);
     }

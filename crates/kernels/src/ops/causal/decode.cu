@@ -2,8 +2,8 @@
 //
 // All the time goes to reading the cache, so every warp loads 16 keys at a time straight into registers, and none waits for
 // another until the end. The products are transposed: a row is a key or a column of the values, and a column is a query head.
-// variant: ELEMENT=BF16 HEAD=128 OVERLAPS=1
-// variant: ELEMENT=F16 HEAD=64 OVERLAPS=0
+// variant: ELEMENT=BF16 HEAD=128
+// variant: ELEMENT=F16 HEAD=64
 #include "forward_batch.cuh"
 #include "splits.cuh"
 
@@ -86,8 +86,7 @@ struct RunningSoftmax {
             UNROLL for (int run = 0; run < HEAD / 64; run++) UNROLL for (int word = 0; word < 4; word++) UNROLL for (int column = 0; column < 2; column++)
                 context[run][word][2 * column + query] *= rescale;
         }
-        UNROLL for (int half = 0; half < 2; half++)
-            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(weights[half]) : "r"(pack(ELEMENT, scores[2 * half], scores[2 * half + 1])));
+        UNROLL for (int half = 0; half < 2; half++) weights[half] = transposed(pack(ELEMENT, scores[2 * half], scores[2 * half + 1]));
     }
 
     INLINE void leave(float (&parts)[QUERIES][PART]) {
@@ -121,7 +120,7 @@ KERNEL void __launch_bounds__(32 * WARPS, 3) attend_decoding(Layer layer, Buffer
     // The weights have pushed the cache out of L2 since the last token.
     constexpr int LINE = 64;
     const int own_line = threadIdx.x % 32 * LINE;
-    if (OVERLAPS && own_line < min(TILE, end - first) * HEAD) prefetch(all_keys + offset + own_line), prefetch(all_values + offset + own_line);
+    if (own_line < min(TILE, end - first) * HEAD) prefetch(all_keys + offset + own_line), prefetch(all_values + offset + own_line);
     wait_for_earlier_kernels();
 
     Keys keys;

@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, Tensor, TensorId};
 use serde::{Deserialize, Serialize};
@@ -58,7 +59,7 @@ pub struct Span {
     /// Which of the batch's caches has the sequence.
     pub cache: usize,
     /// The first slot there of each of its pages, up to the last new token's.
-    pub pages: Vec<u32>,
+    pub pages: Arc<[u32]>,
 }
 
 impl Span {
@@ -261,11 +262,13 @@ impl Backend {
             tiles.extend(rows.map(|row| [places.len(), span.len, row]));
             places.extend((span.start..span.end()).map(|position| [index, position]));
         }
-        tiles
-            .sort_by_key(|[first_token, len, row]| (*len == 1, Reverse(places[*first_token][1] + row / heads.group())));
+        tiles.sort_by_cached_key(|[first_token, len, row]| {
+            (*len == 1, Reverse(places[*first_token][1] + row / heads.group()))
+        });
 
         let mut words = tokens;
         let first_pages = (1 + PLACE_WORDS) * places.len() + TILE_WORDS * tiles.len() + cache_words.len();
+        words.reserve(first_pages + spans.iter().map(|span| span.pages.len()).sum::<usize>());
         let mut pages = first_pages;
         for span in &spans {
             for position in span.start..span.end() {
@@ -275,7 +278,9 @@ impl Backend {
         }
         words.extend(tiles.as_flattened().iter().map(|&word| word as u32));
         words.extend(cache_words);
-        words.extend(spans.iter().flat_map(|span| &span.pages));
+        for span in &spans {
+            words.extend_from_slice(&span.pages);
+        }
 
         let page_tokens = self.page_tokens();
         let launches = (heads, [places.len(), spans.len(), tiles.len(), caches.len()]);
@@ -289,8 +294,8 @@ impl Backend {
                     Some(earlier) => earlier.table,
                     None => Tensor::zeros(room, DType::U32, self.device())?,
                 };
-                let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-                gpu.copy_from_host(&bytes, Buffer::of(&table)?)?;
+                let bytes: Vec<_> = words.iter().map(|word| word.to_ne_bytes()).collect();
+                gpu.copy_from_host(bytes.as_flattened(), Buffer::of(&table)?)?;
                 table
             }
             _ => Tensor::new(words, self.device())?,

@@ -17,7 +17,7 @@ const HOPPER_SHARED_BYTES: usize = (192 << 10) + 48;
 const MAX_SPLITS: usize = 32;
 /// A prompt's keys are not split into parts shorter than this.
 const PROMPT_SPLIT_KEYS: usize = 256;
-/// A kernel that overlaps its neighbours has little L1 cache, and so few loads in flight. That pays up to this batch.
+/// A kernel that overlaps the products has little L1 cache, and so few loads in flight. That pays up to this batch.
 const MAX_OVERLAPPING_TOKENS: usize = 8;
 
 /// One layer's attention.
@@ -109,10 +109,10 @@ impl Call<'_> {
     }
 
     fn single_tokens(&self, tiles: Range<usize>, splits: Splits) -> Result<()> {
-        let overlaps = self.batch.places.len() <= MAX_OVERLAPPING_TOKENS;
-        let launch = self.kernel(&DECODE, "attend_decoding").constant("OVERLAPS", overlaps.into());
-        let launch = launch.grid(tiles.len() * self.batch.heads.keys * splits.count, 128);
-        self.attend(&if overlaps { launch.overlapping() } else { launch }, tiles.start, splits)
+        let blocks = tiles.len() * self.batch.heads.keys * splits.count;
+        let launch = self.kernel(&DECODE, "attend_decoding").grid(blocks, 128);
+        let is_small = self.batch.places.len() <= MAX_OVERLAPPING_TOKENS;
+        self.attend(&if is_small { launch.overlapping() } else { launch.overlapping_with_cache() }, tiles.start, splits)
     }
 
     fn attend(&self, launch: &Launch, first_tile: usize, splits: Splits) -> Result<()> {

@@ -47,7 +47,7 @@ fn random_batch(
                 }
             }
         }
-        placed.push(Span { start, len, cache: index % 2, pages });
+        placed.push(Span { start, len, cache: index % 2, pages: pages.into() });
     }
     let shape = (2, heads.keys, slots, heads.dim);
     let layers = |values| {

@@ -11,6 +11,8 @@ use crate::{Backend, Result};
 
 const SOURCE: Source = cuda_source!("rotate.cu");
 const MASK: Source = cuda_source!("mask_future.cu");
+/// Past this a library makes the product before, so only the attention after can overlap with a rotation.
+const MAX_DIRECT_TOKENS: usize = 32;
 
 /// How queries and keys are prepared. All of it is computed in f32.
 #[derive(Clone, Copy)]
@@ -70,17 +72,19 @@ impl Backend {
             Engine::Gpu(gpu) => {
                 let lanes = lanes(8, dim / 2, &[qkv]);
                 let team = (dim / 2 / lanes).next_power_of_two().min(32);
+                // Where blocks must wait for room, small ones let more of them look up their pages at once.
+                let most_threads = if tokens > 4 * gpu.info().multiprocessors { 128 } else { 512 };
                 let launch = Launch::new(&SOURCE, "rotate")
                     .element("INPUT", qkv.element)
                     .element("OUTPUT", result.element)
                     .constant("LANES", lanes)
                     .constant("TEAM", team)
                     .constant("INTERLEAVED", rotation.interleaved.into())
-                    .grid(tokens, (heads * team).next_multiple_of(32).min(512))
+                    .grid(tokens, (heads * team).next_multiple_of(32).min(most_threads))
                     .shared_bytes(3 * dim * size_of::<f32>());
                 let ([query_gain, key_gain], layer) = (&gains, batch.layer(layer)?);
                 gpu.launch(
-                    &launch.overlapping(),
+                    &if tokens <= MAX_DIRECT_TOKENS { launch.overlapping() } else { launch.overlapping_with_cache() },
                     &[&layer, &qkv, query_gain, key_gain, &frequencies, &result, &eps, &magnitude],
                 )?;
             }

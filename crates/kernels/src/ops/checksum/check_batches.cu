@@ -43,7 +43,7 @@ template <Element OUTPUT, bool ADDED> INLINE void sum_outputs(const Check& check
     }
 }
 
-KERNEL void __launch_bounds__(256, 3) check_batches(Buffer table, Buffer flag, i64 blocks_each) {
+KERNEL void __launch_bounds__(128, 6) check_batches(Buffer table, Buffer flag, i64 blocks_each) {
     __shared__ float scratch[32][TOKENS * SUMS];
     const Check& check = own_check(table, blocks_each);
     const i64 first = blockIdx.x % (u32)blocks_each * TOKENS;

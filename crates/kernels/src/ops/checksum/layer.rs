@@ -167,7 +167,7 @@ pub(crate) fn launch_layer_checks(gpu: &Gpu, [table, flag]: [Buffer; 2], count: 
 /// The same for checks that are each of a plain batch.
 pub(crate) fn launch_batch_checks(gpu: &Gpu, [table, flag]: [Buffer; 2], count: usize, tokens: usize) -> Result<()> {
     let blocks_each = tokens.div_ceil(BATCH_TOKENS);
-    gpu.launch(&Launch::new(&BATCHES, "check_batches").blocks(count * blocks_each), &[&table, &flag, &blocks_each])
+    gpu.launch(&Launch::new(&BATCHES, "check_batches").grid(count * blocks_each, 128), &[&table, &flag, &blocks_each])
 }
 
 impl Check<'_> {

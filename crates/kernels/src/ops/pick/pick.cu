@@ -28,7 +28,8 @@ struct Row {
     Pick pick;
     float max;
 
-    INLINE float weight(float logit) const { return expf((logit - max) / pick.temperature); }
+    // The factor must stay finite at the smallest temperatures, since the likeliest token's zero meets it.
+    INLINE float weight(float logit) const { return fast_exp2((logit - max) * fminf(LOG2_E / pick.temperature, 3e38f)); }
 
     // Warp `w` leaves in `masses[w]` the sum of `mass(token, logit)` over the `w`th part of the tokens from `begin` to `end`.
     template <typename Mass> INLINE double weigh_parts(int begin, int end, int part, Mass mass) const {

@@ -32,7 +32,7 @@ KERNEL void shortlist(Buffer logits, Buffer records, i64 width) {
         UNROLL for (int i = 0; i < 8; i++) {
             float value = values[i];
             int token = first + i * 32 * STRIPES;
-            sum += expf(value - max);
+            sum += fast_exp2((value - max) * LOG2_E);
             UNROLL for (int place = 0; place < KEPT; place++) {
                 float old = best[place];
                 int old_token = tokens[place];

@@ -67,13 +67,14 @@ impl Qwen3 {
         let mut x = self.site().unpack(&self.embedding.parts[0], Some(&batch.tokens()?), Precision::F32)?;
         for (layer, block) in self.blocks.iter().enumerate() {
             x = self.attend(&block.attention, &x, norm(&block.attention_norm), batch, layer)?;
+            // No other token's result is read after the last attention.
+            if let Some(rows) = chosen.filter(|_| layer + 1 == self.blocks.len()) {
+                x = pick_rows(self.site(), &x, rows)?;
+            }
             x = match &block.mlp {
                 FeedForward::Dense(mlp) => mlp.forward(&x, norm(&block.mlp_norm), Epilogue::AddedTo(&x))?,
                 FeedForward::Sparse(experts) => experts.forward(&x, norm(&block.mlp_norm))?,
             };
-        }
-        if let Some(rows) = chosen {
-            x = pick_rows(self.site(), &x, rows)?;
         }
         self.head.forward(&x, Some(norm(&self.norm)), Epilogue::For(Precision::F32))
     }
