@@ -6,6 +6,7 @@
 // target: sm_90a
 // variant: ELEMENT=BF16 HEAD=72 PADDED=272
 // variant: ELEMENT=BF16 HEAD=64 PADDED=64
+// variant: ELEMENT=BF16 HEAD=72 PADDED=128
 // variant: ELEMENT=F16 HEAD=32 PADDED=240
 #include "fragment.cuh"
 #include "pipeline.cuh"
@@ -14,8 +15,6 @@
 constexpr int THREADS = 128, STRIDE = THREADS / 32 * TILE, TURNS = (PADDED + STRIDE - 1) / STRIDE;
 // Small heads leave registers and shared memory for more blocks.
 constexpr int BLOCKS = PADDED <= STRIDE ? 4 : HEAD <= 32 ? 3 : 2;
-// The chunk at which the backward kernels ask for their next turn's rows.
-constexpr int LOAD_AT = PADDED > CHUNK ? CHUNK : 0;
 
 // Copies rows to the registers that products read. With a plain move, ptxas 13.0 repeats the copy for a later product,
 // after the next turn's load has overwritten its source.
@@ -134,6 +133,11 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS) attention(Buffer qkv, Buffer outp
     }
 }
 
+// `TWO_PASS_TOKENS` in launch.rs.
+#if PADDED <= 128
+// The chunk at which the backward kernels ask for their next turn's rows.
+constexpr int LOAD_AT = PADDED > CHUNK ? CHUNK : 0;
+
 KERNEL void __launch_bounds__(THREADS, BLOCKS) attention_query_gradient(
     Buffer qkv, Buffer output, Buffer log_sums, Buffer gradient, Buffer row_terms, Buffer result, Buffer partials, i64 tokens, i64 heads, float scale, Buffer /* padding */) {
     Place place = first_place(tokens, heads);
@@ -216,3 +220,4 @@ KERNEL void __launch_bounds__(THREADS, BLOCKS)
         store_shuffled_gradient(result, partials, 2, value_sums, 1, place);
     }
 }
+#endif
