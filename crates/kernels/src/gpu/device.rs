@@ -19,6 +19,7 @@ use super::blas_lt::BlasLt;
 use super::driver::{describe, driver_error};
 use super::graph::{Graph, Recorder, between_recordings};
 use super::profile::Profile;
+use super::staging::Staging;
 use super::{Argument, GpuInfo, Launch, SideStream, Workspace, blas, compile};
 use crate::memory::Buffer;
 use crate::ops::gemm::{Operands, Route};
@@ -26,6 +27,8 @@ use crate::{CannotRecord, Error, ErrorKind, Result};
 
 const MAX_BLOCKS: usize = i32::MAX as usize;
 const MAX_THREADS: usize = 1024;
+/// The driver copies less than this faster than threads can be woken for it.
+const MIN_STAGED_BYTES: usize = 4 << 20;
 
 type Constants = Vec<(&'static str, usize)>;
 
@@ -40,6 +43,7 @@ pub struct Gpu {
     modules: Mutex<HashMap<(&'static str, Constants), Arc<CudaModule>>>,
     functions: Mutex<HashMap<(&'static str, Constants), CudaFunction>>,
     recorder: Recorder,
+    staging: Staging,
     sync: bool,
     portable: bool,
     profile: Mutex<Option<Profile>>,
@@ -74,6 +78,7 @@ impl Gpu {
             modules: Mutex::default(),
             functions: Mutex::default(),
             recorder: Recorder::default(),
+            staging: Staging::default(),
             sync,
             portable,
             profile: Mutex::default(),
@@ -192,9 +197,14 @@ impl Gpu {
     pub(crate) fn copy_from_host(&self, source: &[u8], target: Buffer) -> Result<()> {
         self.forbid_recording()?;
         let bytes = source.len().min(target.len * target.element.bytes());
-        let (to, from) = (target.address as sys::CUdeviceptr, source.as_ptr().cast());
         // SAFETY: both hold at least `bytes`, and the driver has read pageable memory by the time it returns.
-        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes, self.stream.cu_stream()) }.result();
+        let copy = || unsafe {
+            if bytes >= MIN_STAGED_BYTES {
+                return self.staging.copy(&source[..bytes], target.address, &self.stream);
+            }
+            let (to, from) = (target.address as sys::CUdeviceptr, source.as_ptr().cast());
+            sys::cuMemcpyHtoDAsync_v2(to, from, bytes, self.stream.cu_stream()).result()
+        };
         self.submit(|| "a copy from the host".into(), || copy().map_err(driver_error))
     }
 

@@ -19,6 +19,8 @@ mod profile;
 #[cfg(feature = "cuda")]
 mod side_stream;
 #[cfg(feature = "cuda")]
+mod staging;
+#[cfg(feature = "cuda")]
 mod tensor_map;
 pub(crate) mod twin;
 mod workspace;

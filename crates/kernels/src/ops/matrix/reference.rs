@@ -79,6 +79,9 @@ fn tame(blocks: Blocks, block: &mut [u8], size: f32, rng: &mut Rng) {
     }
 }
 
+/// The rows after which a [`random`] matrix repeats. Even, so that the blocks of the 4-bit formats repeat too.
+pub(crate) const PERIOD: usize = 14;
+
 /// A random matrix on the host with values of about `size`, and the values of the rows that it repeats.
 pub(crate) fn random(
     format: Format,
@@ -86,8 +89,6 @@ pub(crate) fn random(
     size: f32,
     rng: &mut Rng,
 ) -> Result<(Matrix, Vec<f64>)> {
-    // Even, so that the blocks of the 4-bit formats repeat too.
-    const PERIOD: usize = 14;
     let [len, unit_bytes] = format.unit();
     let mut codes = Vec::new();
     for _ in 0..PERIOD * columns / len {

@@ -6,9 +6,12 @@ use super::{Projection, ProjectionShape, UNIT};
 use crate::ops::decoder::RmsNorm;
 use crate::ops::decoder::reference::{EPS, rms_norm};
 use crate::ops::matrix::Format;
-use crate::ops::matrix::reference::random;
+use crate::ops::matrix::reference::{PERIOD, random};
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
+
+/// A GPU joins copies of so many rows into one matrix. Fresh memory for all of it would cost a host more than the probe.
+const BAND_ROWS: usize = 32 * PERIOD;
 
 impl ProjectionShape {
     /// The error that its arithmetic may add to an output, relative to a typical one.
@@ -29,10 +32,12 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
         inputs = inputs.chunks(k).flat_map(|row| rms_norm(row, &gains)).collect();
     }
     let mut layer = || {
-        let (host, values) = random(format, [n, k], 1.0 / (k as f32).sqrt(), &mut trial.rng)?;
+        let band = if backend.gpu().is_some() { BAND_ROWS } else { n.max(1) };
+        let (host, values) = random(format, [n.min(band), k], 1.0 / (k as f32).sqrt(), &mut trial.rng)?;
+        let bands = (0..n.max(1)).step_by(band).map(|first| host.rows(0..n - first)).collect();
         let dot = |x: &[f64], row: &[f64]| x.iter().zip(row).map(|(x, weight)| x * weight).sum::<f64>();
         let repeated = |x| values.chunks(k).map(|row| dot(x, row)).collect::<Vec<_>>().into_iter().cycle().take(n);
-        Ok::<_, crate::Error>((backend.place(vec![host])?.remove(0), inputs.chunks(k).flat_map(repeated).collect()))
+        Ok::<_, crate::Error>((backend.place(bands)?.remove(0), inputs.chunks(k).flat_map(repeated).collect()))
     };
     let ((weights, products), up): ((_, Vec<f64>), _) = (layer()?, shape.gated.then(layer).transpose()?);
     let expected: Vec<f64> = (0..tokens * n)
