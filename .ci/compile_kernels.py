@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parent.parent / "crates/kernels/src"
+# The runtime gives a type as its number, which C++ does not take everywhere that it takes the name.
+ELEMENTS = {"F32": "0", "BF16": "1", "F16": "2"}
 
 
 def compile_source(nvrtc: ctypes.CDLL, source: Path, options: list[str]) -> tuple[bool, str]:
@@ -32,6 +34,11 @@ def directives(source: Path, name: str) -> list[str]:
     return re.findall(rf"^// {name}: (.*)$", source.read_text(), re.MULTILINE)
 
 
+def definition(constant: str) -> str:
+    name, value = constant.split("=")
+    return f"-D{name}={ELEMENTS.get(value, value)}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", help="the path of libnvrtc.so")
@@ -44,7 +51,7 @@ def main() -> int:
     common += ["--ptxas-options=-v"] if args.resources else []
 
     def check(source: Path, variant: str, target: str) -> bool:
-        options = [*common, f"--gpu-architecture={target}", *(f"-D{constant}" for constant in variant.split())]
+        options = [*common, f"--gpu-architecture={target}", *map(definition, variant.split())]
         compiled, log = compile_source(nvrtc, source, options)
         if log.strip() or not compiled:
             print(f"{source.name} {variant} {target}\n{log}")
