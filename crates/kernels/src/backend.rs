@@ -164,7 +164,10 @@ impl Backend {
 
     /// Copies a tensor's values to the host.
     pub fn download(&self, tensor: &Tensor) -> Result<Vec<f32>> {
-        self.synchronize()?;
+        // Our own copy is queued behind the kernels, and reports their faults. candle's does not name them.
+        if tensor.elem_count() == 0 || !tensor.is_contiguous() {
+            self.synchronize()?;
+        }
         if tensor.elem_count() == 0 {
             return Ok(Vec::new());
         }
