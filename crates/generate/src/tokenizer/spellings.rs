@@ -1,6 +1,6 @@
 //! The bytes that each token stands for.
 
-/// All in one array, since a server looks up a token for every request between two steps, while its GPU waits.
+/// All in one array, since a request with a stop string looks its token up between two steps, while the GPU waits.
 pub(super) struct Spellings {
     bytes: Vec<u8>,
     /// Where each id's begin and end.
