@@ -10,6 +10,8 @@ use super::scheduler::MAX_SCORED_ROWS;
 
 /// The CPU probes no more rows than this, whatever a pass has.
 const CPU_TOKENS: usize = 64;
+/// The one size that Hopper's kernel for batches is compiled for and that is no power of two.
+const THREE_TILES: usize = 192;
 
 pub(super) fn warm_up(model: &Qwen3, session: &mut Session, batch: usize, prefill_chunk: usize) -> Result<()> {
     let on_cpu = model.runtime().device().is_cpu();
@@ -24,9 +26,10 @@ pub(super) fn warm_up(model: &Qwen3, session: &mut Session, batch: usize, prefil
         let feed = |_| PagedFeed { start: 0, tokens: &tokens[..len], pages: &pages, picks: &picks };
         session.advance_paged(&mut cache, &(0..sequences).map(feed).collect::<Vec<_>>(), &mut || ()).map(drop)
     };
-    // Products are probed by the power of two that their tokens reach.
-    for power in 0..=most_tokens.next_power_of_two().ilog2() {
-        let total = most_tokens.min(1 << power);
+    // Products are probed by the power of two that their tokens reach, or on Hopper by their tiles.
+    let powers = (0..=most_tokens.next_power_of_two().ilog2()).map(|power| 1 << power);
+    let totals: BTreeSet<usize> = powers.chain([THREE_TILES]).map(|total| most_tokens.min(total)).collect();
+    for total in totals {
         let sequences = total.div_ceil(context);
         rehearse(sequences, total / sequences, (total.min(batch + MAX_SCORED_ROWS) / sequences).max(1))?;
     }

@@ -172,6 +172,9 @@ INLINE float relu(float x) { return x < 0 ? 0 : x; }
 
 INLINE float silu(float x) { return x / (1 + expf(-x)); }
 
+// For 16-bit values. Without the division's branch, a thread's values overlap.
+INLINE float fast_silu(float x) { return x * fast_inverse(1 + fast_exp2(-LOG2_E * x)); }
+
 // A kernel launched with `Launch::overlapping` may start early on Hopper and later. Until this call it may read only
 // what no kernel writes, and write nothing.
 INLINE void wait_for_earlier_kernels() {

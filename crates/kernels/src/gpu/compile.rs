@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, result, sys};
 use super::Source;
 use crate::{Error, Result, RouteFailure};
 
-const HEADERS: [(&CStr, &str); 24] = [
+const HEADERS: [(&CStr, &str); 25] = [
     (c"checksum.cuh", concat!(include_str!("../ops/checksum/checksum.cuh"), "\0")),
     (c"layer.cuh", concat!(include_str!("../ops/checksum/layer.cuh"), "\0")),
     (c"product.cuh", concat!(include_str!("../ops/gemm/tensor_cores/product.cuh"), "\0")),
@@ -19,6 +19,7 @@ const HEADERS: [(&CStr, &str); 24] = [
     (c"gelu_product.cuh", concat!(include_str!("../ops/gelu_product/gelu_product.cuh"), "\0")),
     (c"pipeline.cuh", concat!(include_str!("pipeline.cuh"), "\0")),
     (c"wgmma.cuh", concat!(include_str!("wgmma.cuh"), "\0")),
+    (c"wgmma_widths.cuh", concat!(include_str!("wgmma_widths.cuh"), "\0")),
     (c"matrix.cuh", concat!(include_str!("../ops/matrix/matrix.cuh"), "\0")),
     (c"operands.cuh", concat!(include_str!("../ops/project/operands.cuh"), "\0")),
     (c"record.cuh", concat!(include_str!("../ops/matrix/record.cuh"), "\0")),

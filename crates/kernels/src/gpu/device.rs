@@ -260,7 +260,7 @@ impl Gpu {
         let mut attributes = vec![(DYNAMIC_SHARED_BYTES, most - function.shared_size_bytes().map_err(driver_error)?)];
         // Kernels overlap on a multiprocessor only if they split its cache in the same way.
         let percentage = |bytes: usize| (100 * bytes.min(most as usize)).div_ceil(most as usize) as i32;
-        attributes.extend(launch.overlapping.map(|bytes| (SHARED_PERCENTAGE, percentage(bytes))));
+        attributes.extend(launch.carve_out.map(|bytes| (SHARED_PERCENTAGE, percentage(bytes))));
         attributes
             .into_iter()
             .try_for_each(|(name, value)| function.set_attribute(name, value))
@@ -314,10 +314,8 @@ impl Gpu {
                 (config.gridDimX, config.gridDimY, config.gridDimZ) = (blocks as u32, 1, 1);
                 (config.blockDimX, config.blockDimY, config.blockDimZ) = (threads as u32, 1, 1);
                 (config.sharedMemBytes, config.hStream) = (shared_bytes as u32, self.launch_stream().cu_stream());
-                (config.attrs, config.numAttrs) = (
-                    &raw mut early,
-                    (launch.overlapping.is_some() && self.info.capability >= 90 && !self.portable).into(),
-                );
+                (config.attrs, config.numAttrs) =
+                    (&raw mut early, (launch.is_overlapping && self.info.capability >= 90 && !self.portable).into());
                 let (function, parameters) = (function.cu_function(), parameters.as_mut_ptr());
                 // SAFETY: each op passes the parameters its kernel declares, after checking their lengths. The suite
                 // holds every kernel to that under compute-sanitizer.

@@ -109,13 +109,23 @@ pub(crate) struct Launch {
     blocks: usize,
     threads: usize,
     shared_bytes: usize,
-    /// If it may start early, the most bytes of a multiprocessor's cache that become shared memory.
-    overlapping: Option<usize>,
+    is_overlapping: bool,
+    /// The most bytes of a multiprocessor's cache that become shared memory, unless the driver is to choose.
+    carve_out: Option<usize>,
 }
 
 impl Launch {
     pub(crate) fn new(source: &'static Source, name: &'static str) -> Self {
-        Self { source, name, constants: Vec::new(), blocks: 1, threads: 256, shared_bytes: 0, overlapping: None }
+        Self {
+            source,
+            name,
+            constants: Vec::new(),
+            blocks: 1,
+            threads: 256,
+            shared_bytes: 0,
+            is_overlapping: false,
+            carve_out: None,
+        }
     }
 
     /// Compiles the source with the macro `name` set to `value`.
@@ -153,13 +163,13 @@ impl Launch {
 
     /// Lets the kernel start while the one before it ends. It must call `wait_for_earlier_kernels`.
     pub(crate) fn overlapping(self) -> Self {
-        Self { overlapping: Some(usize::MAX), ..self }
+        Self { is_overlapping: true, carve_out: Some(usize::MAX), ..self }
     }
 
-    /// The same for a kernel that needs most of the L1 cache for its loads in flight. It overlaps only with its like.
-    pub(crate) fn overlapping_with_cache(self) -> Self {
+    /// Keeps most of the L1 cache for loads in flight. A multiprocessor changes its split only while it is idle.
+    pub(crate) fn with_cache(self) -> Self {
         // The split belongs to a compiled kernel, so it must be another one.
-        Self { overlapping: Some(56 << 10), ..self }.constant("WITH_CACHE", 1)
+        Self { carve_out: Some(56 << 10), ..self }.constant("WITH_CACHE", 1)
     }
 }
 

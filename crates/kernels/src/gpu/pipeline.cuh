@@ -87,6 +87,21 @@ INLINE void copy_box(void* target, const TensorMap& map, int row, int column, Ba
                  ::"r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
 }
 
+// The same for what is read once. It is the first to leave the L2 cache.
+INLINE void stream_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; " COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], policy; }"
+                 ::"r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+}
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Stores `values` at `place` in block `rank` of the cluster, and reports their bytes to `done` there.
+INLINE void send_to(int rank, float2& place, float2 values, Barrier& done) {
+    asm volatile("{ .reg .b32 place, done; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 done, %1, %2; "
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [place], {%3, %4}, [done]; }"
+                 ::"r"(shared_address(&place)), "r"(shared_address(&done)), "r"(rank), "f"(values.x), "f"(values.y) : "memory");
+}
+
 // From a tensor of four dimensions. `at` lists them from the outermost, and may lie outside the tensor.
 INLINE void copy_box(void* target, const TensorMap& map, const int (&at)[4], Barrier& done) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"

@@ -200,11 +200,9 @@ impl Rung for DirectProduct<'_> {
     }
 
     fn prepare_check(&mut self, _: u64, _: bool) -> Result<()> {
-        let Projection { up, residual, y, .. } = self.projection;
-        // Otherwise the result is the plain product, as the logits are.
-        if up.is_some() || residual.is_some() || Precision::of(y)? != Precision::F32 {
-            let matrices = 1 + usize::from(up.is_some());
-            self.products = Some(self.site.unfilled((matrices, self.shape.tokens, self.shape.n), Precision::F32)?);
+        let Self { site, shape, .. } = *self;
+        if site.backend().keeps_products(&shape) {
+            self.products = Some(site.unfilled((shape.matrices(), shape.tokens, shape.n), Precision::F32)?);
         }
         Ok(())
     }

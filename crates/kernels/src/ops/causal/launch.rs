@@ -110,9 +110,9 @@ impl Call<'_> {
 
     fn single_tokens(&self, tiles: Range<usize>, splits: Splits) -> Result<()> {
         let blocks = tiles.len() * self.batch.heads.keys * splits.count;
-        let launch = self.kernel(&DECODE, "attend_decoding").grid(blocks, 128);
+        let launch = self.kernel(&DECODE, "attend_decoding").grid(blocks, 128).overlapping();
         let is_small = self.batch.places.len() <= MAX_OVERLAPPING_TOKENS;
-        self.attend(&if is_small { launch.overlapping() } else { launch.overlapping_with_cache() }, tiles.start, splits)
+        self.attend(&if is_small { launch } else { launch.with_cache() }, tiles.start, splits)
     }
 
     fn attend(&self, launch: &Launch, first_tile: usize, splits: Splits) -> Result<()> {

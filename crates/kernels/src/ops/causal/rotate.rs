@@ -11,8 +11,8 @@ use crate::{Backend, Result};
 
 const SOURCE: Source = cuda_source!("rotate.cu");
 const MASK: Source = cuda_source!("mask_future.cu");
-/// Past this a library makes the product before, so only the attention after can overlap with a rotation.
-const MAX_DIRECT_TOKENS: usize = 32;
+/// Starting beside the product hands that one's small L1 cache on to the attention, which slows a larger batch.
+const MAX_OVERLAPPING_TOKENS: usize = 32;
 
 /// How queries and keys are prepared. All of it is computed in f32.
 #[derive(Clone, Copy)]
@@ -84,7 +84,7 @@ impl Backend {
                     .shared_bytes(3 * dim * size_of::<f32>());
                 let ([query_gain, key_gain], layer) = (&gains, batch.layer(layer)?);
                 gpu.launch(
-                    &if tokens <= MAX_DIRECT_TOKENS { launch.overlapping() } else { launch.overlapping_with_cache() },
+                    &if tokens <= MAX_OVERLAPPING_TOKENS { launch.overlapping() } else { launch.with_cache() },
                     &[&layer, &qkv, query_gain, key_gain, &frequencies, &result, &eps, &magnitude],
                 )?;
             }

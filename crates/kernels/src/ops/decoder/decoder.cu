@@ -42,7 +42,7 @@ KERNEL void swiglu(Buffer both, Buffer y, i64 width) {
     float gates[LANES], ups[LANES];
     load(both, INPUT, start, gates);
     load(both, INPUT, start + width, ups);
-    UNROLL for (int i = 0; i < LANES; i++) gates[i] = silu(gates[i]) * ups[i];
+    UNROLL for (int i = 0; i < LANES; i++) gates[i] = (OUTPUT == F32 ? silu(gates[i]) : fast_silu(gates[i])) * ups[i];
     store(y, OUTPUT, index, gates);
 }
 

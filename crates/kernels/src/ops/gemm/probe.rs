@@ -41,6 +41,7 @@ impl Pattern {
 pub struct GemmProbe {
     pub(super) operands: [Tensor; 3],
     bias: Option<Tensor>,
+    alpha: f32,
     accumulate: bool,
     pub(super) expected: Tensor,
     tolerance: Tensor,
@@ -49,6 +50,22 @@ pub struct GemmProbe {
 impl GemmProbe {
     /// Builds the operands of `shape` on the device. With `tf32`, TF32's rounding is allowed for.
     pub fn new(backend: &Backend, shape: &GemmShape, pattern: Pattern, seed: u64, tf32: bool) -> Result<Self> {
+        Self::scaled_by(ALPHA, backend, shape, pattern, seed, tf32)
+    }
+
+    /// For a kernel that has no factor. In f16, its inner dimension must stay under 100,000.
+    pub(crate) fn unscaled(backend: &Backend, shape: &GemmShape, pattern: Pattern) -> Result<Self> {
+        Self::scaled_by(1.0, backend, shape, pattern, 0, false)
+    }
+
+    fn scaled_by(
+        alpha: f32,
+        backend: &Backend,
+        shape: &GemmShape,
+        pattern: Pattern,
+        seed: u64,
+        tf32: bool,
+    ) -> Result<Self> {
         let GemmShape { batch: [outer, inner], m, n, k, input, output, .. } = *shape;
         let mut rng = Rng::new(seed);
         let mut draw = |len: usize, precision| (0..len).map(|_| pattern.draw(&mut rng, precision)).collect::<Vec<_>>();
@@ -77,7 +94,7 @@ impl GemmProbe {
                 } else {
                     0.0
                 };
-                let product = f64::from(ALPHA) * dot(&rows[row * k..][..k], &columns[column * k..][..k]);
+                let product = f64::from(alpha) * dot(&rows[row * k..][..k], &columns[column * k..][..k]);
                 // A library may round the product before it adds to it.
                 let size = product.abs() + f64::from(added.abs());
                 ((product + f64::from(added)) as f32, ((2.0 * output.roundoff() + accumulation) * size + 1e-9) as f32)
@@ -105,13 +122,13 @@ impl GemmProbe {
         let bias =
             shape.bias.then(|| backend.upload(bias.into_iter().cycle().take(n).collect(), n, output)).transpose()?;
         let (expected, tolerance) = (table(expected, ROW_PERIOD)?, table(tolerance, ROW_PERIOD)?);
-        Ok(Self { operands: [a, b, c], bias, accumulate: shape.accumulate, expected, tolerance })
+        Ok(Self { operands: [a, b, c], bias, alpha, accumulate: shape.accumulate, expected, tolerance })
     }
 
     /// The product to compute, once.
     pub fn gemm(&self) -> Gemm<'_> {
         let [a, b, c] = &self.operands;
-        Gemm { a, b, c, bias: self.bias.as_ref(), alpha: ALPHA, accumulate: self.accumulate, addend: None }
+        Gemm { a, b, c, bias: self.bias.as_ref(), alpha: self.alpha, accumulate: self.accumulate, addend: None }
     }
 
     /// Compares every output. Returns the worst error as a share of its tolerance, or an error if that is above 1.

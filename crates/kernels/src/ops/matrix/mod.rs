@@ -146,6 +146,16 @@ impl Matrix {
         Ok(Self { storage: Storage::Host { _codes: codes, scales }, raw, sums: WeightSums::default() })
     }
 
+    /// The same memory as a contiguous tensor on a GPU.
+    pub(crate) fn of_tensor(values: Tensor) -> Result<Self> {
+        let raw = Raw::new(Precision::of(&values)?.into(), values.dims2()?.into(), Buffer::of(&values)?.address, 0);
+        Ok(Self {
+            storage: Storage::Device { _scales: values.clone(), codes: values },
+            raw,
+            sums: WeightSums::default(),
+        })
+    }
+
     /// A matrix on the host with values of about 0.02, for timing.
     pub fn random(format: Format, shape: [usize; 2]) -> Result<Self> {
         format.check_columns(shape[1])?;

@@ -1,92 +1,183 @@
-// Up to 32 tokens times 16-bit weights, on Hopper.
+// Up to 256 tokens times 16-bit weights, on Hopper.
 //
-// With so many tokens the input is too large for every block to read. So a block takes 128 rows, or 64 of each matrix
-// with a gate, and the blocks of a cluster share out the columns and add their sums in each other's shared memory.
+// A block takes all the tokens and `WIDTH` rows of weights, half from each matrix with a gate. That width gives each
+// multiprocessor one block. Where the columns outnumber the rows, a pair of blocks shares them, so each reads half the input.
 // target: sm_90a
-// variant: ELEMENT=BF16 SPLITS=6
-// variant: ELEMENT=F16 SPLITS=1
+// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=160 GATED=1 TILES=1 OWN_TILES=1 SPLITS=1 DEPTH=8 ALIGNED=1 RESIDUAL=0
+// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=152 GATED=0 TILES=4 OWN_TILES=2 SPLITS=1 DEPTH=4 ALIGNED=1 RESIDUAL=0
+// variant: ELEMENT=BF16 OUTPUT=F32 WIDTH=40 GATED=0 TILES=3 OWN_TILES=1 SPLITS=2 DEPTH=7 ALIGNED=1 RESIDUAL=1
+// variant: ELEMENT=F16 OUTPUT=F16 WIDTH=8 GATED=0 TILES=2 OWN_TILES=1 SPLITS=2 DEPTH=12 ALIGNED=0 RESIDUAL=1
 #include "operands.cuh"
 #include "pipeline.cuh"
-#include "wgmma.cuh"
+#include "wgmma_widths.cuh"
 
-constexpr int BOX = 64, TOKENS = 32, STAGES = 3, THREADS = 160;
+// A tile has `BOX` tokens, and a warpgroup takes `OWN_TILES` of them.
+constexpr int BOX = 64, WARPS = 4 * TILES / OWN_TILES;
+// A block's rows of each matrix. A lane has two neighbours in each eight of them, for two tokens of each tile.
+constexpr int ROWS = WIDTH / (1 + GATED), EIGHTS = ROWS / 8;
+// The blocks of a pair finish one of those tokens each.
+constexpr int OWN_TOKENS = 2 / SPLITS;
+
+typedef float Sums[WIDTH / 2];
+typedef float Outputs[EIGHTS][2];
 
 struct Stage {
-    u16 weights[2][BOX][BOX], input[TOKENS][BOX];
+    u16 input[TILES][BOX][BOX], weights[WIDTH][BOX];
 };
 
+// `Plan::shared_bytes` in batched.rs.
 struct Shared {
-    union {
-        Stage stages[STAGES];
-        float sums[2][TOKENS][BOX + 4];
-    };
-    Barrier loaded[STAGES], multiplied[STAGES];
+    Stage stages[DEPTH];
+    Ring<DEPTH> ring;
+    Barrier handed_over;
+#if SPLITS == 2
+    float2 partners_sums[OWN_TILES][WIDTH / 8][32 * WARPS];
+#endif
 };
 
 extern __shared__ __align__(1024) Shared shared[];
 
-INLINE void cluster_meets() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A block's first row, and its steps of `BOX` columns.
+struct Share {
+    int split, top, first_step, steps;
 
-// Adds four sums from every block of the cluster, always in the same order.
-INLINE void add_splits(const float* own, float (&totals)[4]) {
-    UNROLL for (int rank = 0; rank < SPLITS; rank++) {
-        float4 part;
-        asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [far]; }"
-                     : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w) : "r"(shared_address(own)), "r"(rank));
-        totals[0] += part.x, totals[1] += part.y, totals[2] += part.z, totals[3] += part.w;
+    INLINE Share(const Operands& p) : split(blockIdx.x % SPLITS), top(blockIdx.x / SPLITS * ROWS) {
+        const int all_steps = (int)p.weights[0].columns / BOX;
+        first_step = all_steps * split / SPLITS;
+        steps = all_steps * (split + 1) / SPLITS - first_step;
+    }
+};
+
+// The first weights are asked for while the kernel before still runs.
+INLINE void fetch(const TensorMap& weights, const TensorMap& up, const TensorMap& input, int tokens, const Share& share) {
+    auto fetch_weights = [&](int step) {
+        Barrier& loaded = shared->ring.begin_load(step, (WIDTH + tokens) * BOX * sizeof(u16));
+        const int column = (share.first_step + step) * BOX;
+        stream_box(shared->stages[step % DEPTH].weights[0], weights, share.top, column, loaded);
+        if (GATED) stream_box(shared->stages[step % DEPTH].weights[WIDTH - ROWS], up, share.top, column, loaded);
+    };
+    for (int step = 0; step < min(share.steps, DEPTH); step++) fetch_weights(step);
+    wait_for_earlier_kernels();
+    for (int step = 0; step < share.steps; step++) {
+        if (step >= DEPTH) fetch_weights(step);
+        copy_box(shared->stages[step % DEPTH].input, input, 0, (share.first_step + step) * BOX, shared->ring.loaded[step % DEPTH]);
     }
 }
 
-KERNEL void __cluster_dims__(SPLITS) __launch_bounds__(THREADS) project_batch(
+// Past the last token a tile holds anything, and what is computed from that is never stored.
+INLINE void multiply_steps(Sums (&sums)[OWN_TILES], int first_tile, int steps) {
+    auto operand = [](const void* box, int slice) { return advanced(descriptor(shared_address(box), 16, 1024, SWIZZLE_128), 32 * slice); };
+    for (int step = 0; step < steps; step++) {
+        const Stage& stage = shared->stages[step % DEPTH];
+        shared->ring.wait_for_load(step);
+        begin_products();
+        UNROLL for (int slice = 0; slice < BOX / 16; slice++) UNROLL for (int tile = 0; tile < OWN_TILES; tile++)
+            multiply_whole_width(sums[tile], operand(stage.input[first_tile + tile], slice), operand(stage.weights, slice), slice > 0 || step > 0);
+        end_products();
+        wait_for_products<1>();
+        if (step > 0) shared->ring.release(step - 1);
+    }
+    wait_for_products();
+    UNROLL for (Sums& own : sums) pin<WIDTH>(own);
+}
+
+// Leaves the whole sums of this block's token where the first token's were.
+INLINE void add_partners(Sums (&sums)[OWN_TILES], int split) {
+#if SPLITS == 2
+    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+        float* four = sums[tile] + 4 * eight;
+        const float2 first = {four[0], four[1]}, second = {four[2], four[3]};
+        send_to(1 - split, shared->partners_sums[tile][eight][threadIdx.x], split ? first : second, shared->handed_over);
+        if (split) four[0] = second.x, four[1] = second.y;
+    }
+    shared->handed_over.wait(0);
+    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+        const float2 partners = shared->partners_sums[tile][eight][threadIdx.x];
+        sums[tile][4 * eight] += partners.x, sums[tile][4 * eight + 1] += partners.y;
+    }
+#endif
+}
+
+// A lane's part of one token's row of a matrix.
+struct Line {
+    // The lane's first output, and how many there are from it on: none if the token does not exist.
+    i64 start;
+    int count;
+
+    INLINE Line(const Operands& p, int token, int row, i64 pitch) : start(token * pitch + row), count(token < p.tokens ? p.weights[0].rows - row : 0) {}
+
+    INLINE void read(const Buffer& source, Outputs& values) const {
+        UNROLL for (int eight = 0; eight < EIGHTS; eight++) {
+            if (ALIGNED && 8 * eight < count) load(source, F32, start + 8 * eight, values[eight]);
+            if (!ALIGNED) UNROLL for (int i = 0; i < 2; i++) if (8 * eight + i < count) values[eight][i] = get(source, start + 8 * eight + i);
+        }
+    }
+
+    template <i64 TYPE> INLINE void write(const Buffer& target, const Outputs& values) const {
+        // Neighbouring lanes trade 16-bit pairs, so that four of them fill a sector of memory.
+        constexpr int TRADED = ALIGNED && TYPE != F32 ? EIGHTS / 2 * 2 : 0;
+        const bool is_odd = threadIdx.x % 2;
+        UNROLL for (int eight = 0; eight < TRADED; eight += 2) {
+            const u32 low = pack(TYPE, values[eight][0], values[eight][1]), high = pack(TYPE, values[eight + 1][0], values[eight + 1][1]);
+            const u32 traded = __shfl_xor_sync(~0u, is_odd ? low : high, 1);
+            const int offset = 8 * eight + (is_odd ? 6 : 0);
+            if (offset < count) *(uint2*)((u16*)target.data + start + offset) = is_odd ? uint2{traded, high} : uint2{low, traded};
+        }
+        UNROLL for (int eight = TRADED; eight < EIGHTS; eight++) {
+            if (ALIGNED && 8 * eight < count) store(target, TYPE, start + 8 * eight, values[eight]);
+            if (!ALIGNED) UNROLL for (int i = 0; i < 2; i++) if (8 * eight + i < count) set(target, start + 8 * eight + i, values[eight][i]);
+        }
+    }
+};
+
+// `Operands::finish` for all of a lane's outputs of one token. `sums` has two of them in each four.
+INLINE void finish(const Operands& p, int token, int row, const float* sums, Outputs& added) {
+    const i64 rows = p.weights[0].rows;
+    Outputs products[1 + GATED];
+    UNROLL for (int i = 0; i < WIDTH / 4; i++) products[i / 2 / EIGHTS][i / 2 % EIGHTS][i % 2] = sums[i / 2 * 4 + i % 2];
+    if (p.products.data) UNROLL for (int matrix = 0; matrix <= GATED; matrix++) {
+        const Buffer kept = {p.products.data + matrix * p.tokens * rows * sizeof(float), 0, F32};
+        Line(p, token, row, rows).write<F32>(kept, products[matrix]);
+    }
+    UNROLL for (int eight = 0; eight < EIGHTS; eight++) UNROLL for (int i = 0; i < 2; i++)
+        added[eight][i] += GATED ? fast_silu(products[0][eight][i]) * products[GATED][eight][i] : products[0][eight][i];
+    Line(p, token, row, p.pitch).write<OUTPUT>(p.y, added);
+}
+
+INLINE void compute(const Operands& p, const Share& share, int warp) {
+    const int lane = threadIdx.x % 32, first_tile = warp / 4 * OWN_TILES, row = share.top + lane % 4 * 2;
+    auto token_of = [&](int tile, int own) { return (first_tile + tile) * BOX + warp % 4 * 16 + (share.split + own) * 8 + lane / 4; };
+    wait_for_earlier_kernels();
+    // The residual arrives during the products.
+    Outputs added[OWN_TILES][OWN_TOKENS] = {};
+    if (RESIDUAL) UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int own = 0; own < OWN_TOKENS; own++)
+        Line(p, token_of(tile, own), row, p.weights[0].rows).read(p.residual, added[tile][own]);
+
+    Sums sums[OWN_TILES];
+    multiply_steps(sums, first_tile, share.steps);
+    add_partners(sums, share.split);
+    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int own = 0; own < OWN_TOKENS; own++)
+        finish(p, token_of(tile, own), row, sums[tile] + 2 * own, added[tile][own]);
+}
+
+// One more warp asks for the operands. It is in a whole warpgroup where the others need its registers.
+// The box of `input` has all the tokens.
+KERNEL void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS + (OWN_TILES == 2 ? 128 : 32), 1) project_batch(
     const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap up, const __grid_constant__ TensorMap input, const Operands p) {
     let_next_kernel_start();
-    const int rows = p.weights[0].rows, height = p.gated ? BOX : 2 * BOX, top = blockIdx.x / SPLITS * height, rank = blockIdx.x % SPLITS;
-    const int all_steps = ((int)p.weights[0].columns + BOX - 1) / BOX, first = all_steps * rank / SPLITS, steps = all_steps * (rank + 1) / SPLITS - first;
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    if (threadIdx.x < STAGES) shared->loaded[threadIdx.x].set_up(1), shared->multiplied[threadIdx.x].set_up(4);
+    const Share share(p);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    shared->ring.set_up(WARPS);
+    if (threadIdx.x == 32) prefetch_map(weights), prefetch_map(up), prefetch_map(input);
+#if SPLITS == 2
+    if (threadIdx.x == 64) shared->handed_over.set_up(1), shared->handed_over.arrive_and_announce(sizeof(shared->partners_sums));
+#endif
     publish_barriers();
-
-    // Four warps multiply, and a fifth asks for the operands: for the first weights while the kernel before still runs.
-    float sums[2][TOKENS / 2] = {};
-    if (warp < 4) {
-        for (int step = 0; step < steps; step++) {
-            const Stage& stage = shared->stages[step % STAGES];
-            auto operand = [](const void* box) { return descriptor(shared_address(box), 16, 1024, SWIZZLE_128); };
-            shared->loaded[step % STAGES].wait(step / STAGES);
-            pin<2 * TOKENS>(sums[0]), begin_products();
-            UNROLL for (int i = 0; i < BOX / 16; i++) UNROLL for (int half = 0; half < 2; half++)
-                multiply<TOKENS, false>(sums[half], operand(stage.weights[half]) + 2 * i, operand(stage.input) + 2 * i, true);
-            end_products(), wait_for_products(), pin<2 * TOKENS>(sums[0]);
-            if (lane == 0) shared->multiplied[step % STAGES].arrive();
-        }
-    } else if (lane == 0) {
-        auto fetch_weights = [&](int step) {
-            Barrier& loaded = shared->loaded[step % STAGES];
-            loaded.arrive_and_announce(sizeof(Stage));
-            copy_box(shared->stages[step % STAGES].weights[0], weights, top, (first + step) * BOX, loaded);
-            copy_box(shared->stages[step % STAGES].weights[1], up, top + height - BOX, (first + step) * BOX, loaded);
-        };
-        for (int step = 0; step < min(steps, STAGES); step++) fetch_weights(step);
-        wait_for_earlier_kernels();
-        for (int step = 0; step < steps; step++) {
-            if (step >= STAGES) shared->multiplied[step % STAGES].wait(step / STAGES - 1), fetch_weights(step);
-            copy_box(shared->stages[step % STAGES].input, input, 0, (first + step) * BOX, shared->loaded[step % STAGES]);
-        }
+    if (warp < WARPS) {
+        if (OWN_TILES == 2) take_registers<2>();
+        compute(p, share, warp);
+    } else {
+        if (OWN_TILES == 2) give_registers<2>();
+        if (warp == WARPS && is_elected()) fetch(weights, up, input, p.tokens, share);
     }
-    __syncthreads();
-    wait_for_earlier_kernels();
-    if (warp < 4) UNROLL for (int i = 0; i < TOKENS; i++)
-        shared->sums[i / 16][i % 16 / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + lane / 4 + i / 2 % 2 * 8] = sums[i / 16][i % 16];
-    cluster_meets();
-
-    for (int index = 4 * (rank * THREADS + threadIdx.x); index < p.tokens * height; index += 4 * SPLITS * THREADS) {
-        int token = index / height, line = index % height;
-        float products[4] = {}, ups[4] = {}, added[4];
-        UNROLL for (int i = 0; i < 4; i++) added[i] = p.added(token, min(top + line + i, rows - 1));
-        add_splits(&shared->sums[line / BOX][token][line % BOX], products);
-        if (p.gated) add_splits(&shared->sums[1][token][line], ups);
-        UNROLL for (int i = 0; i < 4; i++) if (top + line + i < rows) p.finish(token, top + line + i, products[i], ups[i], added[i]);
-    }
-    // No block may end while another reads its sums.
-    cluster_meets();
 }

@@ -3,6 +3,7 @@
 //! With few tokens the time goes to reading the weights, so nothing else may cost a pass or a launch: the norm before
 //! a layer, and the gate or the residual after it, are part of the product.
 
+mod batched;
 mod columns;
 pub(crate) mod cpu;
 #[cfg(target_arch = "x86_64")]
@@ -99,7 +100,12 @@ impl Projection<'_> {
 impl ProjectionShape {
     /// Floating-point operations.
     pub fn flops(&self) -> u64 {
-        [2 + 2 * usize::from(self.gated), self.tokens, self.n, self.k].iter().map(|factor| *factor as u64).product()
+        [2 * self.matrices(), self.tokens, self.n, self.k].iter().map(|factor| *factor as u64).product()
+    }
+
+    /// The matrices of weights: two with a gate.
+    pub fn matrices(&self) -> usize {
+        1 + usize::from(self.gated)
     }
 
     /// The same with so many tokens and rows.
@@ -164,6 +170,9 @@ impl Operands<'_> {
 impl Backend {
     /// Whether [`Self::project`] takes `shape`. With more tokens, a GPU's matrix library is faster.
     pub fn projects(&self, shape: &ProjectionShape) -> bool {
+        if let Some(gpu) = self.gpu().filter(|gpu| shape.suits_batches(gpu)) {
+            return shape.fits_a_batch(gpu);
+        }
         let tensor_cores = self.gpu().is_some_and(|gpu| shape.suits_tensor_cores(gpu));
         let in_tiles = self.gpu().is_some_and(|gpu| shape.suits_tiles(gpu));
         if shape.norm {
@@ -173,16 +182,25 @@ impl Backend {
         if in_tiles {
             return shape.tokens <= tiled::MAX_TOKENS;
         }
-        let beats_library =
-            shape.format != shape.precision.into() || self.gpu().is_some_and(|gpu| shape.suits_clusters(gpu));
-        self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if tensor_cores && beats_library { 4 } else { 1 }
+        let beats_library = tensor_cores && shape.format != shape.precision.into();
+        self.gpu().is_none() || shape.tokens <= TOKEN_TILE * if beats_library { 4 } else { 1 }
+    }
+
+    /// Whether the checksum of `shape` is taken from its [`Projection::products`], and not from its result.
+    pub fn keeps_products(&self, shape: &ProjectionShape) -> bool {
+        let is_plain = !shape.gated && !shape.residual && shape.output == Precision::F32;
+        !is_plain && !self.is_large_batch(shape)
+    }
+
+    fn is_large_batch(&self, shape: &ProjectionShape) -> bool {
+        self.gpu().is_some_and(|gpu| shape.suits_batches(gpu)) && shape.tokens > batched::MAX_KEPT_TOKENS
     }
 
     /// A shape that runs the same code as `shape`, and stands for all that have more tokens or rows.
     pub fn projection_to_probe(&self, shape: ProjectionShape) -> ProjectionShape {
         let [tokens, rows] = match self.gpu() {
-            Some(gpu) if shape.suits_clusters(gpu) => [32, tensor_cores::rows_for_lone_blocks(gpu)],
-            Some(gpu) if shape.suits_tiles(gpu) => [128, tensor_cores::rows_for_lone_blocks(gpu)],
+            Some(gpu) if shape.suits_batches(gpu) => return shape.batch_to_probe(gpu),
+            Some(gpu) if shape.suits_tiles(gpu) => [128, tiled::rows_past_a_wave(gpu)],
             Some(_) => [32, 8192],
             None => [64, 64],
         };
@@ -236,7 +254,8 @@ impl Backend {
                 Ok(())
             }
             Engine::Gpu(gpu) if shape.suits_tiles(gpu) => self.launch_tiles(gpu, shape, &operands, None),
-            Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => shape.launch_on_tensor_cores(gpu, &operands),
+            Engine::Gpu(gpu) if shape.suits_batches(gpu) => shape.launch_batch(gpu, &operands),
+            Engine::Gpu(gpu) if shape.suits_tensor_cores(gpu) => shape.launch_slabs(gpu, &operands, Buffer::ABSENT),
             Engine::Gpu(gpu) => gpu.launch(&Launch::new(&PLAIN, "project_plainly").warps_for(shape.n), &[&operands]),
         }
     }

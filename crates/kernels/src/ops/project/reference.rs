@@ -1,12 +1,12 @@
 use candle_core::Tensor;
 use rayon::prelude::*;
 
-use super::tensor_cores::rows_for_lone_blocks;
 use super::{Projection, ProjectionShape, UNIT};
 use crate::ops::decoder::RmsNorm;
 use crate::ops::decoder::reference::{EPS, rms_norm};
-use crate::ops::matrix::Format;
+use crate::ops::gemm::{Gemm, GemmProbe, GemmShape, Pattern};
 use crate::ops::matrix::reference::{PERIOD, random};
+use crate::ops::matrix::{Format, Matrix};
 use crate::suite::{Size, Trial};
 use crate::{Backend, Precision, Result};
 
@@ -47,25 +47,89 @@ fn compare(trial: &mut Trial, shape: ProjectionShape, tamper: &dyn Fn(&Tensor) -
         })
         .collect();
 
-    let wider = backend.output((tokens, n + 3), shape.output)?;
-    let kept = backend.output((1 + usize::from(shape.gated), tokens, n), Precision::F32)?;
+    // The result is some columns of a wider matrix, whose rows are aligned only if its own would be.
+    let [left, right] = if n.is_multiple_of(4) { [4, 4] } else { [2, 1] };
+    let wider = backend.output((tokens, left + n + right), shape.output)?;
+    let kept = backend.output((shape.matrices(), tokens, n), Precision::F32)?;
     let projection = Projection {
         x: &x,
         norm: shape.norm.then_some(RmsNorm { gain: &gain, eps: EPS }),
         weights: &weights,
         up: up.as_ref().map(|(up, _)| up),
         residual: shape.residual.then_some(&residual),
-        y: &wider.narrow(1, 2, n)?,
-        products: Some(&kept),
+        y: &wider.narrow(1, left, n)?,
+        products: (!backend.is_large_batch(&shape)).then_some(&kept),
         precision,
         tf32: shape.tf32,
     };
     backend.project(projection)?;
     tamper(projection.y)?;
     let slack = shape.slack(backend.gpu().is_some());
-    trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, 2, n)?, &expected, slack)?;
+    trial.expect_within(&shape.to_string(), &backend.to_host(&wider)?.narrow(1, left, n)?, &expected, slack)?;
 
     trial.expect_checksum("projection", projection.y, |flag| backend.checksum_projection(projection, flag, 0))
+}
+
+/// A large batch is a plain product. Its probe is made and judged on the device, as a library's is.
+fn probe_as_a_product(
+    backend: &Backend,
+    shape: ProjectionShape,
+    tamper: &dyn Fn(&Tensor) -> Result<()>,
+) -> Result<f64> {
+    let ProjectionShape { tokens, n, k, precision, output, residual, .. } = shape;
+    let product = GemmShape {
+        transposed: [false, true],
+        output,
+        accumulate: residual,
+        ..GemmShape::plain(tokens, n, k, precision)
+    };
+    let mut worst = 0.0;
+    for pattern in Pattern::ALL {
+        let probe = GemmProbe::unscaled(backend, &product, pattern)?;
+        let Gemm { a, b, c, .. } = probe.gemm();
+        let (x, weights, y) = (&a.flatten_to(2)?, &Matrix::of_tensor(b.t()?.flatten_to(2)?)?, &c.flatten_to(2)?);
+        // The kernel reads weights without waiting for the kernels before it.
+        backend.synchronize()?;
+        let residual = residual.then_some(y);
+        backend.project(Projection {
+            x,
+            norm: None,
+            weights,
+            up: None,
+            residual,
+            y,
+            products: None,
+            precision,
+            tf32: false,
+        })?;
+        tamper(y)?;
+        worst = probe.verdict(backend)?.max(worst);
+    }
+    Ok(worst)
+}
+
+/// Each number of tiles in Hopper's kernel for batches: in pairs of blocks, in single ones, and in several waves.
+fn check_batches(trial: &mut Trial, like: ProjectionShape) -> Result<()> {
+    let shapes = [
+        (3, 30_005, 64, false, true),
+        (32, 3000, 320, false, true),
+        (27, 500, 1088, true, false),
+        (33, 2004, 2112, true, false),
+        (100, 6000, 1088, false, false),
+        (150, 24_004, 128, false, false),
+        (192, 301, 832, true, false),
+        (199, 1500, 1600, true, false),
+        (256, 19_456, 320, false, false),
+    ];
+    for (tokens, n, k, residual, gated) in shapes {
+        let output = if residual { Precision::F32 } else { like.precision };
+        let shape = ProjectionShape { tokens, n, k, output, norm: false, gated, residual, ..like };
+        // A GPU with fewer multiprocessors leaves the tallest to the library.
+        if trial.backend.projects(&shape) {
+            compare(trial, shape, &|_| Ok(()))?;
+        }
+    }
+    Ok(())
 }
 
 /// Checks the direct kernels at `shape` against f64, after `tamper` has had the result. Returns the worst error as a
@@ -75,6 +139,9 @@ pub fn probe_projection(
     shape: ProjectionShape,
     tamper: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<f64> {
+    if backend.is_large_batch(&shape) {
+        return probe_as_a_product(backend, shape, tamper);
+    }
     let mut trial = Trial::new(backend, shape.precision, Size::RAGGED, 0);
     compare(&mut trial, shape, tamper).map(|()| trial.worst)
 }
@@ -106,10 +173,8 @@ pub(crate) fn check(trial: &mut Trial) -> Result<()> {
             {
                 compare(&mut trial, shape, &|_| Ok(()))?;
             }
-            // A model's tallest matrices get clusters of one block, which are compiled apart.
-            if let Some(gpu) = backend.gpu().filter(|gpu| rows > 1000 && shape.suits_clusters(gpu)) {
-                let tall = ProjectionShape { n: rows_for_lone_blocks(gpu) + 5, k: 320, ..shape };
-                compare(&mut trial, tall, &|_| Ok(()))?;
+            if rows > 1000 && tokens == 27 && backend.gpu().is_some_and(|gpu| shape.suits_batches(gpu)) {
+                check_batches(&mut trial, shape)?;
             }
         }
         Ok(trial.worst)

@@ -1,4 +1,4 @@
-//! How the two tensor-core kernels share a projection out.
+//! How the tensor-core kernel for the fewest tokens shares a projection out.
 
 use super::{Operands, ProjectionShape, TOKEN_TILE, UNIT};
 use crate::Result;
@@ -8,7 +8,6 @@ use crate::ops::matrix::Format;
 use crate::ops::matrix::blocks::STRIP;
 
 const FEW: Source = cuda_source!("tensor_cores.cu");
-const BATCHED: Source = cuda_source!("batched.cu");
 /// The most of the input that a block keeps in shared memory.
 const MAX_STAGED_BYTES: usize = 24 << 10;
 /// The shared memory that every GPU since Ampere gives a block.
@@ -16,16 +15,8 @@ pub(super) const PORTABLE_BYTES: usize = 99 << 10;
 /// Over half of a Hopper multiprocessor's shared memory. Blocks that start early go wherever there is room, and with
 /// less some multiprocessors get two and others none.
 const ALONE_BYTES: usize = 116 << 10;
-/// `MAX_TILES` in `tensor_cores.cu`, and the size of `Shared` in `batched.cu`.
+/// `MAX_TILES` in `tensor_cores.cu`.
 const MAX_TILES: usize = 16;
-const BATCHED_BYTES: usize = 3 * ((20 << 10) + 16);
-/// The rows of weights that a cluster takes. With a gate, half are from each matrix.
-const CLUSTER_ROWS: usize = 128;
-
-/// From this many rows on a cluster is one block. Below, its size is a compiled constant that depends on the rows.
-pub(super) fn rows_for_lone_blocks(gpu: &Gpu) -> usize {
-    CLUSTER_ROWS * (gpu.info().multiprocessors + 1)
-}
 
 impl ProjectionShape {
     /// What the choice of code goes by, so that one probe stands for all counts up to it.
@@ -41,11 +32,6 @@ impl ProjectionShape {
         self.tokens <= TOKEN_TILE && self.input_bytes() <= MAX_STAGED_BYTES
     }
 
-    pub(super) fn suits_clusters(&self, gpu: &Gpu) -> bool {
-        let as_stored = self.suits_tensor_cores(gpu) && self.format == self.precision.into();
-        gpu.runs_hopper_kernels() && as_stored && !self.norm && self.token_room() > 4
-    }
-
     /// The units in a step, and the size of its `Stage`. Floats without one are unpacked straight from memory.
     fn step(&self) -> (usize, Option<usize>) {
         let units = |wanted: usize| if self.k.is_multiple_of(wanted * UNIT) { wanted } else { 1 };
@@ -58,13 +44,6 @@ impl ProjectionShape {
             _ if self.has_native_weights() => (1, Some(16 * 2 * UNIT + 16)),
             _ => (units(2), None),
         }
-    }
-
-    pub(super) fn launch_on_tensor_cores(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {
-        if self.suits_clusters(gpu) {
-            return self.launch_in_clusters(gpu, operands);
-        }
-        self.launch_slabs(gpu, operands, Buffer::ABSENT)
     }
 
     /// With the `choices` of some visits, `self` is the shape of one, and the weights of `operands` are the first expert's.
@@ -95,16 +74,5 @@ impl ProjectionShape {
             launch.constant("STAGED", self.stages_input().into()).constant("ROUTED", choices.is_present().into());
         let launch = launch.grid(visits * blocks, 32 * warps).shared_bytes(if alone { ALONE_BYTES } else { bytes });
         gpu.launch(&launch.overlapping(), &[operands, &lines, &choices, &fan_out])
-    }
-
-    fn launch_in_clusters(&self, gpu: &Gpu, operands: &Operands) -> Result<()> {
-        let Self { tokens, n, k, .. } = *self;
-        let tiles = n.div_ceil(if self.gated { CLUSTER_ROWS / 2 } else { CLUSTER_ROWS });
-        let splits = (2 * gpu.info().multiprocessors / tiles).clamp(1, 8).min(k / UNIT);
-        let [weights, up] = operands.weights.map(|matrix| gpu.tensor_map(matrix.address(), [n, k], k, 64));
-        let input = gpu.tensor_map(operands.x.address, [tokens, k], k, 32)?;
-        let launch = Launch::new(&BATCHED, "project_batch").element("ELEMENT", operands.x.element);
-        let launch = launch.constant("SPLITS", splits).grid(tiles * splits, 160).shared_bytes(BATCHED_BYTES);
-        gpu.launch(&launch.overlapping(), &[&weights?, &up?, &input, operands])
     }
 }

@@ -44,6 +44,11 @@ pub(crate) fn tallest_tile(precision: Precision) -> usize {
     if precision == Precision::F32 { 32 } else { 64 }
 }
 
+/// From this many rows on, the columns are not split.
+pub(super) fn rows_past_a_wave(gpu: &Gpu) -> usize {
+    ROWS * (gpu.info().multiprocessors + 1)
+}
+
 /// `LINE_BYTES` in `line.cuh`.
 fn line_bytes(format: Format) -> usize {
     match format {
@@ -90,7 +95,7 @@ impl Backend {
         if let Some(routes) = routes.filter(|routes| routes.height == 1 && !shape.resized(1, n).suits_tiles(gpu)) {
             return shape.resized(1, n).launch_slabs(gpu, operands, Buffer::of(&routes.choices)?);
         }
-        let matrices = 1 + usize::from(shape.gated);
+        let matrices = shape.matrices();
         let slabs = n.div_ceil(ROWS / matrices);
         let mut tiling =
             Tiling { tiles: Buffer::ABSENT, order: Buffer::ABSENT, partials: Buffer::ABSENT, splits: 1, fan_out: 1 };
