@@ -22,10 +22,8 @@ impl Stage {
     fn new(stream: &CudaStream) -> Result<Self, DriverError> {
         let context = stream.context();
         // SAFETY: only bytes that have been written are copied.
-        Ok(Self {
-            bytes: unsafe { context.alloc_pinned_with_flags(CHUNK_BYTES, 0) }?,
-            copied: context.new_event(None)?,
-        })
+        let bytes = unsafe { context.alloc_pinned_with_flags(CHUNK_BYTES, 0) }?;
+        Ok(Self { bytes, copied: context.new_event(None)? })
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{Backend, Result};
 
 const SOURCE: Source = cuda_source!("rotate.cu");
 const MASK: Source = cuda_source!("mask_future.cu");
-/// Starting beside the product hands that one's small L1 cache on to the attention, which slows a larger batch.
+/// Past this a rotation waits for the product before it, and splits the L1 cache as the attention after it does.
 const MAX_OVERLAPPING_TOKENS: usize = 32;
 
 /// How queries and keys are prepared. All of it is computed in f32.

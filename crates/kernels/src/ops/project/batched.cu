@@ -1,19 +1,19 @@
-// Up to 256 tokens times 16-bit weights, on Hopper.
+// Up to 192 tokens times 16-bit weights, on Hopper.
 //
 // A block takes all the tokens and `WIDTH` rows of weights, half from each matrix with a gate. That width gives each
 // multiprocessor one block. Where the columns outnumber the rows, a pair of blocks shares them, so each reads half the input.
 // target: sm_90a
-// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=160 GATED=1 TILES=1 OWN_TILES=1 SPLITS=1 DEPTH=8 ALIGNED=1 RESIDUAL=0
-// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=152 GATED=0 TILES=4 OWN_TILES=2 SPLITS=1 DEPTH=4 ALIGNED=1 RESIDUAL=0
-// variant: ELEMENT=BF16 OUTPUT=F32 WIDTH=40 GATED=0 TILES=3 OWN_TILES=1 SPLITS=2 DEPTH=7 ALIGNED=1 RESIDUAL=1
-// variant: ELEMENT=F16 OUTPUT=F16 WIDTH=8 GATED=0 TILES=2 OWN_TILES=1 SPLITS=2 DEPTH=12 ALIGNED=0 RESIDUAL=1
+// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=160 GATED=1 TILES=1 SPLITS=1 DEPTH=8 ALIGNED=1 RESIDUAL=0
+// variant: ELEMENT=BF16 OUTPUT=BF16 WIDTH=152 GATED=0 TILES=3 SPLITS=1 DEPTH=5 ALIGNED=1 RESIDUAL=0
+// variant: ELEMENT=BF16 OUTPUT=F32 WIDTH=40 GATED=0 TILES=2 SPLITS=2 DEPTH=7 ALIGNED=1 RESIDUAL=1
+// variant: ELEMENT=F16 OUTPUT=F16 WIDTH=8 GATED=0 TILES=2 SPLITS=2 DEPTH=12 ALIGNED=0 RESIDUAL=1
 #include "operands.cuh"
 #include "pipeline.cuh"
 #include "wgmma_widths.cuh"
 
-// A tile has `BOX` tokens, and a warpgroup takes `OWN_TILES` of them.
-constexpr int BOX = 64, WARPS = 4 * TILES / OWN_TILES;
-// A block's rows of each matrix. A lane has two neighbours in each eight of them, for two tokens of each tile.
+// A warpgroup takes a tile of `BOX` tokens.
+constexpr int BOX = 64, WARPS = 4 * TILES;
+// A block's rows of each matrix. A lane has two neighbours in each eight of them, for two tokens.
 constexpr int ROWS = WIDTH / (1 + GATED), EIGHTS = ROWS / 8;
 // The blocks of a pair finish one of those tokens each.
 constexpr int OWN_TOKENS = 2 / SPLITS;
@@ -31,7 +31,7 @@ struct Shared {
     Ring<DEPTH> ring;
     Barrier handed_over;
 #if SPLITS == 2
-    float2 partners_sums[OWN_TILES][WIDTH / 8][32 * WARPS];
+    float2 partners_sums[WIDTH / 8][32 * WARPS];
 #endif
 };
 
@@ -48,13 +48,20 @@ struct Share {
     }
 };
 
+// Few tokens' activations can stay in the L2 cache, if the weights leave first. Those of many must be written back
+// anyway, and that costs less now than during the attention.
+INLINE void copy_weights(void* target, const TensorMap& map, int row, int column, Barrier& loaded) {
+    if (TILES == 1) stream_box(target, map, row, column, loaded);
+    else copy_box(target, map, row, column, loaded);
+}
+
 // The first weights are asked for while the kernel before still runs.
 INLINE void fetch(const TensorMap& weights, const TensorMap& up, const TensorMap& input, int tokens, const Share& share) {
     auto fetch_weights = [&](int step) {
         Barrier& loaded = shared->ring.begin_load(step, (WIDTH + tokens) * BOX * sizeof(u16));
         const int column = (share.first_step + step) * BOX;
-        stream_box(shared->stages[step % DEPTH].weights[0], weights, share.top, column, loaded);
-        if (GATED) stream_box(shared->stages[step % DEPTH].weights[WIDTH - ROWS], up, share.top, column, loaded);
+        copy_weights(shared->stages[step % DEPTH].weights[0], weights, share.top, column, loaded);
+        if (GATED) copy_weights(shared->stages[step % DEPTH].weights[WIDTH - ROWS], up, share.top, column, loaded);
     };
     for (int step = 0; step < min(share.steps, DEPTH); step++) fetch_weights(step);
     wait_for_earlier_kernels();
@@ -65,35 +72,35 @@ INLINE void fetch(const TensorMap& weights, const TensorMap& up, const TensorMap
 }
 
 // Past the last token a tile holds anything, and what is computed from that is never stored.
-INLINE void multiply_steps(Sums (&sums)[OWN_TILES], int first_tile, int steps) {
+INLINE void multiply_steps(Sums& sums, int tile, int steps) {
     auto operand = [](const void* box, int slice) { return advanced(descriptor(shared_address(box), 16, 1024, SWIZZLE_128), 32 * slice); };
     for (int step = 0; step < steps; step++) {
         const Stage& stage = shared->stages[step % DEPTH];
         shared->ring.wait_for_load(step);
         begin_products();
-        UNROLL for (int slice = 0; slice < BOX / 16; slice++) UNROLL for (int tile = 0; tile < OWN_TILES; tile++)
-            multiply_whole_width(sums[tile], operand(stage.input[first_tile + tile], slice), operand(stage.weights, slice), slice > 0 || step > 0);
+        UNROLL for (int slice = 0; slice < BOX / 16; slice++)
+            multiply_whole_width(sums, operand(stage.input[tile], slice), operand(stage.weights, slice), slice > 0 || step > 0);
         end_products();
         wait_for_products<1>();
         if (step > 0) shared->ring.release(step - 1);
     }
     wait_for_products();
-    UNROLL for (Sums& own : sums) pin<WIDTH>(own);
+    pin<WIDTH>(sums);
 }
 
 // Leaves the whole sums of this block's token where the first token's were.
-INLINE void add_partners(Sums (&sums)[OWN_TILES], int split) {
+INLINE void add_partners(Sums& sums, int split) {
 #if SPLITS == 2
-    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
-        float* four = sums[tile] + 4 * eight;
+    UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+        float* four = sums + 4 * eight;
         const float2 first = {four[0], four[1]}, second = {four[2], four[3]};
-        send_to(1 - split, shared->partners_sums[tile][eight][threadIdx.x], split ? first : second, shared->handed_over);
+        send_to(1 - split, shared->partners_sums[eight][threadIdx.x], split ? first : second, shared->handed_over);
         if (split) four[0] = second.x, four[1] = second.y;
     }
     shared->handed_over.wait(0);
-    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
-        const float2 partners = shared->partners_sums[tile][eight][threadIdx.x];
-        sums[tile][4 * eight] += partners.x, sums[tile][4 * eight + 1] += partners.y;
+    UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+        const float2 partners = shared->partners_sums[eight][threadIdx.x];
+        sums[4 * eight] += partners.x, sums[4 * eight + 1] += partners.y;
     }
 #endif
 }
@@ -145,24 +152,20 @@ INLINE void finish(const Operands& p, int token, int row, const float* sums, Out
 }
 
 INLINE void compute(const Operands& p, const Share& share, int warp) {
-    const int lane = threadIdx.x % 32, first_tile = warp / 4 * OWN_TILES, row = share.top + lane % 4 * 2;
-    auto token_of = [&](int tile, int own) { return (first_tile + tile) * BOX + warp % 4 * 16 + (share.split + own) * 8 + lane / 4; };
+    const int lane = threadIdx.x % 32, token = 16 * warp + 8 * share.split + lane / 4, row = share.top + lane % 4 * 2;
     wait_for_earlier_kernels();
     // The residual arrives during the products.
-    Outputs added[OWN_TILES][OWN_TOKENS] = {};
-    if (RESIDUAL) UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int own = 0; own < OWN_TOKENS; own++)
-        Line(p, token_of(tile, own), row, p.weights[0].rows).read(p.residual, added[tile][own]);
+    Outputs added[OWN_TOKENS] = {};
+    if (RESIDUAL) UNROLL for (int own = 0; own < OWN_TOKENS; own++) Line(p, token + 8 * own, row, p.weights[0].rows).read(p.residual, added[own]);
 
-    Sums sums[OWN_TILES];
-    multiply_steps(sums, first_tile, share.steps);
+    Sums sums;
+    multiply_steps(sums, warp / 4, share.steps);
     add_partners(sums, share.split);
-    UNROLL for (int tile = 0; tile < OWN_TILES; tile++) UNROLL for (int own = 0; own < OWN_TOKENS; own++)
-        finish(p, token_of(tile, own), row, sums[tile] + 2 * own, added[tile][own]);
+    UNROLL for (int own = 0; own < OWN_TOKENS; own++) finish(p, token + 8 * own, row, sums + 2 * own, added[own]);
 }
 
-// One more warp asks for the operands. It is in a whole warpgroup where the others need its registers.
-// The box of `input` has all the tokens.
-KERNEL void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS + (OWN_TILES == 2 ? 128 : 32), 1) project_batch(
+// One more warp asks for the operands. The box of `input` has all the tokens.
+KERNEL void __cluster_dims__(SPLITS) __launch_bounds__(32 * (WARPS + 1), 1) project_batch(
     const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap up, const __grid_constant__ TensorMap input, const Operands p) {
     let_next_kernel_start();
     const Share share(p);
@@ -173,11 +176,6 @@ KERNEL void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS + (OWN_TILES =
     if (threadIdx.x == 64) shared->handed_over.set_up(1), shared->handed_over.arrive_and_announce(sizeof(shared->partners_sums));
 #endif
     publish_barriers();
-    if (warp < WARPS) {
-        if (OWN_TILES == 2) take_registers<2>();
-        compute(p, share, warp);
-    } else {
-        if (OWN_TILES == 2) give_registers<2>();
-        if (warp == WARPS && is_elected()) fetch(weights, up, input, p.tokens, share);
-    }
+    if (warp < WARPS) compute(p, share, warp);
+    else if (is_elected()) fetch(weights, up, input, p.tokens, share);
 }

@@ -7,10 +7,8 @@ use crate::gpu::{Gpu, Launch, Source, cuda_source, lanes};
 const SOURCE: Source = cuda_source!("batched.cu");
 /// `BOX` there.
 const TILE_TOKENS: usize = 64;
-/// With fewer tokens, the kernel that takes the norm in is faster.
-const MIN_TOKENS: usize = 2;
-/// With more the arithmetic counts, and the library is faster.
-const MAX_TOKENS: usize = 4 * TILE_TOKENS;
+/// With more tokens the arithmetic counts, and the library is as fast.
+const MAX_TOKENS: usize = 3 * TILE_TOKENS;
 /// Up to here it keeps its products for the checksum. With more tokens, writing them would cost more than a gate saves.
 pub(super) const MAX_KEPT_TOKENS: usize = 32;
 /// The most rows whose sums fit the registers, and the most beside a residual or a partner's sums.
@@ -41,15 +39,6 @@ impl Plan {
         Self { tiles: shape.tokens.div_ceil(TILE_TOKENS), splits, width: matrices * rows, wave_rows: at_once * rows }
     }
 
-    /// Four warpgroups have too few registers for wide tiles. For narrow ones they leave room for the next kernel to start.
-    fn own_tiles(&self) -> usize {
-        if self.tiles == 4 && self.width > 64 { 2 } else { 1 }
-    }
-
-    fn threads(&self) -> usize {
-        128 * self.tiles / self.own_tiles() + if self.own_tiles() == 2 { 128 } else { 32 }
-    }
-
     /// The size of `Shared` with so many stages.
     fn shared_bytes(&self, depth: usize) -> usize {
         let tokens = self.tiles * TILE_TOKENS;
@@ -66,7 +55,7 @@ impl ProjectionShape {
     /// Whether this kernel is the one for it, if any direct kernel is.
     pub(super) fn suits_batches(&self, gpu: &Gpu) -> bool {
         let as_stored = self.suits_tensor_cores(gpu) && self.format == self.precision.into();
-        gpu.runs_hopper_kernels() && as_stored && self.tokens >= MIN_TOKENS
+        gpu.runs_hopper_kernels() && as_stored
     }
 
     /// The library is faster for a large batch that needs a second wave of blocks, such as the logits.
@@ -97,13 +86,13 @@ impl ProjectionShape {
             .element("OUTPUT", operands.y.element)
             .constant("WIDTH", plan.width)
             .constant("TILES", plan.tiles)
-            .constant("OWN_TILES", plan.own_tiles())
             .constant("SPLITS", plan.splits)
             .constant("DEPTH", depth)
             .constant("GATED", self.gated.into())
             .constant("RESIDUAL", self.residual.into())
             .constant("ALIGNED", is_aligned.into());
-        let launch = launch.grid(n.div_ceil(rows) * plan.splits, plan.threads()).shared_bytes(plan.shared_bytes(depth));
+        let launch =
+            launch.grid(n.div_ceil(rows) * plan.splits, 128 * plan.tiles + 32).shared_bytes(plan.shared_bytes(depth));
         gpu.launch(&launch.overlapping(), &[&weights?, &up?, &input, operands])
     }
 }

@@ -111,15 +111,15 @@ fn probe_as_a_product(
 /// Each number of tiles in Hopper's kernel for batches: in pairs of blocks, in single ones, and in several waves.
 fn check_batches(trial: &mut Trial, like: ProjectionShape) -> Result<()> {
     let shapes = [
-        (3, 30_005, 64, false, true),
+        (1, 30_005, 64, false, true),
         (32, 3000, 320, false, true),
         (27, 500, 1088, true, false),
         (33, 2004, 2112, true, false),
         (100, 6000, 1088, false, false),
         (150, 24_004, 128, false, false),
         (192, 301, 832, true, false),
-        (199, 1500, 1600, true, false),
-        (256, 19_456, 320, false, false),
+        (129, 1500, 1600, true, false),
+        (64, 19_456, 320, false, false),
     ];
     for (tokens, n, k, residual, gated) in shapes {
         let output = if residual { Precision::F32 } else { like.precision };
