@@ -11,8 +11,8 @@ const TILE_TOKENS: usize = 64;
 const MAX_TOKENS: usize = 3 * TILE_TOKENS;
 /// Up to here it keeps its products for the checksum. With more tokens, writing them would cost more than a gate saves.
 pub(super) const MAX_KEPT_TOKENS: usize = 32;
-/// The most rows whose sums fit the registers, and the most beside a residual or a partner's sums.
-const MAX_WIDTHS: [usize; 2] = [192, 96];
+/// The most rows whose sums fit the registers. A residual or a partner's sums halve that.
+const MAX_WIDTH: usize = 192;
 const MAX_DEPTH: usize = 12;
 const SHARED_BYTES: usize = 227 << 10;
 /// Room for the barriers.
@@ -33,8 +33,8 @@ impl Plan {
         let matrices = shape.matrices();
         let splits = if shape.k >= (matrices * shape.n).max(2 * UNIT) { 2 } else { 1 };
         let at_once = (gpu.info().multiprocessors / splits).max(1);
-        let most = MAX_WIDTHS[usize::from(shape.residual || splits == 2)] / matrices;
-        let blocks = shape.n.div_ceil(most).next_multiple_of(at_once).max(1);
+        let max_width = if shape.residual || splits == 2 { MAX_WIDTH / 2 } else { MAX_WIDTH };
+        let blocks = shape.n.div_ceil(max_width / matrices).next_multiple_of(at_once).max(1);
         let rows = shape.n.div_ceil(blocks).next_multiple_of(8);
         Self { tiles: shape.tokens.div_ceil(TILE_TOKENS), splits, width: matrices * rows, wave_rows: at_once * rows }
     }

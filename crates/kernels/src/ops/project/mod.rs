@@ -1,7 +1,8 @@
 //! A language model's linear layers, straight from the stored weights.
 //!
 //! With few tokens the time goes to reading the weights, so nothing else may cost a pass or a launch: the norm before
-//! a layer, and the gate or the residual after it, are part of the product.
+//! a layer, and the gate or the residual after it, are part of the product. Hopper's kernel for 16-bit weights leaves
+//! the norm a launch of its own, and fetches weights during it.
 
 mod batched;
 mod columns;
